@@ -1,0 +1,82 @@
+//! What an epoch commits. Actors fill one each at a barrier; the coordinator joins them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::Result;
+use crate::rejects::Rejects;
+use crate::runtime::Totals;
+use crate::state::{SealedRows, StateTableId, Write, record};
+
+/// Work that a sink wants done around the commit, off the workers.
+pub type Task = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// State, positions, rejects and sink intents, to be written atomically.
+#[derive(Default)]
+pub struct Checkpoint {
+    pub(crate) sealed: Vec<Arc<SealedRows>>,
+    pub(crate) writes: Vec<Write>,
+    pub(crate) prepares: Vec<Task>,
+    pub(crate) publishes: Vec<Task>,
+    pub(crate) rejects: Rejects,
+    pub(crate) rows_in: BTreeMap<String, u64>,
+    pub(crate) rows_out: u64,
+}
+
+impl Checkpoint {
+    pub(crate) fn new(max_rejected_rows: usize) -> Self {
+        Self { rejects: Rejects::new(max_rejected_rows), ..Self::default() }
+    }
+
+    /// Stores a small record, such as a source's position or a sink's intent.
+    pub fn put_record(&mut self, table: StateTableId, key: &[u8], value: &impl Serialize) -> Result<()> {
+        self.writes.push(record::put(table, key, value)?);
+        Ok(())
+    }
+
+    /// Removes a record.
+    pub fn delete_record(&mut self, table: StateTableId, key: &[u8]) {
+        self.writes.push(record::delete(table, key));
+    }
+
+    /// Runs `task` before the write, to make durable what the checkpoint names.
+    pub fn before_commit(&mut self, task: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.prepares.push(Box::new(task));
+    }
+
+    /// Runs `task` after the write. A crash may skip it, so recovery must repeat it from a record.
+    pub fn after_commit(&mut self, task: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.publishes.push(Box::new(task));
+    }
+
+    pub(crate) fn absorb(&mut self, mut other: Self) {
+        self.sealed.append(&mut other.sealed);
+        self.writes.append(&mut other.writes);
+        self.prepares.append(&mut other.prepares);
+        self.publishes.append(&mut other.publishes);
+        self.rejects.absorb(&mut other.rejects);
+        for (source, rows) in other.rows_in {
+            *self.rows_in.entry(source).or_default() += rows;
+        }
+        self.rows_out += other.rows_out;
+    }
+
+    pub(crate) fn totals(&self) -> Totals {
+        Totals {
+            rows_in: self.rows_in.clone(),
+            rows_out: self.rows_out,
+            rejects: self.rejects.counts.clone(),
+        }
+    }
+
+    /// Whether the epoch changed nothing, so that it needs no write.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.sealed.is_empty()
+            && self.writes.is_empty()
+            && self.rows_out == 0
+            && self.rejects.counts.0.is_empty()
+            && self.rows_in.values().all(|&rows| rows == 0)
+    }
+}

@@ -1,0 +1,22 @@
+//! The runtime of Tidegate. It knows Arrow and knows no SQL.
+//!
+//! This crate is internal: it makes no stability promise. Depend on `tidegate` instead.
+//!
+//! - [`message`]: the chunks, watermarks and barriers that flow through a job.
+//! - [`operator`]: synchronous state machines over those messages.
+//! - [`state`]: state tables, their watermark cache, encodings and the RocksDB store.
+//! - [`runtime`]: the actors that run operators, their edges, the coordinator and the commit.
+
+pub mod checkpoint;
+mod error;
+pub mod memory;
+pub mod message;
+pub mod metrics;
+pub mod operator;
+pub mod rejects;
+pub mod runtime;
+pub mod state;
+#[cfg(test)]
+mod test_support;
+
+pub use error::{Error, IoContext, Result, catch_panic};

@@ -1,0 +1,114 @@
+//! One memory budget for an engine, divided among its users.
+//!
+//! | Share | Holds | When it is full |
+//! | --- | --- | --- |
+//! | 1/4 | RocksDB's block cache and memtables | RocksDB evicts and flushes |
+//! | 1/4 | Operators' hot state | Clean entries are evicted at the next commit |
+//! | 1/4 | Dirty and sealed rows | A barrier is injected at half of it; sources pause at all of it |
+//! | 1/4 | Blocks being decoded, edges, the write batch | Each has a bound of its own |
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use metrics::Gauge;
+
+/// What reserved bytes hold.
+#[derive(Debug, Clone, Copy)]
+pub enum Pool {
+    /// Hot state that can be evicted once it is clean.
+    Cache,
+    /// Changes of the current epoch.
+    Dirty,
+    /// Changes of an epoch that waits for its commit.
+    Sealed,
+}
+
+/// The budget, and how much of it is in use.
+#[derive(Debug)]
+pub struct MemoryBudget {
+    total_bytes: usize,
+    used_bytes: [AtomicUsize; 3],
+    barrier_requested: AtomicBool,
+}
+
+impl MemoryBudget {
+    /// A budget of `total_bytes` with nothing in use.
+    pub fn new(total_bytes: usize) -> Arc<Self> {
+        Arc::new(Self {
+            total_bytes,
+            used_bytes: Default::default(),
+            barrier_requested: AtomicBool::new(false),
+        })
+    }
+
+    /// The size of each of the four shares.
+    pub fn share_bytes(&self) -> usize {
+        self.total_bytes / 4
+    }
+
+    fn used(&self, pool: Pool) -> usize {
+        self.used_bytes[pool as usize].load(Relaxed)
+    }
+
+    /// Whether operators should evict clean entries.
+    pub fn cache_is_full(&self) -> bool {
+        self.used(Pool::Cache) > self.share_bytes()
+    }
+
+    /// Whether sources should wait for commits to catch up.
+    pub fn must_pause(&self) -> bool {
+        self.used(Pool::Dirty) + self.used(Pool::Sealed) > self.share_bytes()
+    }
+
+    /// Whether the caller should ask for an early barrier. True for one caller until [`Self::rearm`].
+    pub(crate) fn claim_early_barrier(&self) -> bool {
+        self.used(Pool::Dirty) > self.share_bytes() / 2 && !self.barrier_requested.swap(true, Relaxed)
+    }
+
+    pub(crate) fn rearm(&self) {
+        self.barrier_requested.store(false, Relaxed);
+    }
+
+    /// An empty reservation, whose size also shows in `gauge`.
+    pub fn reserve(self: &Arc<Self>, pool: Pool, gauge: Gauge) -> Reservation {
+        Reservation { budget: Arc::clone(self), pool, bytes: 0, gauge }
+    }
+}
+
+/// Bytes that count against a budget until this is dropped.
+#[derive(Debug)]
+pub struct Reservation {
+    budget: Arc<MemoryBudget>,
+    pool: Pool,
+    bytes: usize,
+    gauge: Gauge,
+}
+
+impl Reservation {
+    /// Changes the reserved size. It never fails: the budget is kept by eviction and backpressure.
+    pub fn resize(&mut self, bytes: usize) {
+        // A wrapping add of the difference also subtracts.
+        self.budget.used_bytes[self.pool as usize].fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+        self.gauge.increment(bytes as f64 - self.bytes as f64);
+        self.bytes = bytes;
+    }
+
+    /// Moves the reserved bytes to a new reservation in `pool`.
+    pub fn move_to(&mut self, pool: Pool) -> Self {
+        let mut moved = self.budget.reserve(pool, self.gauge.clone());
+        moved.resize(self.bytes);
+        self.resize(0);
+        moved
+    }
+
+    /// The budget that this counts against.
+    pub fn budget(&self) -> &MemoryBudget {
+        &self.budget
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}

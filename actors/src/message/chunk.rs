@@ -1,0 +1,187 @@
+//! A batch of changes.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions, UInt32Array,
+};
+use arrow::compute::{FilterBuilder, take};
+use arrow::datatypes::{Field, Schema};
+
+use super::Origin;
+use crate::Result;
+
+/// What a row does to the result.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ChangeKind {
+    /// `+I`
+    Insert,
+    /// `-U`. The next row of the same chunk is its `UpdateAfter`.
+    UpdateBefore,
+    /// `+U`
+    UpdateAfter,
+    /// `-D`
+    Delete,
+}
+
+impl ChangeKind {
+    /// Flink's short spelling.
+    pub fn symbol(self) -> &'static str {
+        match self {
+            Self::Insert => "+I",
+            Self::UpdateBefore => "-U",
+            Self::UpdateAfter => "+U",
+            Self::Delete => "-D",
+        }
+    }
+
+    /// Whether the row is withdrawn.
+    pub fn retracts(self) -> bool {
+        matches!(self, Self::UpdateBefore | Self::Delete)
+    }
+}
+
+/// An Arrow batch whose columns go by position, with what the runtime knows about each row.
+#[derive(Debug, Clone)]
+pub struct Chunk {
+    batch: RecordBatch,
+    /// Absent when every row is an insert.
+    kinds: Option<Vec<ChangeKind>>,
+    /// For a row that was behind its partition's watermark, that watermark; for others `i64::MIN`.
+    /// Absent when no row was behind.
+    stamps: Option<Int64Array>,
+    origin: Option<Origin>,
+}
+
+fn batch_of(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    let fields: Vec<_> =
+        columns.iter().map(|column| Field::new("", column.data_type().clone(), true)).collect();
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
+    Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), columns, &options)?)
+}
+
+impl Chunk {
+    /// A chunk of `rows` inserts.
+    pub fn new(columns: Vec<ArrayRef>, rows: usize) -> Result<Self> {
+        Ok(Self { batch: batch_of(columns, rows)?, kinds: None, stamps: None, origin: None })
+    }
+
+    /// Gives each row a change kind.
+    pub fn with_kinds(self, kinds: Vec<ChangeKind>) -> Self {
+        Self { kinds: Some(kinds), ..self }
+    }
+
+    /// Stamps the rows that were behind their partition's watermark.
+    pub fn with_stamps(self, stamps: Option<Int64Array>) -> Self {
+        Self { stamps, ..self }
+    }
+
+    /// Says where each row came from.
+    pub fn with_origin(self, origin: Origin) -> Self {
+        Self { origin: Some(origin), ..self }
+    }
+
+    /// The same rows with other columns.
+    pub fn with_columns(self, columns: Vec<ArrayRef>) -> Result<Self> {
+        Ok(Self { batch: batch_of(columns, self.len())?, ..self })
+    }
+
+    /// The number of rows.
+    pub fn len(&self) -> usize {
+        self.batch.num_rows()
+    }
+
+    /// Whether there are no rows.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The columns as a batch.
+    pub fn batch(&self) -> &RecordBatch {
+        &self.batch
+    }
+
+    /// The columns.
+    pub fn columns(&self) -> &[ArrayRef] {
+        self.batch.columns()
+    }
+
+    /// A row's change kind.
+    pub fn kind(&self, row: usize) -> ChangeKind {
+        self.kinds.as_ref().map_or(ChangeKind::Insert, |kinds| kinds[row])
+    }
+
+    /// The stamps of [`Self::with_stamps`].
+    pub fn stamps(&self) -> Option<&[i64]> {
+        self.stamps.as_ref().map(|stamps| &stamps.values()[..])
+    }
+
+    /// Where the rows came from, unless they are derived.
+    pub fn origin(&self) -> Option<&Origin> {
+        self.origin.as_ref()
+    }
+
+    /// The memory that the chunk keeps alive, counting shared buffers in full.
+    pub fn size_bytes(&self) -> usize {
+        self.batch.get_array_memory_size()
+            + self.origin.as_ref().map_or(0, |origin| origin.block.size_bytes())
+    }
+
+    /// `len` rows from `offset`, with no copy of the columns.
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        Self {
+            batch: self.batch.slice(offset, len),
+            kinds: self.kinds.as_ref().map(|kinds| kinds[offset..offset + len].to_vec()),
+            stamps: self.stamps.as_ref().map(|stamps| stamps.slice(offset, len)),
+            origin: self.origin.as_ref().map(|origin| Origin {
+                block: Arc::clone(&origin.block),
+                records: origin.records.slice(offset, len),
+            }),
+        }
+    }
+
+    /// The rows for which `keep` is true. An update that loses one half becomes an insert or a delete.
+    pub fn filter(self, keep: &BooleanArray) -> Result<Self> {
+        let predicate = FilterBuilder::new(keep).optimize().build();
+        if predicate.count() == self.len() {
+            return Ok(self);
+        }
+        let kept = |row: usize| row < keep.len() && keep.is_valid(row) && keep.value(row);
+        let kinds = self.kinds.as_ref().map(|kinds| {
+            let mend = |row: usize| match kinds[row] {
+                ChangeKind::UpdateBefore if !kept(row + 1) => ChangeKind::Delete,
+                ChangeKind::UpdateAfter if !kept(row.wrapping_sub(1)) => ChangeKind::Insert,
+                kind => kind,
+            };
+            (0..kinds.len()).filter(|&row| kept(row)).map(mend).collect()
+        });
+        self.select(predicate.count(), kinds, |array| Ok(predicate.filter(array)?))
+    }
+
+    /// The rows at `rows`, in that order. The caller keeps the halves of an update together.
+    pub fn take(&self, rows: &UInt32Array) -> Result<Self> {
+        let kinds =
+            self.kinds.as_ref().map(|kinds| rows.values().iter().map(|&row| kinds[row as usize]).collect());
+        self.select(rows.len(), kinds, |array| Ok(take(array, rows, None)?))
+    }
+
+    fn select(
+        &self,
+        rows: usize,
+        kinds: Option<Vec<ChangeKind>>,
+        pick: impl Fn(&dyn Array) -> Result<ArrayRef>,
+    ) -> Result<Self> {
+        let columns = self.columns().iter().map(|column| pick(column)).collect::<Result<_>>()?;
+        let stamps = self.stamps.as_ref().map(|stamps| pick(stamps)).transpose()?;
+        let origin = match &self.origin {
+            Some(origin) => Some(Origin {
+                block: Arc::clone(&origin.block),
+                records: pick(&origin.records)?.as_primitive().clone(),
+            }),
+            None => None,
+        };
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        let batch = RecordBatch::try_new_with_options(self.batch.schema(), columns, &options)?;
+        Ok(Self { batch, kinds, stamps: stamps.map(|stamps| stamps.as_primitive().clone()), origin })
+    }
+}

@@ -1,0 +1,35 @@
+//! What flows between operators: chunks, watermarks and barriers, in one ordered stream.
+
+mod chunk;
+mod origin;
+mod time;
+
+pub use chunk::{ChangeKind, Chunk};
+pub use origin::{Origin, Provenance, SourcePolicy};
+pub use time::{EventTime, event_times};
+
+/// One element of a stream.
+#[derive(Debug, Clone)]
+pub enum Message {
+    /// Rows.
+    Chunk(Chunk),
+    /// A promise that every later row with an earlier time is marked as being behind.
+    Watermark(EventTime),
+    /// The end of an epoch.
+    Barrier(Barrier),
+}
+
+/// The span of a stream between two barriers. Epochs grow, with gaps.
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+pub struct Epoch(pub u64);
+
+/// The end of an epoch: all before it commits together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Barrier {
+    /// The epoch that ends here.
+    pub epoch: Epoch,
+    /// Whether sinks must show all their output now, rather than when a file is full.
+    pub flush: bool,
+}

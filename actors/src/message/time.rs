@@ -1,0 +1,48 @@
+//! Event time.
+
+use std::fmt;
+
+use arrow::array::{Array, AsArray, Int64Array};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Int64Type, TimeUnit};
+use arrow::temporal_conversions::timestamp_ms_to_datetime;
+
+use crate::{Error, Result};
+
+/// Milliseconds since 1970-01-01.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+pub struct EventTime(pub i64);
+
+impl EventTime {
+    /// The watermark before any row.
+    pub const START: Self = Self(i64::MIN);
+    /// The watermark at the end of input, which closes every window.
+    pub const END: Self = Self(i64::MAX);
+}
+
+impl fmt::Display for EventTime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (*self, timestamp_ms_to_datetime(self.0)) {
+            (Self::START, _) => f.write_str("the start of time"),
+            (Self::END, _) => f.write_str("the end of input"),
+            (_, Some(time)) => time.fmt(f),
+            (_, None) => write!(f, "{} ms since 1970", self.0),
+        }
+    }
+}
+
+/// A timestamp column in milliseconds, rounded down. Window bounds are whole milliseconds,
+/// so the rounding moves no row to another window.
+pub fn event_times(column: &dyn Array) -> Result<Int64Array> {
+    let DataType::Timestamp(unit, _) = column.data_type() else {
+        return Err(Error::Internal(format!("{} is not an event time", column.data_type())));
+    };
+    let ticks = cast(column, &DataType::Int64)?;
+    let ticks = ticks.as_primitive::<Int64Type>();
+    Ok(match unit {
+        TimeUnit::Second => ticks.unary(|t| t.saturating_mul(1000)),
+        TimeUnit::Millisecond => ticks.clone(),
+        TimeUnit::Microsecond => ticks.unary(|t| t.div_euclid(1000)),
+        TimeUnit::Nanosecond => ticks.unary(|t| t.div_euclid(1_000_000)),
+    })
+}

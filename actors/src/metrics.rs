@@ -1,0 +1,87 @@
+//! Every metric's name and help text, and the handle that registers them with one engine's recorder.
+
+use std::sync::Arc;
+
+use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Recorder};
+
+/// A metric's name and help text.
+#[derive(Debug, Clone, Copy)]
+pub struct Metric {
+    /// The name that Prometheus sees.
+    pub name: &'static str,
+    help: &'static str,
+}
+
+macro_rules! metrics {
+    ($($constant:ident $name:literal $help:literal)*) => {
+        $(#[doc = $help] pub const $constant: Metric = Metric { name: $name, help: $help };)*
+        /// Every metric.
+        pub const ALL: &[Metric] = &[$($constant),*];
+    };
+}
+
+metrics! {
+    ROWS_IN "tidegate_rows_in_total" "Rows that a flow read from a source."
+    ROWS_OUT "tidegate_rows_out_total" "Changes that a flow handed to its sink."
+    REJECTED_ROWS "tidegate_rejected_rows_total" "Rejected rows that were committed."
+    WATERMARK "tidegate_watermark_seconds" "A source's watermark, in seconds since 1970."
+    BARRIER_LATENCY "tidegate_barrier_latency_seconds" "Time from injecting a barrier until every actor has passed it."
+    COMMIT_LATENCY "tidegate_commit_latency_seconds" "Time from then until the epoch is committed and published."
+    BARRIERS "tidegate_barriers_total" "Barriers injected."
+    BACKPRESSURE_WAITS "tidegate_backpressure_waits_total" "Times that an actor yielded at a full edge or a busy sink."
+    RESTARTS "tidegate_flow_restarts_total" "Restarts of a flow after a failure."
+    STATE_MEMORY "tidegate_state_memory_bytes" "A flow's state in memory: cached, dirty and sealed."
+    STATE_STORE "tidegate_state_store_bytes" "The size of RocksDB's table files and memtables."
+    STATE_READS "tidegate_state_reads_total" "Keys that missed in memory and were looked up in RocksDB."
+    STATE_EVICTIONS "tidegate_state_evictions_total" "Clean entries evicted to keep the memory budget."
+    RANGE_DELETES "tidegate_state_range_deletes_total" "Commits of a state table that deleted the range below its watermark."
+    RANGE_DELETES_SKIPPED "tidegate_state_range_deletes_skipped_total" "Commits of a state table at which the watermark cache proved that range empty."
+    RANGE_TOMBSTONES "tidegate_state_range_tombstones_total" "RocksDB range tombstones that range deletes wrote."
+    POINT_TOMBSTONES "tidegate_state_point_tombstones_total" "Single keys that small range deletes removed in place of a range tombstone."
+    CACHE_REFRESHES "tidegate_state_cache_refreshes_total" "Refreshes of a watermark cache."
+}
+
+const METADATA: Metadata<'static> = Metadata::new("tidegate", Level::INFO, None);
+
+/// A recorder, and the labels that every metric registered through this handle gets.
+#[derive(Clone)]
+pub struct Metrics {
+    recorder: Arc<dyn Recorder + Send + Sync>,
+    labels: Vec<Label>,
+}
+
+impl Metrics {
+    /// A handle with no labels.
+    pub fn new(recorder: Arc<dyn Recorder + Send + Sync>) -> Self {
+        Self { recorder, labels: Vec::new() }
+    }
+
+    /// This handle with one more label.
+    pub fn labelled(&self, name: &'static str, value: &str) -> Self {
+        let mut labelled = self.clone();
+        labelled.labels.push(Label::new(name, value.to_owned()));
+        labelled
+    }
+
+    fn key(&self, metric: Metric) -> Key {
+        Key::from_parts(metric.name, self.labels.clone())
+    }
+
+    /// Registers a counter.
+    pub fn counter(&self, metric: Metric) -> Counter {
+        self.recorder.describe_counter(metric.name.into(), None, metric.help.into());
+        self.recorder.register_counter(&self.key(metric), &METADATA)
+    }
+
+    /// Registers a gauge.
+    pub fn gauge(&self, metric: Metric) -> Gauge {
+        self.recorder.describe_gauge(metric.name.into(), None, metric.help.into());
+        self.recorder.register_gauge(&self.key(metric), &METADATA)
+    }
+
+    /// Registers a histogram.
+    pub fn histogram(&self, metric: Metric) -> Histogram {
+        self.recorder.describe_histogram(metric.name.into(), None, metric.help.into());
+        self.recorder.register_histogram(&self.key(metric), &METADATA)
+    }
+}

@@ -1,0 +1,82 @@
+//! Operators: synchronous state machines over chunks, watermarks and barriers.
+//!
+//! An operator knows nothing of threads, so a test can step it directly. It is given one input,
+//! then asked for output until it has none, so a large result comes out in bounded slices.
+
+pub mod aggregate;
+mod calc;
+mod materialize;
+pub mod window;
+
+use std::sync::Arc;
+
+pub use calc::{Calc, Expression};
+pub use materialize::Materialize;
+
+use crate::Result;
+use crate::checkpoint::Checkpoint;
+use crate::memory::{MemoryBudget, Pool, Reservation};
+use crate::message::{Barrier, Chunk, EventTime};
+use crate::metrics::{Metrics, STATE_MEMORY};
+use crate::rejects::Rejects;
+use crate::state::Store;
+
+/// What the operators of a flow share.
+#[derive(Clone)]
+pub struct Environment {
+    /// The engine's store.
+    pub store: Arc<Store>,
+    /// The engine's memory budget.
+    pub memory: Arc<MemoryBudget>,
+    /// Registers metrics under the flow's label.
+    pub metrics: Metrics,
+    /// The most rows in one step of output.
+    pub batch_rows: usize,
+}
+
+impl Environment {
+    /// An empty reservation for the flow's state.
+    pub fn reserve(&self, pool: Pool) -> Reservation {
+        self.memory.reserve(pool, self.metrics.gauge(STATE_MEMORY))
+    }
+}
+
+/// What an operator emits. Barriers are passed on for it.
+#[derive(Debug)]
+pub enum Output {
+    /// Rows.
+    Chunk(Chunk),
+    /// The least event time that it can still emit.
+    Watermark(EventTime),
+}
+
+/// One step of a flow. No `on_` method is called until [`Self::next_output`] has returned `None`.
+pub trait Operator: Send {
+    /// Takes rows.
+    fn on_chunk(&mut self, chunk: Chunk, rejects: &mut Rejects) -> Result<()>;
+
+    /// Takes a watermark that is higher than the last.
+    fn on_watermark(&mut self, _watermark: EventTime) -> Result<()> {
+        Ok(())
+    }
+
+    /// Learns that the epoch ends, so that it can emit what it has held back.
+    fn on_barrier(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The next slice of output.
+    fn next_output(&mut self) -> Result<Option<Output>> {
+        Ok(None)
+    }
+
+    /// Adds the epoch's state to `checkpoint`, once all output before `barrier` is out.
+    fn commit(&mut self, _barrier: Barrier, _checkpoint: &mut Checkpoint) -> Result<()> {
+        Ok(())
+    }
+
+    /// False while a sink can take no more. It must wake its actor when that changes.
+    fn is_ready(&mut self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,64 @@
+//! Tumbling and hopping windows. A window is `[start, end)` and closes when the watermark reaches `end`.
+//!
+//! A row is aggregated once, into the **pane** of all rows that count for the same run of windows.
+//! A window's result is the merge of the panes that it is in, so hopping windows share their work.
+
+mod aggregate;
+mod assign;
+mod expand;
+mod panes;
+mod spilled;
+
+use std::sync::Arc;
+
+pub use aggregate::WindowAggregate;
+use arrow::array::{ArrayRef, Int64Array, TimestampMillisecondArray};
+use arrow::datatypes::{DataType, TimeUnit, TimestampMillisecondType};
+pub use assign::{PaneAssigner, WindowInput};
+pub use expand::Expand;
+pub use panes::{Pane, count_open_windows};
+
+/// The type of `window_start`, `window_end` and `window_time`.
+pub const BOUND_TYPE: DataType = DataType::Timestamp(TimeUnit::Millisecond, None);
+
+/// Windows of one size that start every `slide_ms`, one of them `offset_ms` after 1970-01-01.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Hash)]
+pub struct Windows {
+    /// A window's length; positive.
+    pub size_ms: i64,
+    /// The time between two starts; positive. It equals the size for tumbling windows.
+    pub slide_ms: i64,
+    /// The shift of all windows.
+    pub offset_ms: i64,
+}
+
+impl Windows {
+    /// The greatest size, slide, offset or distance of an event time from 1970. No sum of them overflows.
+    pub const MAX_MS: i64 = 1 << 56;
+
+    /// The least window end that is above `time`. Times past [`Self::MAX_MS`] are clamped.
+    pub fn first_end_after(&self, time: i64) -> i64 {
+        let time = time.clamp(-4 * Self::MAX_MS, 4 * Self::MAX_MS);
+        time + self.slide_ms - (time - self.offset_ms - self.size_ms).rem_euclid(self.slide_ms)
+    }
+
+    /// The windows that hold `time`. There are none in a gap, where the slide exceeds the size.
+    pub fn pane(&self, time: i64) -> Pane {
+        Pane {
+            first_end: self.first_end_after(time),
+            last_end: self.first_end_after(time + self.size_ms) - self.slide_ms,
+        }
+    }
+
+    /// The columns `window_start`, `window_end` and `window_time` of the windows that end at `ends`.
+    fn bounds(&self, ends: &Int64Array) -> [ArrayRef; 3] {
+        [self.size_ms, 0, 1].map(|before| {
+            let times: TimestampMillisecondArray =
+                ends.unary::<_, TimestampMillisecondType>(|end| end - before);
+            Arc::new(times) as ArrayRef
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,282 @@
+//! The actor: one fused chain of operators for one worker's virtual nodes.
+//!
+//! It works in short slices and never waits. At a full edge or an empty input it yields, and is woken.
+
+use std::collections::VecDeque;
+use std::future::Future;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{self, Poll};
+use std::time::{Duration, Instant};
+
+use actix::{Actor, ActorContext, ActorFuture, AsyncContext, Context, Handler};
+use metrics::Counter;
+
+use super::align::Aligner;
+use super::chain::{Chain, Step};
+use super::coordinator::{Event, Link};
+use super::dispatch::Dispatcher;
+use super::graph::{ActorParts, SourceParts};
+use super::{SourceStep, Waker};
+use crate::checkpoint::Checkpoint;
+use crate::memory::MemoryBudget;
+use crate::message::{Barrier, Message};
+use crate::metrics::{BACKPRESSURE_WAITS, ROWS_IN, ROWS_OUT};
+use crate::operator::{Environment, Output};
+use crate::{Result, catch_panic};
+
+/// How long an actor works before it lets the others on its worker run.
+const SLICE: Duration = Duration::from_micros(500);
+/// How often a source that paused for memory looks again.
+const MEMORY_PAUSE: Duration = Duration::from_millis(2);
+
+/// What the coordinator tells an actor.
+#[derive(Clone, Copy)]
+pub(super) enum Control {
+    /// For sources: end the epoch.
+    Barrier(Barrier),
+    /// For sources: report when all that the input holds now is read.
+    CatchUp(u64),
+    Stop,
+}
+
+impl actix::Message for Control {
+    type Result = ();
+}
+
+struct SourceInput {
+    parts: SourceParts,
+    barriers: VecDeque<Barrier>,
+    reported_ticket: u64,
+    rows: u64,
+    rows_in: Counter,
+}
+
+enum Input {
+    Source(SourceInput),
+    Edges(Aligner),
+}
+
+/// Why a slice ended.
+enum Pause {
+    /// It has more to do.
+    Yield,
+    /// It waits to be woken, or at most this long.
+    Wait(Option<Duration>),
+}
+
+pub(super) struct FlowActor {
+    index: usize,
+    input: Input,
+    chain: Chain,
+    output: Dispatcher,
+    waker: Waker,
+    /// When the earliest timer fires.
+    timer: Option<Instant>,
+    memory: Arc<MemoryBudget>,
+    max_rejected_rows: usize,
+    rows_out: Counter,
+    backpressure_waits: Counter,
+    /// Last, so that the coordinator hears that the actor is gone only once its operators are.
+    link: Arc<Link>,
+}
+
+impl FlowActor {
+    pub(super) fn new(
+        index: usize,
+        parts: ActorParts,
+        environment: &Environment,
+        max_rejected_rows: usize,
+        link: Arc<Link>,
+    ) -> Self {
+        let input = match parts.source {
+            Some(parts) => {
+                let rows_in = environment.metrics.labelled("source", &parts.name).counter(ROWS_IN);
+                Input::Source(SourceInput {
+                    parts,
+                    barriers: VecDeque::new(),
+                    reported_ticket: 0,
+                    rows: 0,
+                    rows_in,
+                })
+            }
+            None => Input::Edges(Aligner::new(parts.inputs)),
+        };
+        Self {
+            index,
+            input,
+            chain: Chain::new(parts.operators, Checkpoint::new(max_rejected_rows)),
+            output: parts.output,
+            waker: parts.waker,
+            timer: None,
+            memory: Arc::clone(&environment.memory),
+            max_rejected_rows,
+            rows_out: environment.metrics.counter(ROWS_OUT),
+            backpressure_waits: environment.metrics.counter(BACKPRESSURE_WAITS),
+            link,
+        }
+    }
+
+    fn run_slice(&mut self) -> Result<Pause> {
+        let deadline = Instant::now() + SLICE;
+        while !self.link.is_cancelled() {
+            if !self.output.flush() || !self.chain.is_ready() {
+                self.backpressure_waits.increment(1);
+                break;
+            }
+            match self.chain.step()? {
+                Step::Moved => {}
+                Step::Emitted(message) => self.emit(message)?,
+                Step::Drained => {
+                    self.account_for_input();
+                    if let Some(pause) = self.take_input()? {
+                        return Ok(pause);
+                    }
+                }
+            }
+            if Instant::now() >= deadline {
+                return Ok(Pause::Yield);
+            }
+        }
+        Ok(Pause::Wait(None))
+    }
+
+    fn account_for_input(&mut self) {
+        let rows = std::mem::take(&mut self.chain.rows_into_last);
+        if self.output.edges.is_empty() && rows > 0 {
+            self.rows_out.increment(rows);
+            self.chain.checkpoint.rows_out += rows;
+        }
+        if self.memory.claim_early_barrier() {
+            self.link.send(Event::MemoryPressure);
+        }
+    }
+
+    fn emit(&mut self, message: Message) -> Result<()> {
+        if let Message::Barrier(barrier) = message {
+            self.account_for_input();
+            let checkpoint =
+                std::mem::replace(&mut self.chain.checkpoint, Checkpoint::new(self.max_rejected_rows));
+            self.link.send(Event::Passed(barrier.epoch, Box::new(checkpoint)));
+        }
+        self.output.push(message)
+    }
+
+    /// Feeds the chain, or says why it cannot.
+    fn take_input(&mut self) -> Result<Option<Pause>> {
+        let input = match &mut self.input {
+            Input::Source(input) => input,
+            Input::Edges(aligner) => {
+                return match aligner.next() {
+                    Some(message) => self.chain.accept(message).map(|()| None),
+                    None => Ok(Some(Pause::Wait(None))),
+                };
+            }
+        };
+        let SourceParts { name, source, barrier_gate } = &mut input.parts;
+        let checkpoint = &mut self.chain.checkpoint;
+        if source.is_at_boundary() {
+            if source.caught_up() > input.reported_ticket {
+                input.reported_ticket = source.caught_up();
+                self.link.send(Event::CaughtUp { actor: self.index, ticket: input.reported_ticket });
+            }
+            let may_pass =
+                |_: &mut Barrier| barrier_gate.as_ref().is_none_or(|gate| gate.admits(&self.waker));
+            if let Some(barrier) = input.barriers.pop_front_if(may_pass) {
+                source.commit(barrier, checkpoint)?;
+                checkpoint.rows_in.insert(name.clone(), std::mem::take(&mut input.rows));
+                return self.chain.accept(Message::Barrier(barrier)).map(|()| None);
+            }
+            if self.memory.must_pause() {
+                return Ok(Some(Pause::Wait(Some(MEMORY_PAUSE))));
+            }
+        }
+        match source.poll(&mut checkpoint.rejects)? {
+            SourceStep::Output(Output::Chunk(chunk)) => {
+                input.rows += chunk.len() as u64;
+                input.rows_in.increment(chunk.len() as u64);
+                self.chain.accept(Message::Chunk(chunk))?;
+            }
+            SourceStep::Output(Output::Watermark(watermark)) => {
+                self.chain.accept(Message::Watermark(watermark))?
+            }
+            SourceStep::Idle(timeout) if source.caught_up() == input.reported_ticket => {
+                return Ok(Some(Pause::Wait(timeout)));
+            }
+            SourceStep::Idle(_) | SourceStep::Worked => {}
+        }
+        Ok(None)
+    }
+
+    fn wake_after(&mut self, timeout: Duration, context: &mut Context<Self>) {
+        let due = Instant::now() + timeout;
+        // A timer that is nearly as early will do: asking again for the same moment must not pile them up.
+        if self.timer.is_none_or(|set| due + MEMORY_PAUSE < set) {
+            self.timer = Some(due);
+            context.run_later(timeout, |actor, _| {
+                actor.timer = None;
+                actor.waker.wake();
+            });
+        }
+    }
+
+    fn fail(&self, error: crate::Error, context: &mut Context<Self>) {
+        self.link.fail(error);
+        context.stop();
+    }
+}
+
+impl Actor for FlowActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.spawn(Pump);
+    }
+}
+
+impl Handler<Control> for FlowActor {
+    type Result = ();
+
+    fn handle(&mut self, control: Control, context: &mut Context<Self>) {
+        match (control, &mut self.input) {
+            (Control::Stop, _) => context.stop(),
+            (Control::Barrier(barrier), Input::Source(input)) => input.barriers.push_back(barrier),
+            (Control::CatchUp(ticket), Input::Source(input)) => {
+                let requested = catch_panic(|| {
+                    input.parts.source.request_catch_up(ticket);
+                    Ok(())
+                });
+                requested.unwrap_or_else(|error| self.fail(error, context));
+            }
+            (_, Input::Edges(_)) => {}
+        }
+        self.waker.wake();
+    }
+}
+
+/// Runs a slice each time the actor is woken.
+struct Pump;
+
+impl ActorFuture<FlowActor> for Pump {
+    type Output = ();
+
+    fn poll(
+        self: Pin<&mut Self>,
+        actor: &mut FlowActor,
+        context: &mut Context<FlowActor>,
+        task: &mut task::Context<'_>,
+    ) -> Poll<()> {
+        actor.waker.begin_slice(task.waker());
+        match catch_panic(|| actor.run_slice()) {
+            // Unlike waking ourselves, this lets timers and actors that other threads woke go first.
+            Ok(Pause::Yield) => drop(pin!(tokio::task::yield_now()).poll(task)),
+            Ok(Pause::Wait(Some(timeout))) => actor.wake_after(timeout, context),
+            Ok(Pause::Wait(None)) => {}
+            Err(error) => {
+                actor.fail(error, context);
+                return Poll::Ready(());
+            }
+        }
+        Poll::Pending
+    }
+}

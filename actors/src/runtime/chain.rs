@@ -1,0 +1,97 @@
+//! A chain of fused operators.
+//!
+//! The last operator with output always goes first, so at most one slice waits between any two.
+//! A barrier passes an operator once that has emitted everything and committed its state.
+
+use crate::Result;
+use crate::checkpoint::Checkpoint;
+use crate::message::{Barrier, Message};
+use crate::operator::{Operator, Output};
+
+struct Stage {
+    operator: Box<dyn Operator>,
+    /// A barrier that waits for the operator's output.
+    barrier: Option<Barrier>,
+}
+
+/// What one step of a chain did.
+pub(super) enum Step {
+    /// A message moved from one operator to the next.
+    Moved,
+    /// A message left the last operator.
+    Emitted(Message),
+    /// Nothing is left: the chain wants input.
+    Drained,
+}
+
+pub(super) struct Chain {
+    stages: Vec<Stage>,
+    /// Only the first `busy` stages can have output.
+    busy: usize,
+    /// The input of a chain with no operator.
+    passing: Option<Message>,
+    /// Rows that reached the last operator since this was reset.
+    pub(super) rows_into_last: u64,
+    /// The current epoch's share of the commit.
+    pub(super) checkpoint: Checkpoint,
+}
+
+impl Chain {
+    pub(super) fn new(operators: Vec<Box<dyn Operator>>, checkpoint: Checkpoint) -> Self {
+        let stages = operators.into_iter().map(|operator| Stage { operator, barrier: None }).collect();
+        Self { stages, busy: 0, passing: None, rows_into_last: 0, checkpoint }
+    }
+
+    /// Whether the last operator can take more.
+    pub(super) fn is_ready(&mut self) -> bool {
+        self.stages.last_mut().is_none_or(|stage| stage.operator.is_ready())
+    }
+
+    /// Gives a drained chain its next input.
+    pub(super) fn accept(&mut self, message: Message) -> Result<()> {
+        self.passing = self.deliver(0, message)?;
+        Ok(())
+    }
+
+    pub(super) fn step(&mut self) -> Result<Step> {
+        while let Some(last) = self.busy.checked_sub(1) {
+            let stage = &mut self.stages[last];
+            let message = match stage.operator.next_output()? {
+                Some(Output::Chunk(chunk)) => Message::Chunk(chunk),
+                Some(Output::Watermark(watermark)) => Message::Watermark(watermark),
+                None => {
+                    let Some(barrier) = stage.barrier.take() else {
+                        self.busy = last;
+                        continue;
+                    };
+                    stage.operator.commit(barrier, &mut self.checkpoint)?;
+                    Message::Barrier(barrier)
+                }
+            };
+            return Ok(self.deliver(last + 1, message)?.map_or(Step::Moved, Step::Emitted));
+        }
+        Ok(self.passing.take().map_or(Step::Drained, Step::Emitted))
+    }
+
+    /// Gives `message` to the stage `index`, or hands it back if the chain ends there.
+    fn deliver(&mut self, index: usize, message: Message) -> Result<Option<Message>> {
+        if matches!(&message, Message::Chunk(chunk) if chunk.is_empty()) {
+            return Ok(None);
+        }
+        let is_last = index + 1 == self.stages.len();
+        let Some(stage) = self.stages.get_mut(index) else { return Ok(Some(message)) };
+        self.busy = index + 1;
+        match message {
+            Message::Chunk(chunk) => {
+                self.rows_into_last += if is_last { chunk.len() as u64 } else { 0 };
+                stage.operator.on_chunk(chunk, &mut self.checkpoint.rejects)?;
+            }
+            Message::Watermark(watermark) => stage.operator.on_watermark(watermark)?,
+            Message::Barrier(barrier) => {
+                stage.barrier = Some(barrier);
+                stage.operator.on_barrier()?;
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,121 @@
+//! The commit thread and the publisher.
+//!
+//! The commit thread makes sinks' files durable, then writes all waiting epochs in one atomic, synced
+//! batch. The publisher then shows their output, so that a slow sink holds up no commit.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crossbeam_channel::{Receiver, Sender};
+use metrics::Gauge;
+
+use super::coordinator::{Event, Link};
+use crate::checkpoint::{Checkpoint, Task};
+use crate::message::Epoch;
+use crate::state::Store;
+use crate::{Result, catch_panic};
+
+/// A point in the commit of an epoch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd)]
+pub enum CommitStep {
+    /// Every actor has passed the barrier, and nothing is durable.
+    Collected,
+    /// Sinks' files are synced, and the state is not written.
+    Prepared,
+    /// The state is written, and no output is shown.
+    Written,
+    /// One actor's output is shown, and others' may not be.
+    Publishing,
+    /// All output is shown, and the coordinator has not heard.
+    Published,
+}
+
+/// Called at each [`CommitStep`]. An error fails the commit there, which is how tests inject faults.
+pub type CommitHook = Arc<dyn Fn(CommitStep) -> Result<()> + Send + Sync>;
+
+/// One epoch of one flow, on its way to the disk.
+pub(super) struct Commit {
+    pub(super) epoch: Epoch,
+    pub(super) checkpoint: Checkpoint,
+    pub(super) collected: Instant,
+    pub(super) link: Arc<Link>,
+}
+
+#[derive(Clone)]
+pub(super) struct Committer {
+    pub(super) store: Arc<Store>,
+    pub(super) store_bytes: Gauge,
+    pub(super) hook: Option<CommitHook>,
+}
+
+impl Committer {
+    fn reach(&self, step: CommitStep) -> Result<()> {
+        self.hook.as_ref().map_or(Ok(()), |hook| hook(step))
+    }
+
+    /// The commit thread. It ends when `commits` is closed.
+    pub(super) fn commit_all(&self, commits: &Receiver<Commit>, publisher: &Sender<Commit>) {
+        while let Ok(first) = commits.recv() {
+            let mut batch: Vec<Commit> = [first].into_iter().chain(commits.try_iter()).collect();
+            for commit in batch.iter_mut().filter(|commit| !commit.link.is_cancelled()) {
+                let prepares = std::mem::take(&mut commit.checkpoint.prepares);
+                catch_panic(|| self.prepare(prepares)).unwrap_or_else(|error| commit.link.fail(error));
+            }
+            // An epoch that follows one that failed must not be written.
+            batch.retain(|commit| !commit.link.is_cancelled());
+            if let Err(error) = catch_panic(|| self.write(&batch)) {
+                batch.iter().for_each(|commit| commit.link.fail(error.clone()));
+                // The batch still holds its links, so no flow restarts before this.
+                if let Err(error) = self.store.reopen() {
+                    tracing::warn!("after a failed commit, {error}");
+                }
+                continue;
+            }
+            for mut commit in batch {
+                commit.checkpoint.sealed.clear();
+                // The publisher outlives this thread.
+                drop(publisher.send(commit));
+            }
+        }
+    }
+
+    fn prepare(&self, tasks: Vec<Task>) -> Result<()> {
+        self.reach(CommitStep::Collected)?;
+        tasks.into_iter().try_for_each(|task| task())
+    }
+
+    fn write(&self, batch: &[Commit]) -> Result<()> {
+        if batch.is_empty() {
+            return Ok(());
+        }
+        self.reach(CommitStep::Prepared)?;
+        self.store.commit(batch.iter().map(|commit| &commit.checkpoint))?;
+        self.store_bytes.set(self.store.size_bytes()? as f64);
+        Ok(())
+    }
+
+    /// The publisher. It ends when `committed` is closed.
+    pub(super) fn publish_all(&self, committed: &Receiver<Commit>) {
+        for Commit { epoch, mut checkpoint, collected, link } in committed {
+            let tasks = std::mem::take(&mut checkpoint.publishes);
+            match catch_panic(|| self.publish(tasks)) {
+                Ok(()) => link.send(Event::Published {
+                    epoch,
+                    totals: checkpoint.totals(),
+                    rejected: checkpoint.rejects.rows,
+                    collected,
+                }),
+                Err(error) => link.fail(error),
+            }
+        }
+    }
+
+    fn publish(&self, tasks: Vec<Task>) -> Result<()> {
+        self.reach(CommitStep::Written)?;
+        for task in tasks {
+            task()?;
+            self.reach(CommitStep::Publishing)?;
+        }
+        self.reach(CommitStep::Published)
+    }
+}

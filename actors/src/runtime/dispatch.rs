@@ -1,0 +1,52 @@
+//! Sends an actor's output on: rows to the actor that owns them, watermarks and barriers to all.
+
+use arrow::array::{AsArray, UInt32Array};
+
+use super::edge::EdgeSender;
+use crate::Result;
+use crate::message::Message;
+use crate::state::VirtualNode;
+
+/// How rows go from one fragment's actors to the next one's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Exchange {
+    /// To the actor on the same worker.
+    Forward,
+    /// To the owner of the virtual node of the encoded key in column 0.
+    Hash {
+        /// The leading bytes of the key that are left out of the hash.
+        unhashed_bytes: usize,
+    },
+}
+
+pub(super) struct Dispatcher {
+    pub(super) exchange: Exchange,
+    /// By worker for a hash exchange; one for a forward exchange; none at the end of a flow.
+    pub(super) edges: Vec<EdgeSender>,
+}
+
+impl Dispatcher {
+    pub(super) fn push(&mut self, message: Message) -> Result<()> {
+        match (&message, self.exchange) {
+            (Message::Chunk(chunk), Exchange::Hash { unhashed_bytes }) if self.edges.len() > 1 => {
+                let workers = self.edges.len();
+                let mut rows = vec![Vec::new(); workers];
+                let keys = chunk.columns()[0].as_binary::<i32>();
+                for row in 0..chunk.len() {
+                    rows[VirtualNode::of(&keys.value(row)[unhashed_bytes..]).worker(workers)]
+                        .push(row as u32);
+                }
+                for (edge, rows) in self.edges.iter_mut().zip(rows).filter(|(_, rows)| !rows.is_empty()) {
+                    edge.push(Message::Chunk(chunk.take(&UInt32Array::from(rows))?));
+                }
+            }
+            _ => self.edges.iter_mut().for_each(|edge| edge.push(message.clone())),
+        }
+        Ok(())
+    }
+
+    /// Sends what fits on every edge, and returns whether that was all.
+    pub(super) fn flush(&mut self) -> bool {
+        self.edges.iter_mut().map(EdgeSender::flush).filter(|&all_sent| !all_sent).count() == 0
+    }
+}

@@ -1,0 +1,341 @@
+//! One flow, as the coordinator sees it: its current run, its epochs under way and those who wait on it.
+//!
+//! A run that fails is cancelled and drained. The flow then restarts from its last commit after a
+//! back-off, or stays failed if a retry cannot help.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Actor, Addr, AsyncContext, Context};
+use metrics::{Counter, Histogram};
+use tokio::sync::{oneshot, watch};
+
+use super::actor::{Control, FlowActor};
+use super::commit::Commit;
+use super::coordinator::{Command, Coordinator, Event, Link, Services};
+use super::{FlowSpec, FlowState, FlowStatus, Graph, Ledger, RuntimeConfig, Totals};
+use crate::checkpoint::Checkpoint;
+use crate::message::{Barrier, Epoch};
+use crate::metrics::{BARRIER_LATENCY, BARRIERS, COMMIT_LATENCY, Metrics, REJECTED_ROWS, RESTARTS};
+use crate::operator::Environment;
+use crate::rejects::RejectedRow;
+use crate::{Error, Result};
+
+/// Actors run ahead of the commit by at most this many barriers.
+const MAX_UNCOMMITTED_EPOCHS: usize = 2;
+const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
+const MAX_BACK_OFF: Duration = Duration::from_secs(30);
+/// A run that lasts this long starts the back-off afresh.
+const HEALTHY_RUN: Duration = Duration::from_secs(60);
+/// How many rejected rows the status shows.
+const SAMPLE_ROWS: usize = 3;
+
+/// Someone who waits for a flow.
+pub(super) struct Waiter {
+    /// First wait until the sources have read what their inputs hold now.
+    pub(super) catch_up: bool,
+    /// Then commit, with this as the barrier's `flush`; or `None` to commit nothing.
+    pub(super) commit: Option<bool>,
+    pub(super) reply: oneshot::Sender<Result<Epoch>>,
+}
+
+/// An epoch whose barrier has not passed every actor.
+struct Collecting {
+    epoch: Epoch,
+    injected: Instant,
+    missing_actors: usize,
+    checkpoint: Checkpoint,
+}
+
+/// The actors that were started from one commit.
+struct Run {
+    /// Absent once the run is cancelled.
+    link: Option<Arc<Link>>,
+    actors: Vec<Addr<FlowActor>>,
+    /// Each source actor's index, and the ticket that it has caught up with.
+    sources: BTreeMap<usize, u64>,
+    collecting: VecDeque<Collecting>,
+    unpublished: usize,
+    ledger: Ledger,
+    started: Instant,
+}
+
+impl Run {
+    fn tell_sources(&self, control: Control) {
+        self.sources.keys().for_each(|&index| self.actors[index].do_send(control));
+    }
+}
+
+pub(super) struct Flow {
+    spec: FlowSpec,
+    status: watch::Sender<FlowStatus>,
+    run: Option<Run>,
+    /// With the ticket that each needs (0 for none) and, once it is injected, its barrier's epoch.
+    waiters: Vec<(Waiter, u64, Option<Epoch>)>,
+    ticket: u64,
+    barrier_due: bool,
+    failures: u32,
+    /// Those who hear, by being dropped, that the flow has stopped.
+    stoppers: Vec<oneshot::Sender<()>>,
+    metrics: Metrics,
+    barriers: Counter,
+    restarts: Counter,
+    barrier_latency: Histogram,
+    commit_latency: Histogram,
+}
+
+impl Flow {
+    pub(super) fn new(spec: FlowSpec, status: watch::Sender<FlowStatus>, config: &RuntimeConfig) -> Self {
+        let metrics = config.metrics.labelled("flow", &spec.name);
+        Self {
+            spec,
+            status,
+            run: None,
+            waiters: Vec::new(),
+            ticket: 0,
+            barrier_due: false,
+            failures: 0,
+            stoppers: Vec::new(),
+            barriers: metrics.counter(BARRIERS),
+            restarts: metrics.counter(RESTARTS),
+            barrier_latency: metrics.histogram(BARRIER_LATENCY),
+            commit_latency: metrics.histogram(COMMIT_LATENCY),
+            metrics,
+        }
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        !self.stoppers.is_empty() && self.run.is_none()
+    }
+
+    pub(super) fn is_between_epochs(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.unpublished == 0)
+    }
+
+    pub(super) fn request_barrier(&mut self, services: &mut Services) {
+        self.barrier_due = true;
+        self.advance(services);
+    }
+
+    pub(super) fn handle(
+        &mut self,
+        event: Event,
+        services: &mut Services,
+        context: &mut Context<Coordinator>,
+    ) -> Result<()> {
+        match event {
+            Event::Retry => self.start(services, context)?,
+            Event::Passed(epoch, checkpoint) => self.collect(epoch, *checkpoint, services)?,
+            Event::CaughtUp { actor, ticket } => {
+                if let Some(run) = &mut self.run {
+                    run.sources.insert(actor, ticket);
+                }
+            }
+            Event::Published { epoch, totals, rejected, collected } => {
+                self.commit_latency.record(collected.elapsed());
+                self.published(epoch, &totals, rejected);
+            }
+            Event::Failed(error) => return Err(error),
+            Event::Drained => {
+                self.run = None;
+                self.retry_or_give_up(context);
+            }
+            Event::Wait(waiter) => self.wait(waiter),
+            Event::Stop(reply) => {
+                self.stoppers.push(reply);
+                self.cancel();
+            }
+            Event::MemoryPressure => {}
+        }
+        self.advance(services);
+        Ok(())
+    }
+
+    fn start(&mut self, services: &mut Services, context: &mut Context<Coordinator>) -> Result<()> {
+        let config = &services.config;
+        config.store.ensure_open()?;
+        let ledger = Ledger::read(&config.store, self.spec.id)?;
+        services.epoch = services.epoch.max(ledger.epoch);
+        let environment = Environment {
+            store: Arc::clone(&config.store),
+            memory: Arc::clone(&config.memory),
+            metrics: self.metrics.clone(),
+            batch_rows: config.batch_rows,
+        };
+        let max_rejected_rows = self.spec.max_rejected_rows;
+        let mut graph = Graph {
+            environment,
+            workers: config.workers,
+            resumed_from: ledger.epoch,
+            max_rejected_rows,
+            fragments: Vec::new(),
+        };
+        (self.spec.build)(&mut graph)?;
+
+        let link = Link::new(self.spec.id, context.address());
+        let (mut actors, mut sources) = (Vec::new(), BTreeMap::new());
+        for (parts, arbiter) in
+            graph.fragments.into_iter().flat_map(|fragment| fragment.into_iter().zip(&services.arbiters))
+        {
+            if parts.source.is_some() {
+                sources.insert(actors.len(), 0);
+            }
+            let actor =
+                FlowActor::new(actors.len(), parts, &graph.environment, max_rejected_rows, Arc::clone(&link));
+            actors.push(FlowActor::start_in_arbiter(arbiter, |_| actor));
+        }
+        let run = Run {
+            link: Some(link),
+            actors,
+            sources,
+            collecting: VecDeque::new(),
+            unpublished: 0,
+            ledger,
+            started: Instant::now(),
+        };
+        if !self.waiters.is_empty() {
+            run.tell_sources(Control::CatchUp(self.ticket));
+        }
+        self.waiters.iter_mut().for_each(|(_, _, epoch)| *epoch = None);
+        self.run = Some(run);
+        self.status.send_modify(|status| status.state = FlowState::Running);
+        Ok(())
+    }
+
+    fn wait(&mut self, waiter: Waiter) {
+        if let FlowState::Failed(error) = &self.status.borrow().state {
+            return drop(waiter.reply.send(Err(error.clone())));
+        }
+        let mut ticket = 0;
+        if waiter.catch_up {
+            self.ticket += 1;
+            ticket = self.ticket;
+            self.run.iter().for_each(|run| run.tell_sources(Control::CatchUp(ticket)));
+        }
+        self.waiters.push((waiter, ticket, None));
+    }
+
+    /// Answers those who only waited for the sources, and injects a barrier if one is wanted and allowed.
+    fn advance(&mut self, services: &mut Services) {
+        let Some(run) = self.run.as_mut().filter(|run| run.link.is_some()) else { return };
+        let caught_up = run.sources.values().copied().min().unwrap_or(u64::MAX);
+        for (waiter, ..) in
+            self.waiters.extract_if(.., |(waiter, ticket, _)| waiter.commit.is_none() && *ticket <= caught_up)
+        {
+            drop(waiter.reply.send(Ok(run.ledger.epoch)));
+        }
+        let ready: Vec<_> = self
+            .waiters
+            .iter_mut()
+            .filter(|(_, ticket, epoch)| epoch.is_none() && *ticket <= caught_up)
+            .collect();
+        if run.unpublished == MAX_UNCOMMITTED_EPOCHS || (ready.is_empty() && !self.barrier_due) {
+            return;
+        }
+        services.epoch.0 += 1;
+        let barrier = Barrier {
+            epoch: services.epoch,
+            flush: ready.iter().any(|(waiter, ..)| waiter.commit == Some(true)),
+        };
+        ready.into_iter().for_each(|(_, _, epoch)| *epoch = Some(barrier.epoch));
+        self.barrier_due = false;
+        run.unpublished += 1;
+        let checkpoint = Checkpoint::new(self.spec.max_rejected_rows);
+        run.collecting.push_back(Collecting {
+            epoch: barrier.epoch,
+            injected: Instant::now(),
+            missing_actors: run.actors.len(),
+            checkpoint,
+        });
+        run.tell_sources(Control::Barrier(barrier));
+        self.barriers.increment(1);
+    }
+
+    /// Takes one actor's share of an epoch. With the last, the epoch goes to the commit thread.
+    fn collect(&mut self, epoch: Epoch, share: Checkpoint, services: &Services) -> Result<()> {
+        let Some(Run { link: Some(link), collecting, ledger, .. }) = &mut self.run else { return Ok(()) };
+        let found = collecting.iter_mut().find(|collecting| collecting.epoch == epoch);
+        let found = found.ok_or_else(|| Error::Internal(format!("{epoch:?} was never injected")))?;
+        found.checkpoint.absorb(share);
+        found.missing_actors -= 1;
+        while let Some(Collecting { epoch, injected, mut checkpoint, .. }) =
+            collecting.pop_front_if(|first| first.missing_actors == 0)
+        {
+            self.barrier_latency.record(injected.elapsed());
+            if !checkpoint.is_idle() {
+                ledger.enter(self.spec.id, epoch, self.spec.max_rejected_rows, &mut checkpoint)?;
+            }
+            let commit = Commit { epoch, checkpoint, collected: Instant::now(), link: Arc::clone(link) };
+            services.commits.send(commit).map_err(|_| Error::Stopped)?;
+        }
+        Ok(())
+    }
+
+    fn published(&mut self, epoch: Epoch, totals: &Totals, rejected: Vec<RejectedRow>) {
+        self.run.iter_mut().for_each(|run| run.unpublished -= 1);
+        for count in &totals.rejects.0 {
+            self.metrics
+                .labelled("source", &count.source)
+                .labelled("reason", count.reason.name())
+                .counter(REJECTED_ROWS)
+                .increment(count.rows);
+        }
+        self.status.send_modify(|status| {
+            status.totals.add(totals);
+            let room = SAMPLE_ROWS - status.first_rejected.len();
+            status.first_rejected.extend(rejected.into_iter().take(room));
+        });
+        for (waiter, ..) in self.waiters.extract_if(.., |(_, _, awaited)| *awaited == Some(epoch)) {
+            drop(waiter.reply.send(Ok(epoch)));
+        }
+    }
+
+    pub(super) fn cancel(&mut self) {
+        if let Some(run) = &mut self.run
+            && let Some(link) = run.link.take()
+        {
+            link.cancel();
+            run.actors.iter().for_each(|actor| actor.do_send(Control::Stop));
+        }
+    }
+
+    pub(super) fn fail(&mut self, error: Error, context: &mut Context<Coordinator>) {
+        if self.run.as_ref().is_some_and(|run| run.started.elapsed() >= HEALTHY_RUN) {
+            self.failures = 0;
+        }
+        self.failures += 1;
+        self.cancel();
+        self.status.send_modify(|status| status.state = FlowState::Restarting(error));
+        if self.run.is_none() {
+            self.retry_or_give_up(context);
+        }
+    }
+
+    /// Decides what follows a failure, once nothing of the failed run is left.
+    fn retry_or_give_up(&mut self, context: &mut Context<Coordinator>) {
+        let FlowState::Restarting(error) = self.status.borrow().state.clone() else { return };
+        if self.is_stopped() {
+            return;
+        }
+        if !error.is_transient() || self.spec.max_restarts.is_some_and(|most| self.failures > most) {
+            self.status.send_modify(|status| status.state = FlowState::Failed(error.clone()));
+            return self
+                .waiters
+                .drain(..)
+                .for_each(|(waiter, ..)| drop(waiter.reply.send(Err(error.clone()))));
+        }
+        let back_off =
+            FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(self.failures - 1)).min(MAX_BACK_OFF);
+        tracing::warn!("flow `{}` restarts from its last commit in {back_off:?}: {error}", self.spec.name);
+        self.restarts.increment(1);
+        self.status.send_modify(|status| status.restarts += 1);
+        // A flow that is stopped and started again meanwhile has another status.
+        let (id, status) = (self.spec.id, self.status.subscribe());
+        context.run_later(back_off, move |_, context| {
+            if status.has_changed().is_ok() {
+                context.notify(Command::Flow(id, Event::Retry));
+            }
+        });
+    }
+}

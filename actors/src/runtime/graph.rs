@@ -1,0 +1,139 @@
+//! The shape of a running flow: fragments of fused operators, each with one actor per worker.
+
+use std::sync::Arc;
+
+use super::dispatch::Dispatcher;
+use super::edge::{EdgeReceiver, edge};
+use super::{Exchange, Gate, Source, Waker};
+use crate::Result;
+use crate::message::Epoch;
+use crate::operator::{Environment, Operator};
+use crate::state::{Cleaning, StateTable, StateTableId, VirtualNodes};
+
+/// The most bytes that wait on all the input edges of one actor.
+const MAX_INPUT_BYTES: usize = 4 << 20;
+
+/// Names a fragment of a [`Graph`].
+#[derive(Debug, Clone, Copy)]
+pub struct FragmentId(usize);
+
+/// What a source or an operator is told about its actor.
+pub struct ActorSetup<'a> {
+    /// What the flow's operators share.
+    pub environment: &'a Environment,
+    /// The actor's worker.
+    pub worker: usize,
+    /// The virtual nodes that it owns.
+    pub vnodes: VirtualNodes,
+    /// Wakes it.
+    pub waker: &'a Waker,
+}
+
+impl ActorSetup<'_> {
+    /// Opens this actor's part of a state table.
+    pub fn open_table(&self, id: StateTableId, cleaning: Option<Cleaning>) -> Result<StateTable> {
+        StateTable::open(self.environment, id, self.vnodes.clone(), cleaning)
+    }
+}
+
+pub(super) struct SourceParts {
+    pub(super) name: String,
+    pub(super) source: Box<dyn Source>,
+    pub(super) barrier_gate: Option<Arc<Gate>>,
+}
+
+/// An actor before it is started. It has a source or input edges.
+pub(super) struct ActorParts {
+    pub(super) waker: Waker,
+    pub(super) source: Option<SourceParts>,
+    pub(super) inputs: Vec<EdgeReceiver>,
+    pub(super) operators: Vec<Box<dyn Operator>>,
+    pub(super) output: Dispatcher,
+}
+
+/// Builds one run of a flow from its last commit.
+pub struct Graph {
+    /// What the flow's operators share.
+    pub environment: Environment,
+    /// The number of actors in each fragment.
+    pub workers: usize,
+    /// The flow's last epoch that wrote anything. No two runs that commit start from the same one.
+    pub resumed_from: Epoch,
+    /// The most rejected rows whose text is worth keeping.
+    pub max_rejected_rows: usize,
+    pub(super) fragments: Vec<Vec<ActorParts>>,
+}
+
+impl Graph {
+    fn add_fragment(&mut self) -> FragmentId {
+        let actor = |_| ActorParts {
+            waker: Waker::default(),
+            source: None,
+            inputs: Vec::new(),
+            operators: Vec::new(),
+            output: Dispatcher { exchange: Exchange::Forward, edges: Vec::new() },
+        };
+        self.fragments.push((0..self.workers).map(actor).collect());
+        FragmentId(self.fragments.len() - 1)
+    }
+
+    fn for_each_actor<T>(
+        &mut self,
+        fragment: FragmentId,
+        mut make: impl FnMut(&ActorSetup<'_>) -> Result<T>,
+        mut add: impl FnMut(&mut ActorParts, T),
+    ) -> Result<()> {
+        for (worker, actor) in self.fragments[fragment.0].iter_mut().enumerate() {
+            let vnodes = VirtualNodes::of_worker(worker, self.workers);
+            let made =
+                make(&ActorSetup { environment: &self.environment, worker, vnodes, waker: &actor.waker })?;
+            add(actor, made);
+        }
+        Ok(())
+    }
+
+    /// Adds a fragment that reads the table `name`. While `barrier_gate` is closed, it reads on
+    /// and keeps its barriers waiting.
+    pub fn source(
+        &mut self,
+        name: &str,
+        barrier_gate: Option<Arc<Gate>>,
+        make: impl FnMut(&ActorSetup<'_>) -> Result<Box<dyn Source>>,
+    ) -> Result<FragmentId> {
+        let fragment = self.add_fragment();
+        self.for_each_actor(fragment, make, |actor, source| {
+            actor.source =
+                Some(SourceParts { name: name.to_owned(), source, barrier_gate: barrier_gate.clone() })
+        })?;
+        Ok(fragment)
+    }
+
+    /// Adds an operator to the end of a fragment.
+    pub fn operator(
+        &mut self,
+        fragment: FragmentId,
+        make: impl FnMut(&ActorSetup<'_>) -> Result<Box<dyn Operator>>,
+    ) -> Result<()> {
+        self.for_each_actor(fragment, make, |actor, operator| actor.operators.push(operator))
+    }
+
+    /// Ends the fragments `inputs`, and adds one that receives all their output.
+    pub fn exchange(&mut self, inputs: &[FragmentId], exchange: Exchange) -> FragmentId {
+        let target = self.add_fragment();
+        let (workers, forward) = (self.workers, exchange == Exchange::Forward);
+        let actor_bytes = MAX_INPUT_BYTES.min(self.environment.memory.share_bytes() / 4 / workers);
+        let edge_bytes = (actor_bytes / (inputs.len() * if forward { 1 } else { workers })).max(1);
+        let (earlier, added) = self.fragments.split_at_mut(target.0);
+        for input in inputs {
+            for (worker, sender) in earlier[input.0].iter_mut().enumerate() {
+                sender.output.exchange = exchange;
+                for receiver in &mut added[0][if forward { worker..worker + 1 } else { 0..workers }] {
+                    let (send, receive) = edge(edge_bytes, sender.waker.clone(), receiver.waker.clone());
+                    sender.output.edges.push(send);
+                    receiver.inputs.push(receive);
+                }
+            }
+        }
+        target
+    }
+}

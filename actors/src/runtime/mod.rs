@@ -1,0 +1,29 @@
+//! Runs flows: actors on one arbiter per worker, a coordinator, a commit thread and a publisher.
+//!
+//! Mailboxes carry control. Data moves on bounded [`edge`]s. Each flow has its own barriers and
+//! commits, so one that is slow or failed holds up no other.
+
+mod actor;
+mod align;
+mod chain;
+mod commit;
+mod coordinator;
+mod dispatch;
+mod edge;
+mod flow;
+mod graph;
+mod handle;
+mod ledger;
+mod source;
+mod waker;
+
+pub use commit::{CommitHook, CommitStep};
+pub use dispatch::Exchange;
+pub use graph::{ActorSetup, FragmentId, Graph};
+pub use handle::{FlowHandle, FlowSpec, FlowState, FlowStatus, Runtime, RuntimeConfig};
+pub use ledger::{Ledger, Totals};
+pub use source::{Source, SourceStep};
+pub use waker::{Gate, Waker};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,74 @@
+use arrow::datatypes::DataType;
+
+use super::Waker;
+use super::align::Aligner;
+use super::edge::{EdgeSender, edge};
+use crate::message::{ChangeKind, EventTime, Message};
+use crate::test_support::{BARRIER, chunk, rows};
+
+fn row(value: i64) -> Message {
+    Message::Chunk(chunk(&[vec![Some(value)]], &[DataType::Int64]))
+}
+
+fn send(edge: &mut EdgeSender, messages: impl IntoIterator<Item = Message>) -> bool {
+    messages.into_iter().for_each(|message| edge.push(message));
+    edge.flush()
+}
+
+fn drain(aligner: &mut Aligner) -> Vec<String> {
+    let describe = |message| match message {
+        Message::Chunk(chunk) => format!("row {}", rows(&chunk, 1)[0][0].unwrap()),
+        Message::Watermark(watermark) => format!("watermark {}", watermark.0),
+        Message::Barrier(_) => "barrier".to_owned(),
+    };
+    std::iter::from_fn(|| aligner.next()).map(describe).collect()
+}
+
+fn two_inputs() -> (EdgeSender, EdgeSender, Aligner) {
+    let [(a, from_a), (b, from_b)] = [(); 2].map(|()| edge(1 << 20, Waker::default(), Waker::default()));
+    (a, b, Aligner::new(vec![from_a, from_b]))
+}
+
+#[test]
+fn rows_behind_a_barrier_wait_for_the_other_input() {
+    let (mut a, mut b, mut aligner) = two_inputs();
+    send(&mut a, [row(1), BARRIER, row(2)]);
+    send(&mut b, [row(3)]);
+    assert_eq!(drain(&mut aligner), ["row 3", "row 1"]);
+    send(&mut b, [row(4), BARRIER]);
+    assert_eq!(drain(&mut aligner), ["row 4", "barrier", "row 2"]);
+}
+
+#[test]
+fn the_watermark_is_the_least_of_the_inputs() {
+    let (mut a, mut b, mut aligner) = two_inputs();
+    let watermark = |time| Message::Watermark(EventTime(time));
+    send(&mut a, [watermark(5), watermark(9)]);
+    assert_eq!(drain(&mut aligner), [""; 0]);
+    send(&mut b, [watermark(7), watermark(20)]);
+    assert_eq!(drain(&mut aligner), ["watermark 7", "watermark 9"]);
+}
+
+#[test]
+fn a_full_edge_keeps_the_order_and_loses_nothing() {
+    let (mut sender, receiver) = edge(1, Waker::default(), Waker::default());
+    let mut aligner = Aligner::new(vec![receiver]);
+    assert!(!send(&mut sender, [row(1), BARRIER, row(2)]));
+    assert_eq!(drain(&mut aligner), ["row 1"]);
+    assert!(sender.flush());
+    assert_eq!(drain(&mut aligner), ["barrier", "row 2"]);
+}
+
+#[test]
+fn an_update_that_a_filter_halves_becomes_an_insert_or_a_delete() {
+    use ChangeKind::*;
+    let updates =
+        chunk(&vec![vec![Some(0)]; 6], &[DataType::Int64]).with_kinds([UpdateBefore, UpdateAfter].repeat(3));
+    let kept = updates
+        .filter(&vec![Some(true), None, Some(false), Some(true), Some(true), Some(true)].into())
+        .unwrap();
+    assert_eq!(
+        (0..kept.len()).map(|row| kept.kind(row)).collect::<Vec<_>>(),
+        [Delete, Insert, UpdateBefore, UpdateAfter]
+    );
+}

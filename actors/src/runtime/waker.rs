@@ -1,0 +1,68 @@
+//! Waking an actor. Crossbeam channels wake no task, so whoever changes what an actor waits for wakes it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task;
+
+use parking_lot::Mutex;
+
+#[derive(Debug, Default)]
+struct Shared {
+    scheduled: AtomicBool,
+    task: Mutex<Option<task::Waker>>,
+}
+
+/// Schedules one actor. Waking one that is scheduled already costs one atomic swap.
+#[derive(Debug, Clone, Default)]
+pub struct Waker(Arc<Shared>);
+
+impl Waker {
+    /// Makes the actor run again.
+    pub fn wake(&self) {
+        if !self.0.scheduled.swap(true, SeqCst)
+            && let Some(task) = &*self.0.task.lock()
+        {
+            task.wake_by_ref();
+        }
+    }
+
+    /// Called before the actor looks for work, so that work which arrives meanwhile wakes it again.
+    pub(super) fn begin_slice(&self, task: &task::Waker) {
+        *self.0.task.lock() = Some(task.clone());
+        self.0.scheduled.store(false, SeqCst);
+    }
+}
+
+/// A point at which a test can hold actors. It starts open.
+#[derive(Debug, Default)]
+pub struct Gate {
+    /// While closed, those who wait.
+    waiting: Mutex<Option<Vec<Waker>>>,
+}
+
+impl Gate {
+    /// Holds actors from now on.
+    pub fn close(&self) {
+        self.waiting.lock().get_or_insert_default();
+    }
+
+    /// Lets actors through, and wakes those that wait.
+    pub fn open(&self) {
+        self.waiting.lock().take().into_iter().flatten().for_each(|waker| waker.wake());
+    }
+
+    /// Whether it holds actors.
+    pub fn is_closed(&self) -> bool {
+        self.waiting.lock().is_some()
+    }
+
+    /// Whether the actor may pass. If not, it is woken when it may.
+    pub fn admits(&self, waker: &Waker) -> bool {
+        let mut waiting = self.waiting.lock();
+        let Some(waiting) = &mut *waiting else { return true };
+        if !waiting.iter().any(|other| Arc::ptr_eq(&other.0, &waker.0)) {
+            waiting.push(waker.clone());
+        }
+        false
+    }
+}

@@ -1,0 +1,111 @@
+//! Where a row lives in the store.
+//!
+//! A stored key is the owner's id (4 bytes), the table's number (4), the virtual node (2) and
+//! the primary key. Numbers are big-endian, so an owner, a table and a virtual node are each one range.
+
+use std::ops::Range;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+/// Stored keys from an inclusive start to an exclusive end.
+pub type KeyRange = Range<Vec<u8>>;
+
+/// The bytes of a stored key before its primary key.
+pub(super) const PREFIX_BYTES: usize = 10;
+
+/// Names a state table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct StateTableId {
+    /// The id of the flow or catalog table whose removal removes this table.
+    pub owner: u32,
+    /// The table's number within its owner.
+    pub number: u32,
+}
+
+impl StateTableId {
+    pub(super) fn key(self, vnode: VirtualNode, primary_key: &[u8]) -> Vec<u8> {
+        [&self.owner.to_be_bytes()[..], &self.number.to_be_bytes(), &vnode.0.to_be_bytes(), primary_key]
+            .concat()
+    }
+
+    /// The keys of the virtual nodes `nodes`.
+    pub(super) fn range(self, nodes: Range<u16>) -> KeyRange {
+        self.key(VirtualNode(nodes.start), &[])..self.key(VirtualNode(nodes.end), &[])
+    }
+}
+
+/// A fixed slice of the key space: the unit in which state moves between workers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct VirtualNode(pub u16);
+
+impl VirtualNode {
+    /// How many there are, and so the most workers. Part of the storage format.
+    pub const COUNT: u16 = 256;
+    /// Holds a table's records, past all its rows.
+    pub(super) const RECORDS: Self = Self(Self::COUNT);
+
+    /// The node of an encoded key: the top byte of its XXH3-64 hash. Part of the storage format.
+    pub fn of(key: &[u8]) -> Self {
+        Self((xxh3_64(key) >> 56) as u16)
+    }
+
+    /// Which of `workers` owns this node.
+    pub fn worker(self, workers: usize) -> usize {
+        usize::from(self.0) * workers / usize::from(Self::COUNT)
+    }
+}
+
+/// The consecutive virtual nodes that one actor owns.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct VirtualNodes(pub(super) Range<u16>);
+
+impl VirtualNodes {
+    /// Every node.
+    pub const ALL: Self = Self(0..VirtualNode::COUNT);
+
+    /// The nodes of `worker` among `workers`.
+    pub fn of_worker(worker: usize, workers: usize) -> Self {
+        let first = |worker: usize| (worker * usize::from(VirtualNode::COUNT)).div_ceil(workers) as u16;
+        Self(first(worker)..first(worker + 1))
+    }
+
+    /// The lowest node.
+    pub fn first(&self) -> VirtualNode {
+        VirtualNode(self.0.start)
+    }
+
+    /// Whether `vnode` is among them.
+    pub fn contains(&self, vnode: VirtualNode) -> bool {
+        self.0.contains(&vnode.0)
+    }
+
+    /// Each node, ascending.
+    pub fn iter(&self) -> impl Iterator<Item = VirtualNode> + use<> {
+        self.0.clone().map(VirtualNode)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_node_is_owned_by_the_worker_that_it_is_routed_to() {
+        for workers in 1..=usize::from(VirtualNode::COUNT) {
+            let owned: Vec<_> = (0..workers)
+                .flat_map(|worker| {
+                    VirtualNodes::of_worker(worker, workers).iter().map(move |vnode| (vnode, worker))
+                })
+                .collect();
+            let routed: Vec<_> =
+                VirtualNodes::ALL.iter().map(|vnode| (vnode, vnode.worker(workers))).collect();
+            assert_eq!(owned, routed);
+        }
+    }
+
+    #[test]
+    fn the_hash_is_xxh3() {
+        // XXH3-64 of no bytes is 0x2d06800538d394c2.
+        assert_eq!(VirtualNode::of(b""), VirtualNode(0x2d));
+    }
+}

@@ -1,0 +1,266 @@
+//! The RocksDB store: one instance, one block cache, one write-buffer budget.
+//!
+//! It holds whole epochs only, so recovery is opening it.
+
+use std::path::{Path, PathBuf};
+
+use parking_lot::RwLock;
+use rocksdb::{
+    BlockBasedOptions, Cache, ColumnFamily, ColumnFamilyDescriptor, DB, DBCompressionType, LogLevel, Options,
+    ReadOptions, WriteBatch, WriteBufferManager, WriteOptions,
+};
+
+use super::KeyRange;
+use crate::checkpoint::Checkpoint;
+use crate::{Error, Result};
+
+/// Overlapping range tombstones slow reads and flushes, so a memtable with this many is flushed.
+const MAX_RANGE_TOMBSTONES_PER_MEMTABLE: usize = 2048;
+const MAX_MEMTABLE_BYTES: usize = 32 << 20;
+
+/// A column family.
+#[derive(Debug, Clone, Copy)]
+pub enum Family {
+    /// State tables and records.
+    State,
+    /// The catalog's keys.
+    Catalog,
+}
+
+impl Family {
+    const ALL: [Self; 2] = [Self::State, Self::Catalog];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::State => rocksdb::DEFAULT_COLUMN_FAMILY_NAME,
+            Self::Catalog => "catalog",
+        }
+    }
+
+    fn handle(self, db: &DB) -> Result<&ColumnFamily> {
+        db.cf_handle(self.name()).ok_or_else(|| Error::Corrupt(format!("no column family `{}`", self.name())))
+    }
+}
+
+/// One change to the store.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Write {
+    /// Stores a value under a key.
+    Put(Vec<u8>, Vec<u8>),
+    /// Removes a key.
+    Delete(Vec<u8>),
+    /// Removes a range of keys.
+    DeleteRange(KeyRange),
+}
+
+impl Write {
+    fn add_to(&self, batch: &mut WriteBatch, family: &ColumnFamily) {
+        match self {
+            Self::Put(key, value) => batch.put_cf(family, key, value),
+            Self::Delete(key) => batch.delete_cf(family, key),
+            Self::DeleteRange(range) => batch.delete_range_cf(family, &range.start, &range.end),
+        }
+    }
+}
+
+/// The store of one engine.
+pub struct Store {
+    path: PathBuf,
+    options: Options,
+    durable: bool,
+    /// Absent between a failed write and a successful [`Self::reopen`].
+    db: RwLock<Option<DB>>,
+}
+
+fn options(memory_bytes: usize) -> Result<Options> {
+    // This comes first, because its result drops the handles of caches that were set before.
+    let mut options = Options::default().get_options_from_string(format!(
+        "memtable_max_range_deletions={MAX_RANGE_TOMBSTONES_PER_MEMTABLE}"
+    ))?;
+    let cache = Cache::new_lru_cache(memory_bytes);
+    let mut tables = BlockBasedOptions::default();
+    tables.set_block_cache(&cache);
+    tables.set_bloom_filter(10.0, false);
+    // Partitioned indexes and filters go through the cache, so they stay inside the budget.
+    tables.set_cache_index_and_filter_blocks(true);
+    tables.set_index_type(rocksdb::BlockBasedIndexType::TwoLevelIndexSearch);
+    tables.set_partition_filters(true);
+    options.set_block_based_table_factory(&tables);
+    let memtable_bytes = (memory_bytes / 4).clamp(1 << 20, MAX_MEMTABLE_BYTES);
+    options.set_write_buffer_manager(&WriteBufferManager::new_write_buffer_manager_with_cache(
+        2 * memtable_bytes,
+        false,
+        cache,
+    ));
+    options.set_write_buffer_size(memtable_bytes);
+    options.set_max_total_wal_size(2 * memtable_bytes as u64);
+    options.set_compression_type(DBCompressionType::Lz4);
+    options.set_max_open_files(512);
+    options.set_log_level(LogLevel::Warn);
+    options.set_keep_log_file_num(2);
+    options.create_if_missing(true);
+    options.create_missing_column_families(true);
+    Ok(options)
+}
+
+fn open_db(path: &Path, options: &Options) -> Result<DB> {
+    let families = Family::ALL.map(|family| ColumnFamilyDescriptor::new(family.name(), options.clone()));
+    Ok(DB::open_cf_descriptors(options, path, families)?)
+}
+
+impl Store {
+    /// Opens or creates the store at `path`. Writes to a `durable` one are synced.
+    pub fn open(path: &Path, memory_bytes: usize, durable: bool) -> Result<Self> {
+        let options = options(memory_bytes)?;
+        let db = RwLock::new(Some(open_db(path, &options)?));
+        Ok(Self { path: path.to_owned(), options, durable, db })
+    }
+
+    /// Opens the last commit of a store that another process may own.
+    pub fn open_read_only(path: &Path) -> Result<Self> {
+        let options = Options::default();
+        let db = DB::open_cf_for_read_only(&options, path, Family::ALL.map(Family::name), false)?;
+        Ok(Self { path: path.to_owned(), options, durable: false, db: RwLock::new(Some(db)) })
+    }
+
+    /// Closes the store and opens it again. RocksDB refuses all writes after one has failed.
+    pub(crate) fn reopen(&self) -> Result<()> {
+        let mut db = self.db.write();
+        *db = None;
+        *db = Some(open_db(&self.path, &self.options)?);
+        Ok(())
+    }
+
+    /// Tries again if the last [`Self::reopen`] failed.
+    pub(crate) fn ensure_open(&self) -> Result<()> {
+        let is_open = self.db.read_recursive().is_some();
+        if is_open { Ok(()) } else { self.reopen() }
+    }
+
+    fn with<T>(&self, family: Family, work: impl FnOnce(&DB, &ColumnFamily) -> Result<T>) -> Result<T> {
+        let db = self.db.read_recursive();
+        let db = db.as_ref().ok_or(Error::StoreClosed)?;
+        work(db, family.handle(db)?)
+    }
+
+    /// One value.
+    pub fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.with(family, |db, family| Ok(db.get_cf(family, key)?))
+    }
+
+    /// Reads `keys` in one batch, and calls `found` with the place and value of each that exists.
+    pub(super) fn get_many(
+        &self,
+        keys: &[Vec<u8>],
+        mut found: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.with(Family::State, |db, family| {
+            for (place, value) in db.batched_multi_get_cf(family, keys, false).into_iter().enumerate() {
+                if let Some(value) = value? {
+                    found(place, &value)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Visits one snapshot of `range` in key order, until `visit` returns false.
+    pub fn scan(
+        &self,
+        family: Family,
+        range: KeyRange,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<bool>,
+    ) -> Result<()> {
+        self.with(family, |db, family| {
+            let mut options = ReadOptions::default();
+            options.set_iterate_upper_bound(range.end);
+            // What is scanned is about to expire or is read once; it would only push out useful blocks.
+            options.fill_cache(false);
+            let mut rows = db.raw_iterator_cf_opt(family, options);
+            rows.seek(&range.start);
+            while let Some((key, value)) = rows.item() {
+                if !visit(key, value)? {
+                    break;
+                }
+                rows.next();
+            }
+            Ok(rows.status()?)
+        })
+    }
+
+    /// Applies `writes` atomically.
+    pub fn write(&self, family: Family, writes: &[Write]) -> Result<()> {
+        self.with(family, |db, family| {
+            let mut batch = WriteBatch::default();
+            writes.iter().for_each(|write| write.add_to(&mut batch, family));
+            self.apply(db, batch)
+        })
+    }
+
+    /// Writes `checkpoints`, in order, as one batch.
+    pub fn commit<'a>(&self, checkpoints: impl IntoIterator<Item = &'a Checkpoint>) -> Result<()> {
+        self.with(Family::State, |db, family| {
+            let mut batch = WriteBatch::default();
+            for checkpoint in checkpoints {
+                for (key, value) in checkpoint.sealed.iter().flat_map(|sealed| &sealed.rows) {
+                    match value {
+                        Some(value) => batch.put_cf(family, key, value),
+                        None => batch.delete_cf(family, key),
+                    }
+                }
+                checkpoint.writes.iter().for_each(|write| write.add_to(&mut batch, family));
+            }
+            self.apply(db, batch)
+        })
+    }
+
+    fn apply(&self, db: &DB, batch: WriteBatch) -> Result<()> {
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let mut options = WriteOptions::default();
+        options.set_sync(self.durable);
+        Ok(db.write_opt(batch, &options)?)
+    }
+
+    /// The ids of all who have state, ascending.
+    pub fn owners(&self) -> Result<Vec<u32>> {
+        let mut owners = Vec::new();
+        let mut next = Some(0);
+        while let Some(from) = next.take() {
+            self.scan(
+                Family::State,
+                u32::to_be_bytes(from).to_vec()..owner_range(u32::MAX).end,
+                |key, _| {
+                    let owner =
+                        key.first_chunk().ok_or_else(|| Error::Corrupt("a key is too short".to_owned()))?;
+                    let owner = u32::from_be_bytes(*owner);
+                    owners.push(owner);
+                    next = owner.checked_add(1);
+                    Ok(false)
+                },
+            )?;
+        }
+        Ok(owners)
+    }
+
+    /// Removes all state of `owner`.
+    pub fn remove_owner(&self, owner: u32) -> Result<()> {
+        self.write(Family::State, &[Write::DeleteRange(owner_range(owner))])
+    }
+
+    /// The size of the state's table files and memtables.
+    pub fn size_bytes(&self) -> Result<u64> {
+        self.with(Family::State, |db, family| {
+            let read = |name: &str| db.property_int_value_cf(family, name).map(Option::unwrap_or_default);
+            Ok(read("rocksdb.total-sst-files-size")? + read("rocksdb.cur-size-all-mem-tables")?)
+        })
+    }
+}
+
+fn owner_range(owner: u32) -> KeyRange {
+    let start = owner.to_be_bytes().to_vec();
+    // No virtual node has 0xff as its first byte.
+    let end = [&start[..], &[0xff; 5]].concat();
+    start..end
+}

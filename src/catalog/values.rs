@@ -1,0 +1,203 @@
+//! The catalog's values. They are stored as JSON, so a field's name is part of the format.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{SqlType, TableName};
+
+/// `WITH` options or session settings.
+pub(crate) type Options = BTreeMap<String, String>;
+
+/// The value of a key that only has to exist.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Marker {}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Sequence {
+    pub(super) last: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct TableId {
+    pub(super) table_id: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FlowId {
+    pub(super) flow_id: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FlowRoute {
+    pub(super) flownode_id: u32,
+}
+
+/// A table on a node, and the numbers of the regions that hold its rows there.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct DatanodeTable {
+    pub(crate) table_id: u32,
+    pub(crate) regions: Vec<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum TableKind {
+    Connector,
+    View,
+    MaterializedView,
+}
+
+impl TableKind {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Connector => "table",
+            Self::View => "view",
+            Self::MaterializedView => "materialized view",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Column {
+    /// As it was written.
+    pub(crate) name: String,
+    #[serde(rename = "type")]
+    pub(crate) sql_type: SqlType,
+    pub(crate) nullable: bool,
+    /// The SQL of a computed column.
+    pub(crate) computed: Option<String>,
+}
+
+impl Column {
+    pub(crate) fn new(name: &str, sql_type: SqlType) -> Self {
+        Self { name: name.to_owned(), sql_type, nullable: true, computed: None }
+    }
+
+    /// The name by which it is found.
+    pub(crate) fn folded_name(&self) -> String {
+        self.name.to_lowercase()
+    }
+}
+
+/// A name as SQL takes it, whatever it holds.
+pub(crate) fn quoted(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}
+
+/// Its definition in SQL.
+impl fmt::Display for Column {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.computed {
+            Some(sql) => write!(f, "{} AS {sql}", quoted(&self.name)),
+            None => write!(
+                f,
+                "{} {}{}",
+                quoted(&self.name),
+                self.sql_type,
+                if self.nullable { "" } else { " NOT NULL" }
+            ),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct WatermarkSpec {
+    pub(crate) column: usize,
+    pub(crate) delay_ms: i64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TableInfo {
+    pub(crate) id: u32,
+    /// Counts its changes.
+    pub(crate) version: u64,
+    pub(crate) name: TableName,
+    /// The last part of its name, as it was written.
+    pub(crate) spelling: String,
+    pub(crate) kind: TableKind,
+    pub(crate) columns: Vec<Column>,
+    pub(crate) primary_key: Vec<usize>,
+    pub(crate) watermark: Option<WatermarkSpec>,
+    pub(crate) options: Options,
+}
+
+impl TableInfo {
+    /// The name to show.
+    pub(crate) fn label(&self) -> String {
+        TableName { table: self.spelling.clone(), ..self.name.clone() }.to_string()
+    }
+
+    /// The full name, as SQL takes it.
+    pub(crate) fn sql_name(&self) -> String {
+        [&self.name.catalog, &self.name.schema, &self.spelling].map(|part| quoted(part)).join(".")
+    }
+
+    /// Its `WATERMARK` clause.
+    pub(crate) fn watermark_sql(&self) -> Option<String> {
+        let WatermarkSpec { column, delay_ms } = self.watermark?;
+        let name = quoted(&self.columns[column].name);
+        Some(format!("WATERMARK FOR {name} AS {name} - INTERVAL '{}' SECOND", delay_ms as f64 / 1000.0))
+    }
+
+    /// The columns that a record holds: all but the computed ones.
+    pub(crate) fn physical_columns(&self) -> Vec<Column> {
+        self.columns.iter().filter(|column| column.computed.is_none()).cloned().collect()
+    }
+}
+
+/// A query's text, and the table that each name in it meant, so that a rename or a `USE` cannot change its meaning.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StoredQuery {
+    pub(crate) sql: String,
+    pub(crate) tables: BTreeMap<String, u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ViewInfo {
+    /// The source of truth: a view is planned from this text each time it is used.
+    pub(crate) query: StoredQuery,
+    /// The logical plan at its creation, in DataFusion's text form.
+    pub(crate) plan: String,
+}
+
+/// One query that feeds a flow's sink.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Insert {
+    /// The sink's columns that it fills; empty for all of them in order.
+    pub(crate) columns: Vec<String>,
+    pub(crate) query: StoredQuery,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct FlowInfo {
+    pub(crate) id: u32,
+    /// Counts its changes.
+    pub(crate) version: u64,
+    pub(crate) catalog: String,
+    /// As it was written.
+    pub(crate) name: String,
+    /// The tables and views that it reads, also through views.
+    pub(crate) sources: Vec<u32>,
+    pub(crate) sink: u32,
+    pub(crate) inserts: Vec<Insert>,
+    pub(crate) options: Options,
+    /// The node of each partition.
+    pub(crate) partitions: Vec<u32>,
+    /// The layout of each state table, to check that a later plan of the same SQL fits it.
+    pub(crate) state: Vec<String>,
+    /// Random, and in the name of each file that it writes.
+    pub(crate) token: String,
+}
+
+impl FlowInfo {
+    /// The name to show.
+    pub(crate) fn label(&self) -> String {
+        if self.catalog == super::DEFAULT_CATALOG {
+            self.name.clone()
+        } else {
+            format!("{}.{}", self.catalog, self.name)
+        }
+    }
+}

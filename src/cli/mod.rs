@@ -1,0 +1,120 @@
+//! The `tidegate` command. Its flags are public; this module is not.
+
+mod args;
+mod console;
+mod listen;
+mod results;
+mod run;
+mod summary;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use tidegate_actors::IoContext;
+
+use self::args::{Args, Command};
+use self::console::Console;
+use crate::engine::{Config, Engine, PLANNING_STACK_BYTES, Session};
+use crate::error::{Error, Result, refuse};
+use crate::sql::{Action, Statement, parse_script};
+
+/// A job's file.
+struct Script {
+    path: PathBuf,
+    text: String,
+}
+
+impl Script {
+    fn read(path: &Path) -> Result<Self> {
+        let Ok(text) = String::from_utf8(fs::read(path).during("read", path)?) else {
+            refuse!("{} is not UTF-8 text; save the script as UTF-8", path.display())
+        };
+        Ok(Self { path: path.to_owned(), text })
+    }
+
+    fn statements(&self) -> Result<Vec<Statement>> {
+        parse_script(&self.text)
+    }
+
+    /// Where relative paths start: its folder, or the working folder if it came through a pipe.
+    fn base_dir(&self) -> Result<PathBuf> {
+        let is_file = self.path.is_file() && !self.path.starts_with("/dev");
+        let folder = self
+            .path
+            .parent()
+            .filter(|folder| is_file && !folder.as_os_str().is_empty())
+            .unwrap_or(Path::new("."));
+        Ok(fs::canonicalize(folder).during("find", folder)?)
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let command = Args::parse().command;
+    let console = Console::install();
+    let script = match Script::read(command.job()) {
+        Ok(script) => script,
+        Err(error) => return console.fail(None, &[error]),
+    };
+    let work = || {
+        let config = command.config(script.base_dir()?);
+        if let Err(error) = config.check() {
+            Args::command().error(clap::error::ErrorKind::ValueValidation, error).exit();
+        }
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .thread_name("tidegate-io")
+            .enable_all()
+            .build();
+        let runtime = runtime.during("start the thread", Path::new("tidegate-io"))?;
+        match &command {
+            Command::Run(flags) => runtime.block_on(run::run(&script, flags, config, &console)),
+            Command::Explain(_) => runtime.block_on(explain(&script, config, &console)).map(|()| Vec::new()),
+        }
+    };
+    let errors = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new()
+            .stack_size(PLANNING_STACK_BYTES)
+            .spawn_scoped(scope, work)
+            .during("start the thread", Path::new("main"))?;
+        thread.join().unwrap_or_else(|panic| Err(tidegate_actors::Error::from_panic(&*panic).into()))
+    });
+    match errors.unwrap_or_else(|error: Error| vec![error]) {
+        errors if errors.is_empty() => ExitCode::SUCCESS,
+        errors => console.fail(Some(&script), &errors),
+    }
+}
+
+/// Prints each plan of a script and, given a state folder, what the script would change in it.
+async fn explain(script: &Script, config: Config, console: &Console) -> Result<()> {
+    let (statements, has_state) = (script.statements()?, config.state_dir.is_some());
+    let mut session = Session::new(&Engine::open(config)?);
+    for statement in &statements {
+        let plan =
+            session.plan_lines(&statement.action).map_err(|error| error.at_statement(statement.place))?;
+        if !plan.is_empty() {
+            console.print(format!("-- line {}\n{}\n\n", statement.place.line, plan.join("\n")).as_bytes())?;
+        }
+        if !matches!(statement.action, Action::Query(_)) {
+            session.execute(statement).await?;
+        }
+    }
+    if has_state {
+        let others = session
+            .unmentioned_flows()?
+            .into_iter()
+            .map(|flow| format!("also runs the stored flow `{flow}`"));
+        let changes: String =
+            session.changes.iter().cloned().chain(others).map(|change| format!("  {change}\n")).collect();
+        console.print(
+            format!(
+                "On this state, the script:\n{}",
+                if changes.is_empty() { "  changes nothing\n" } else { &changes }
+            )
+            .as_bytes(),
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! Tells which file is which, from one listing to the next and across restarts.
+//!
+//! A file is followed by its inode, so a renamed one is not read again, and failing that by its
+//! name, so a job's folder can be copied. Hashes of a few of its committed bytes then tell whether
+//! it is the same content, new content under an old name, or the same content changed.
+
+use std::fs::{File, Metadata};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+/// How many bytes at each end of the committed part of a file are checked.
+pub(super) const CHECKED_BYTES: usize = 4096;
+
+fn nanos(time: std::io::Result<SystemTime>) -> u64 {
+    time.ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map_or(0, |since| since.as_nanos() as u64)
+}
+
+/// A file, whatever its name. The birth time tells it from a later one with the same inode.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct FileId {
+    inode: u64,
+    born_ns: u64,
+}
+
+/// A file at one moment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Version {
+    pub(super) id: FileId,
+    pub(super) bytes: u64,
+    modified_ns: u64,
+}
+
+impl Version {
+    pub(super) fn of(metadata: &Metadata) -> Self {
+        Self {
+            id: FileId { inode: metadata.ino(), born_ns: nanos(metadata.created()) },
+            bytes: metadata.len(),
+            modified_ns: nanos(metadata.modified()),
+        }
+    }
+}
+
+/// The hash of some bytes of a file.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Mark {
+    offset: u64,
+    bytes: usize,
+    xxh3: u64,
+}
+
+impl Mark {
+    fn of(offset: u64, text: &[u8]) -> Self {
+        Self { offset, bytes: text.len(), xxh3: xxh3_64(text) }
+    }
+
+    fn is_in(&self, file: &File) -> std::io::Result<bool> {
+        let mut text = vec![0; self.bytes.min(CHECKED_BYTES)];
+        match file.read_exact_at(&mut text, self.offset) {
+            Err(cause) if cause.kind() == std::io::ErrorKind::UnexpectedEof => Ok(false),
+            read => read.map(|()| Self::of(self.offset, &text) == *self),
+        }
+    }
+}
+
+/// How a file's content relates to what was read of it.
+#[derive(Debug, PartialEq)]
+pub(super) enum Content {
+    Same,
+    /// Its first or its last line that was read is still there, and something else is not.
+    Changed,
+    New,
+}
+
+/// Marks of the part of a file that was read.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Fingerprint {
+    head: Mark,
+    tail: Mark,
+    first_line: Mark,
+    last_line: Mark,
+}
+
+impl Fingerprint {
+    /// The fingerprint once `text` is read. It starts at `offset`, with `lookback` bytes that came before the new records.
+    pub(super) fn extended(earlier: Option<&Self>, offset: u64, text: &[u8], lookback: usize) -> Self {
+        let mark = |from: usize, to: usize| Mark::of(offset + from as u64, &text[from..to]);
+        let tail_start = text.len().saturating_sub(CHECKED_BYTES);
+        let last_line = memchr::memrchr(b'\n', text.trim_ascii_end()).map_or(0, |before| before + 1);
+        let first_line = || {
+            let start = text.len() - text[lookback..].trim_ascii_start().len();
+            let end = memchr::memchr(b'\n', &text[start..]).map_or(text.len(), |length| start + length + 1);
+            mark(start, end.min(start + CHECKED_BYTES))
+        };
+        Self {
+            head: earlier
+                .map(|earlier| earlier.head)
+                .filter(|head| head.offset != offset)
+                .unwrap_or_else(|| mark(0, text.len().min(CHECKED_BYTES))),
+            tail: mark(tail_start, text.len()),
+            first_line: earlier
+                .map(|earlier| earlier.first_line)
+                .filter(|line| line.bytes > 0)
+                .unwrap_or_else(first_line),
+            last_line: mark(last_line.max(tail_start), text.len()),
+        }
+    }
+
+    /// Whether the bytes that were read last are `lookback`.
+    pub(super) fn ends_in(&self, lookback: &[u8]) -> bool {
+        Mark::of(self.tail.offset, lookback) == self.tail
+    }
+
+    pub(super) fn compare(&self, file: &File) -> std::io::Result<Content> {
+        let has_records = self.first_line.bytes > 0;
+        Ok(if self.head.is_in(file)? && self.tail.is_in(file)? {
+            Content::Same
+        } else if has_records && (self.first_line.is_in(file)? || self.last_line.is_in(file)?) {
+            Content::Changed
+        } else {
+            Content::New
+        })
+    }
+}

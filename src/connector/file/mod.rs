@@ -1,0 +1,90 @@
+//! The `filesystem` connector.
+
+mod identity;
+mod listing;
+pub(super) mod sink;
+pub(super) mod source;
+
+use std::time::Duration;
+
+pub(super) use listing::Location;
+
+use super::options::{Reader, parse_size};
+use crate::error::{Result, did_you_mean, refuse};
+use crate::format::{Format, FormatOptions, TimeFormat};
+
+pub(super) const OPTIONS: [&str; 10] = [
+    "path",
+    "format",
+    "timestamp-format",
+    "csv.field-delimiter",
+    "csv.null-literal",
+    "json.timestamp-format.standard",
+    "source.monitor-interval",
+    "sink.existing",
+    "sink.rolling-policy.file-size",
+    "sink.rolling-policy.rollover-interval",
+];
+
+#[derive(Debug, Clone)]
+pub(crate) struct FileOptions {
+    pub(crate) path: String,
+    pub(super) format: FormatOptions,
+    pub(super) monitor_interval: Option<Duration>,
+    /// Whether a new flow may write to a folder that holds another's files.
+    appends: bool,
+    roll_bytes: u64,
+    roll_interval: Duration,
+}
+
+impl FileOptions {
+    pub(super) fn read(options: &Reader<'_>) -> Result<Self> {
+        let Some(path) = options.text("path").filter(|path| !path.is_empty()) else {
+            refuse!("it needs a 'path': a file, a folder or a glob")
+        };
+        let path = path.strip_prefix("file://").unwrap_or(path);
+        if path.contains("://") {
+            refuse!("'path' = '{path}': only local files are supported");
+        }
+        let format = options.parsed("format", |format| match format {
+            "csv" => Ok(Format::Csv),
+            "json" => Ok(Format::Json),
+            "debezium-json" => Ok(Format::DebeziumJson),
+            _ => Err(format!(
+                "the formats are 'csv', 'json' and, for sinks, 'debezium-json'{}",
+                did_you_mean(format, ["csv", "json", "debezium-json"])
+            )),
+        });
+        let Some(format) = format? else { refuse!("it needs a 'format': 'csv' or 'json'") };
+        let delimiter = options.parsed("csv.field-delimiter", |delimiter| match delimiter.as_bytes() {
+            b"\\t" => Ok(b'\t'),
+            &[byte] if !matches!(byte, b'"' | b'\n' | b'\r') => Ok(byte),
+            _ => Err("expected one ASCII character other than a quote or a line break".to_owned()),
+        })?;
+        // Both of Flink's spellings are always read.
+        options.is("json.timestamp-format.standard", "ISO-8601", "SQL")?;
+        let format = FormatOptions {
+            format,
+            delimiter,
+            null_literal: options
+                .text("csv.null-literal")
+                .filter(|_| format == Format::Csv)
+                .map(str::to_owned),
+            time_format: options
+                .parsed("timestamp-format", TimeFormat::parse)?
+                .unwrap_or(TimeFormat::YearFirst),
+        };
+        Ok(Self {
+            path: path.to_owned(),
+            format,
+            monitor_interval: options
+                .duration("source.monitor-interval")?
+                .map(|interval| interval.max(Duration::from_millis(1))),
+            appends: options.is("sink.existing", "append", "refuse")?,
+            roll_bytes: options.parsed("sink.rolling-policy.file-size", parse_size)?.unwrap_or(128 << 20),
+            roll_interval: options
+                .duration("sink.rolling-policy.rollover-interval")?
+                .unwrap_or(Duration::from_secs(60)),
+        })
+    }
+}

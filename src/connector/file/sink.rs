@@ -1,0 +1,284 @@
+//! The exactly-once file sink.
+//!
+//! Each actor writes to a hidden file. At a barrier the file is synced and its length is stored as an
+//! intent. After the commit that closes it, it is renamed into view and the intent is removed.
+//! Recovery cuts every file that has an intent to its stored length, shows it, and deletes the
+//! flow's other hidden files. Each of those steps can be repeated.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use serde::{Deserialize, Serialize};
+use tidegate_actors::checkpoint::Checkpoint;
+use tidegate_actors::message::{Barrier, Chunk, Epoch};
+use tidegate_actors::operator::Operator;
+use tidegate_actors::rejects::Rejects;
+use tidegate_actors::state::{Family, StateTableId, Store, record};
+use tidegate_actors::{Error, IoContext, Result};
+
+use super::FileOptions;
+use crate::format::{Format, RowWriter, Style};
+
+const PART: &str = "part-";
+
+/// Stored under the file's visible name.
+#[derive(Serialize, Deserialize)]
+struct Intent {
+    bytes: u64,
+    /// Whether it may have been shown already.
+    closed: bool,
+}
+
+/// One flow's part of a sink's folder.
+pub(crate) struct FileSinkFolder {
+    path: PathBuf,
+    options: FileOptions,
+    /// What the names of this flow's files start with.
+    prefix: String,
+    store: Arc<Store>,
+    intents: StateTableId,
+}
+
+fn sync_folder(path: &Path) -> Result<()> {
+    File::open(path).and_then(|folder| folder.sync_all()).during("sync", path)
+}
+
+fn names_in(path: &Path) -> Result<Vec<String>> {
+    let entries = match fs::read_dir(path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.during("read the folder", path)?,
+    };
+    entries
+        .map(|entry| Ok(entry.during("read the folder", path)?.file_name().to_string_lossy().into_owned()))
+        .collect()
+}
+
+impl FileSinkFolder {
+    pub(crate) fn new(
+        base_dir: &Path,
+        options: &FileOptions,
+        token: &str,
+        store: &Arc<Store>,
+        intents: StateTableId,
+    ) -> Self {
+        Self {
+            path: base_dir.join(&options.path),
+            options: options.clone(),
+            prefix: format!("{PART}{token}-"),
+            store: Arc::clone(store),
+            intents,
+        }
+    }
+
+    /// Refuses a folder to which a new flow would add a second copy of the output.
+    pub(crate) fn check_is_free(&self) -> Result<()> {
+        if self.path.is_file() {
+            return Err(Error::Input(format!(
+                "{} is a file, and a sink writes to a folder; change the table's 'path'",
+                self.path.display()
+            )));
+        }
+        match names_in(&self.path)?.into_iter().find(|name| !self.options.appends && name.starts_with(PART)) {
+            Some(name) => Err(Error::Input(format!(
+                "{} holds the files of another flow or run, such as {name}. Empty it, resume that run with its --state, or set 'sink.existing' = 'append'",
+                self.path.display()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn exists(&self) -> bool {
+        self.path.is_dir()
+    }
+
+    fn hidden(&self, name: &str) -> PathBuf {
+        self.path.join(format!(".{name}.inprogress"))
+    }
+
+    /// Makes the folder, and each missing one above it, durably.
+    pub(crate) fn create(&self) -> Result<()> {
+        let missing: Vec<_> =
+            self.path.ancestors().take_while(|folder| !folder.exists()).filter_map(Path::parent).collect();
+        fs::create_dir_all(&self.path).during("create the folder", &self.path)?;
+        missing.into_iter().try_for_each(sync_folder)
+    }
+
+    /// Shows what was committed, and removes what was not.
+    pub(crate) fn recover(&self) -> Result<()> {
+        for (name, intent) in record::list::<Intent>(&self.store, self.intents, &[])? {
+            let name = String::from_utf8_lossy(&name);
+            let (hidden, shown) = (self.hidden(&name), self.path.join(&*name));
+            let lost = |what| {
+                Error::Input(format!(
+                    "{} held committed rows, and {what}. Put it back, or DROP the flow to start afresh",
+                    hidden.display()
+                ))
+            };
+            match File::options().write(true).open(&hidden) {
+                Err(cause) if cause.kind() == ErrorKind::NotFound => match (shown.exists(), intent.closed) {
+                    (true, _) => {}
+                    (false, true) => tracing::warn!(
+                        "{} is gone. It was committed, and is taken to have been shown and then moved",
+                        shown.display()
+                    ),
+                    (false, false) => return Err(lost("is gone")),
+                },
+                opened => {
+                    let file = opened.during("open", &hidden)?;
+                    if file.metadata().during("read", &hidden)?.len() < intent.bytes {
+                        return Err(lost("has been cut short"));
+                    }
+                    file.set_len(intent.bytes).and_then(|()| file.sync_all()).during("truncate", &hidden)?;
+                    self.rename(&name)?;
+                }
+            }
+            self.forget(&name)?;
+        }
+        let uncommitted = names_in(&self.path)?
+            .into_iter()
+            .filter(|name| name.strip_prefix('.').is_some_and(|name| name.starts_with(&self.prefix)));
+        uncommitted
+            .map(|name| self.path.join(name))
+            .try_for_each(|path| fs::remove_file(&path).during("remove", &path))
+    }
+
+    fn rename(&self, name: &str) -> Result<()> {
+        let (hidden, shown) = (self.hidden(name), self.path.join(name));
+        let renamed = match renameat_with(CWD, &hidden, CWD, &shown, RenameFlags::NOREPLACE) {
+            // Some file systems lack the flag. No other flow makes this name, so a check will do.
+            Err(rustix::io::Errno::INVAL) if !shown.exists() => fs::rename(&hidden, &shown),
+            renamed => renamed.map_err(Into::into),
+        };
+        renamed.during("publish", &shown)?;
+        sync_folder(&self.path)
+    }
+
+    fn forget(&self, name: &str) -> Result<()> {
+        self.store.write(Family::State, &[record::delete(self.intents, name.as_bytes())])
+    }
+
+    /// One actor's sink. `start` and `worker` make its file names unique and ordered.
+    pub(crate) fn writer(
+        self: &Arc<Self>,
+        columns: Vec<String>,
+        start: Epoch,
+        worker: usize,
+    ) -> Box<dyn Operator> {
+        let format = &self.options.format;
+        let style = match format.format {
+            Format::Csv => Style::Csv(format.delimiter.unwrap_or(b',')),
+            Format::Json => Style::Json,
+            Format::DebeziumJson => Style::Debezium,
+        };
+        Box::new(FileSink {
+            folder: Arc::clone(self),
+            rows: RowWriter::new(style, columns).with_null_literal(format.null_literal.clone()),
+            stem: format!("{}{:010}-{worker:03}", self.prefix, start.0),
+            files_made: 0,
+            open: None,
+            closed: Vec::new(),
+            text: Vec::new(),
+        })
+    }
+}
+
+struct Part {
+    name: String,
+    file: Arc<File>,
+    bytes: u64,
+    /// Whether it has grown since the last barrier.
+    grown: bool,
+    opened: Instant,
+}
+
+struct FileSink {
+    folder: Arc<FileSinkFolder>,
+    rows: RowWriter,
+    stem: String,
+    files_made: u64,
+    open: Option<Part>,
+    /// The names and sizes of files that filled up in this epoch.
+    closed: Vec<(String, u64)>,
+    text: Vec<u8>,
+}
+
+impl FileSink {
+    fn create(&mut self) -> Result<Part> {
+        let extension = if self.folder.options.format.format == Format::Csv { "csv" } else { "json" };
+        let name = format!("{}-{:08}.{extension}", self.stem, self.files_made);
+        self.files_made += 1;
+        let path = self.folder.hidden(&name);
+        Ok(Part {
+            file: Arc::new(File::create_new(&path).during("create", &path)?),
+            name,
+            bytes: 0,
+            grown: false,
+            opened: Instant::now(),
+        })
+    }
+
+    /// Stores an intent, after syncing the file. A closed file is opened again for that, since an
+    /// epoch may close more files than a process can keep open.
+    fn stage(
+        &self,
+        name: String,
+        intent: Intent,
+        file: Option<Arc<File>>,
+        checkpoint: &mut Checkpoint,
+    ) -> Result<()> {
+        checkpoint.put_record(self.folder.intents, name.as_bytes(), &intent)?;
+        let (folder, path) = (Arc::clone(&self.folder), self.folder.hidden(&name));
+        checkpoint.before_commit(move || {
+            let file = file.map_or_else(|| File::open(&path).map(Arc::new), Ok).during("sync", &path)?;
+            if file.sync_data().and_then(|()| file.metadata()).during("sync", &path)?.nlink() == 0 {
+                return Err(ErrorKind::NotFound).during("write", &path);
+            }
+            sync_folder(&folder.path)
+        });
+        if intent.closed {
+            let folder = Arc::clone(&self.folder);
+            checkpoint.after_commit(move || folder.rename(&name).and_then(|()| folder.forget(&name)));
+        }
+        Ok(())
+    }
+}
+
+impl Operator for FileSink {
+    fn on_chunk(&mut self, chunk: Chunk, _: &mut Rejects) -> Result<()> {
+        self.text.clear();
+        self.rows.write(&chunk, &mut self.text)?;
+        let mut part = self.open.take().map_or_else(|| self.create(), Ok)?;
+        (&*part.file).write_all(&self.text).during("write", &self.folder.hidden(&part.name))?;
+        part.bytes += self.text.len() as u64;
+        part.grown = true;
+        if part.bytes >= self.folder.options.roll_bytes {
+            self.closed.push((part.name, part.bytes));
+        } else {
+            self.open = Some(part);
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self, barrier: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
+        for (name, bytes) in std::mem::take(&mut self.closed) {
+            self.stage(name, Intent { bytes, closed: true }, None, checkpoint)?;
+        }
+        let Some(part) = self.open.take() else { return Ok(()) };
+        let closed = barrier.flush || part.opened.elapsed() >= self.folder.options.roll_interval;
+        if closed || part.grown {
+            self.stage(
+                part.name.clone(),
+                Intent { bytes: part.bytes, closed },
+                Some(Arc::clone(&part.file)),
+                checkpoint,
+            )?;
+        }
+        self.open = (!closed).then_some(Part { grown: false, ..part });
+        Ok(())
+    }
+}

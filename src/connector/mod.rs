@@ -1,0 +1,223 @@
+//! Connectors: where a flow's rows come from and where they go.
+//!
+//! [`Connector::of`] checks a table's options. Every source is an [`scan::Input`] read through a
+//! [`scan::Scan`], which gives it parallel decoding, watermarks and a position in the checkpoint.
+
+mod datagen;
+mod file;
+pub(crate) mod manual;
+pub(crate) mod options;
+pub(crate) mod scan;
+mod sinks;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use file::sink::FileSinkFolder;
+pub(crate) use sinks::{Blackhole, ChannelSink, PrintSink, ResultChannel};
+use tidegate_actors::message::SourcePolicy;
+use tidegate_actors::runtime::{FragmentId, Graph};
+
+use self::datagen::Datagen;
+use self::file::source::FileInput;
+use self::file::{FileOptions, Location};
+use self::manual::{Feed, ManualInput};
+use self::options::Reader;
+use self::scan::{Scan, ScanSetup};
+use crate::catalog::TableInfo;
+use crate::error::{Result, did_you_mean, refuse};
+use crate::format::{Decoder, Format, FormatOptions};
+
+const CONNECTORS: [&str; 4] = ["filesystem", "datagen", "print", "blackhole"];
+
+/// What a source table's options say about rows and their time, whatever its connector.
+#[derive(Debug, Clone)]
+pub(crate) struct SourceOptions {
+    pub(crate) policy: Arc<SourcePolicy>,
+    /// A partition's watermark moves only at its end.
+    pub(crate) unsorted: bool,
+    /// A row dated further than this past the wall clock does not move the watermark.
+    pub(crate) max_future: Duration,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Kind {
+    Filesystem(FileOptions),
+    Datagen(Datagen),
+    /// With the text that starts each line.
+    Print(Option<String>),
+    Blackhole,
+}
+
+/// A connector table's checked options.
+#[derive(Debug, Clone)]
+pub(crate) struct Connector {
+    pub(crate) kind: Kind,
+    pub(crate) source: SourceOptions,
+    /// The options that were given and only tune Flink.
+    ignored: Vec<String>,
+}
+
+/// How a source treats the end of what its input holds now.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Reading {
+    /// It keeps looking for more.
+    pub(crate) follows: bool,
+    /// The end closes every window.
+    pub(crate) closes_windows: bool,
+    /// A last line with no line break is a whole record.
+    pub(crate) is_final: bool,
+}
+
+impl Connector {
+    pub(crate) fn of(table: &TableInfo) -> Result<Self> {
+        Self::read(table).map_err(|error| error.about(format_args!("table `{}`", table.label())))
+    }
+
+    fn read(table: &TableInfo) -> Result<Self> {
+        let options = Reader(&table.options);
+        let Some(name) = options.text("connector") else {
+            let near = did_you_mean("connector", table.options.keys())
+                .replace("did you mean", "it has")
+                .replace('?', "");
+            refuse!(
+                "it needs WITH ('connector' = ...), one of {}{near}. Stored tables, which have none, are not supported yet",
+                CONNECTORS.join(", ")
+            );
+        };
+        let (kind, ignored);
+        match name {
+            "filesystem" => {
+                ignored = options.check_names(&[&options::SOURCE[..], &file::OPTIONS].concat())?;
+                kind = Kind::Filesystem(FileOptions::read(&options)?);
+            }
+            "datagen" => {
+                let names = Datagen::option_names(table);
+                ignored = options.check_names(
+                    &options::SOURCE.into_iter().chain(names.iter().map(String::as_str)).collect::<Vec<_>>(),
+                )?;
+                kind = Kind::Datagen(Datagen::read(&options, table)?);
+            }
+            "print" => {
+                ignored = options.check_names(&["print-identifier"])?;
+                kind = Kind::Print(options.text("print-identifier").map(str::to_owned));
+            }
+            "blackhole" => (ignored, kind) = (options.check_names(&[])?, Kind::Blackhole),
+            _ => refuse!(
+                "there is no connector '{name}', only {}{}",
+                CONNECTORS.join(", "),
+                did_you_mean(name, CONNECTORS)
+            ),
+        }
+        let policy = SourcePolicy {
+            name: table.label(),
+            reject_errors: options.is("on-error", "reject", "fail")?,
+            fail_on_late: options.is("on-late", "fail", "reject")?,
+        };
+        let source = SourceOptions {
+            policy: Arc::new(policy),
+            unsorted: options.is("scan.order", "unsorted", "sorted")?,
+            max_future: options.duration("watermark.max-future")?.unwrap_or(Duration::from_secs(86_400)),
+        };
+        Ok(Self { kind, source, ignored })
+    }
+
+    pub(crate) fn warn_of_ignored_options(&self) {
+        for name in &self.ignored {
+            tracing::warn!(
+                "table `{}`: the option '{name}' only tunes Flink, and is ignored",
+                self.source.policy.name
+            );
+        }
+    }
+
+    /// Whether, as a source, it would read the files that `sink` writes.
+    pub(crate) fn reads_files_of(&self, sink: &Self, base_dir: &Path) -> bool {
+        let (Kind::Filesystem(source), Kind::Filesystem(sink)) = (&self.kind, &sink.kind) else {
+            return false;
+        };
+        Location::new(base_dir, &source.path).reaches(&base_dir.join(&sink.path))
+    }
+
+    /// Why a flow cannot read the table, if it cannot.
+    pub(crate) fn unreadable(&self) -> Option<&'static str> {
+        match &self.kind {
+            Kind::Print(_) | Kind::Blackhole => Some("its connector is a sink"),
+            Kind::Filesystem(file) if file.format.format == Format::DebeziumJson => {
+                Some("reading 'debezium-json' is not supported yet; read the files as 'json'")
+            }
+            Kind::Filesystem(_) | Kind::Datagen(_) => None,
+        }
+    }
+
+    /// Why a flow cannot write the table, if it cannot.
+    pub(crate) fn unwritable(&self, updating: bool) -> Option<&'static str> {
+        match &self.kind {
+            Kind::Datagen(_) => Some("its connector is a source"),
+            Kind::Filesystem(file) if updating && file.format.format != Format::DebeziumJson => Some(
+                "the query updates rows that it has written, and this format can only add rows. Group by a window's window_start and window_end, \
+                 or use a sink that takes updates: a materialized view, 'format' = 'debezium-json', 'print' or 'blackhole'",
+            ),
+            _ => None,
+        }
+    }
+
+    /// Whether its input has no end.
+    pub(crate) fn is_unbounded(&self) -> bool {
+        match &self.kind {
+            Kind::Filesystem(file) => file.monitor_interval.is_some(),
+            Kind::Datagen(datagen) => datagen.is_unbounded(),
+            Kind::Print(_) | Kind::Blackhole => false,
+        }
+    }
+
+    /// Adds a fragment that reads the `wanted` physical columns of `table`, or of the `feed` that stands in for it.
+    pub(crate) fn add_source(
+        &self,
+        graph: &mut Graph,
+        table: &TableInfo,
+        wanted: &[usize],
+        base_dir: &Path,
+        feed: Option<Arc<Feed>>,
+        setup: ScanSetup,
+    ) -> tidegate_actors::Result<FragmentId> {
+        let decoder = |options| Decoder {
+            options,
+            columns: table.physical_columns(),
+            wanted: wanted.to_vec(),
+            source: Arc::clone(&self.source.policy),
+        };
+        let batch_rows = graph.environment.batch_rows;
+        match (&self.kind, feed) {
+            (_, Some(feed)) => {
+                let gate = Arc::clone(&feed.barriers);
+                Scan::add_to(
+                    graph,
+                    ManualInput { feed, decoder: decoder(FormatOptions::plain(Format::Csv)) },
+                    setup,
+                    Some(gate),
+                )
+            }
+            (Kind::Filesystem(file), None) => {
+                let input = FileInput::new(
+                    Location::new(base_dir, &file.path),
+                    decoder(file.format.clone()),
+                    file.monitor_interval,
+                    setup.reading.is_final,
+                    batch_rows,
+                );
+                Scan::add_to(graph, input, setup, None)
+            }
+            (Kind::Datagen(datagen), None) => Scan::add_to(
+                graph,
+                datagen.input(wanted, Arc::clone(&self.source.policy), batch_rows),
+                setup,
+                None,
+            ),
+            (Kind::Print(_) | Kind::Blackhole, None) => {
+                Err(tidegate_actors::Error::Internal("a sink was planned as a source".to_owned()))
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Reading `WITH` options and settings.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::catalog::Options;
+use crate::error::{Error, Result, did_you_mean, refuse};
+
+/// The options of every source.
+pub(super) const SOURCE: [&str; 4] = ["on-error", "on-late", "scan.order", "watermark.max-future"];
+
+/// Options that only tune Flink, by how they start.
+const FLINK_TUNING: [&str; 8] = [
+    "sink.parallelism",
+    "scan.parallelism",
+    "sink.shuffle-by-partition",
+    "sink.rolling-policy.check-interval",
+    "auto-compaction",
+    "compaction.",
+    "scan.watermark.emit",
+    "scan.watermark.alignment",
+];
+
+/// Flink's options that would change a result, and what to do in their place.
+const UNSUPPORTED: [(&str, &str); 3] = [
+    ("csv.ignore-parse-errors", "use 'on-error' = 'reject', which keeps a record of what it sets aside"),
+    ("json.ignore-parse-errors", "use 'on-error' = 'reject', which keeps a record of what it sets aside"),
+    ("scan.watermark.idle-timeout", "remove it: a file that is read to its end holds no other file back"),
+];
+
+/// The longest duration that an option takes, so that adding one to a time cannot overflow.
+const MAX_DURATION: Duration = Duration::from_secs(1000 * 365 * 86_400);
+
+/// Whether an option may change while flows hold state that was built under it: it says where the
+/// data is, what to do about errors, or how to tune. All others are part of a table's definition.
+pub(crate) fn may_change(name: &str) -> bool {
+    ["path", "on-error", "on-late", "source.monitor-interval", "rows-per-second", "print-identifier"]
+        .contains(&name)
+        || name.starts_with("sink.")
+        || is_flink_tuning(name)
+}
+
+fn is_flink_tuning(name: &str) -> bool {
+    FLINK_TUNING.iter().any(|start| name.starts_with(start))
+}
+
+/// A duration such as `1s`, `5 min` or `100ms`.
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
+    let parsed = humantime::parse_duration(text).ok().filter(|&duration| duration <= MAX_DURATION);
+    parsed.ok_or_else(|| "expected a duration with a unit, such as '100ms', '5s' or '1 min'".to_owned())
+}
+
+/// A size such as `256MiB`. As in Flink, `MB` also counts in powers of 1024.
+pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
+    parse_size::Config::new()
+        .with_binary()
+        .parse_size(text)
+        .map_err(|_| "expected a size, such as '256MiB'".to_owned())
+}
+
+/// Typed access to options, with errors that name the option.
+pub(crate) struct Reader<'a>(pub(crate) &'a Options);
+
+impl Reader<'_> {
+    /// Refuses an option that is not `known`, and returns those that are ignored.
+    pub(super) fn check_names(&self, known: &[&str]) -> Result<Vec<String>> {
+        let mut ignored = Vec::new();
+        for name in self.0.keys().filter(|name| *name != "connector" && !known.contains(&name.as_str())) {
+            if let Some((_, instead)) = UNSUPPORTED.iter().find(|(unsupported, _)| unsupported == name) {
+                refuse!("the option '{name}' is not supported; {instead}");
+            } else if !is_flink_tuning(name) {
+                let near = Some(did_you_mean(name, known)).filter(|near| !near.is_empty());
+                refuse!(
+                    "there is no option '{name}'{}",
+                    near.unwrap_or_else(|| format!(
+                        "; this connector has: {}",
+                        [&["connector"], known].concat().join(", ")
+                    ))
+                );
+            }
+            ignored.push(name.clone());
+        }
+        Ok(ignored)
+    }
+
+    pub(super) fn text(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    pub(super) fn parsed<T>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Result<Option<T>> {
+        self.text(name)
+            .map(|value| parse(value).map_err(|why| Error::invalid(format!("'{name}' = '{value}': {why}"))))
+            .transpose()
+    }
+
+    pub(crate) fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
+        self.parsed(name, |value| value.trim().parse().map_err(|_| "expected a number in range".to_owned()))
+    }
+
+    pub(super) fn duration(&self, name: &str) -> Result<Option<Duration>> {
+        self.parsed(name, parse_duration)
+    }
+
+    /// Whether an option with two values has the value `yes`. `no` is its default.
+    pub(super) fn is(&self, name: &str, yes: &str, no: &str) -> Result<bool> {
+        let parse = |value: &str| {
+            if value == yes || value == no {
+                Ok(value == yes)
+            } else {
+                Err(format!("expected '{no}' or '{yes}'"))
+            }
+        };
+        Ok(self.parsed(name, parse)?.unwrap_or(false))
+    }
+}

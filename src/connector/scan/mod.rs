@@ -1,0 +1,102 @@
+//! A scan: one flow's reading of one table, shared by that flow's source actors.
+//!
+//! An actor takes the next block of the partition that is furthest behind, reads it and decodes it,
+//! all outside the lock. Decoded blocks are then **admitted** in their partition's order, by whichever
+//! actor comes first. Admission moves the position and the watermark, and stamps the rows that are
+//! behind it, so even one file is decoded on every core and judged as if it were read row by row.
+//!
+//! The first actor to reach a barrier stores what has been admitted. The others admit nothing until
+//! they have passed that barrier too, so the stored position matches what came before it.
+
+mod clock;
+mod pace;
+mod reader;
+mod shared;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+pub(crate) use clock::TimeColumn;
+pub(crate) use pace::Pace;
+pub(crate) use reader::Scan;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+pub(crate) use shared::stored_watermarks;
+use tidegate_actors::Result;
+use tidegate_actors::message::{Chunk, EventTime};
+use tidegate_actors::operator::Calc;
+use tidegate_actors::rejects::Rejects;
+use tidegate_actors::state::StateTableId;
+
+use super::{Reading, SourceOptions};
+
+/// A position in one partition. What it serializes is stored with each checkpoint.
+pub(crate) trait Cursor: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static {
+    /// The partition's name, as it is shown.
+    fn name(&self) -> &str;
+
+    /// How much the last listing found beyond this position, in bytes or rows.
+    fn remaining(&self) -> u64;
+
+    /// How much of a bounded partition is still to be listed.
+    fn unlisted(&self) -> u64 {
+        0
+    }
+}
+
+/// What a read found.
+pub(crate) enum Read<B> {
+    Block(B),
+    /// Nothing that can be used now. The cursor has nothing remaining.
+    End,
+    /// The partition is not as it was listed.
+    Stale,
+}
+
+/// A decoded block.
+pub(crate) struct Decoded {
+    pub(crate) chunk: Chunk,
+    /// A watermark that the input itself declares after these rows.
+    pub(crate) watermark: Option<EventTime>,
+}
+
+/// A connector's side of a scan.
+pub(crate) trait Input: Send + Sync + 'static {
+    type Cursor: Cursor;
+    type Block;
+
+    /// Looks at what the input holds now: updates or forgets the `known` partitions, and returns new ones.
+    fn list(&self, known: &mut BTreeMap<u64, Self::Cursor>) -> Result<Vec<Self::Cursor>>;
+
+    /// How often to list while following.
+    fn listing_interval(&self) -> Option<Duration>;
+
+    /// Takes the next block. One partition has one read at a time, so this should do little.
+    fn read(&self, cursor: &mut Self::Cursor) -> Result<Read<Self::Block>>;
+
+    /// Decodes a block. Any number run side by side.
+    fn decode(&self, block: Self::Block, rejects: &mut Rejects) -> Result<Decoded>;
+}
+
+/// How much of the listed input is read, for a progress bar.
+#[derive(Debug, Default)]
+pub(crate) struct Progress {
+    pub(crate) done: AtomicU64,
+    pub(crate) total: AtomicU64,
+}
+
+/// What the plan tells a scan.
+pub(crate) struct ScanSetup {
+    /// Where its positions are stored.
+    pub(crate) state: StateTableId,
+    pub(crate) options: SourceOptions,
+    pub(crate) reading: Reading,
+    /// Makes the output columns, computed ones included, from the decoded ones.
+    pub(crate) shape: Calc,
+    /// Present if an operator needs the watermark.
+    pub(crate) time: Option<TimeColumn>,
+    pub(crate) pace: Arc<Pace>,
+    pub(crate) progress: Arc<Progress>,
+}

@@ -1,0 +1,237 @@
+//! One source actor's part in a scan.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use metrics::Gauge;
+use parking_lot::{Mutex, MutexGuard};
+use tidegate_actors::Result;
+use tidegate_actors::checkpoint::Checkpoint;
+use tidegate_actors::message::{Barrier, Chunk, Epoch, EventTime};
+use tidegate_actors::metrics::WATERMARK;
+use tidegate_actors::operator::Output;
+use tidegate_actors::rejects::Rejects;
+use tidegate_actors::runtime::{FragmentId, Gate, Graph, Source, SourceStep};
+
+use super::shared::{Finished, Lease, Partitions};
+use super::{Decoded, Input, Read, ScanSetup};
+
+/// Blocks that may be under way for each reader.
+const BLOCKS_PER_READER: usize = 2;
+
+struct State<C> {
+    partitions: Partitions<C>,
+    /// The last barrier that any reader has passed.
+    cut: Epoch,
+    /// The last catch-up ticket that a reader got, and the last that a listing has answered.
+    requested: u64,
+    listed: u64,
+    next_listing: Option<Instant>,
+    /// Whether a listing must come before any more is read: at the start, and after a stale read.
+    must_list: bool,
+}
+
+/// The shared side of a scan.
+pub(crate) struct Scan<I: Input> {
+    input: I,
+    setup: ScanSetup,
+    /// Its number in the flow's pace.
+    number: usize,
+    state: Mutex<State<I::Cursor>>,
+    max_blocks: usize,
+    max_rejected_rows: usize,
+    batch_rows: usize,
+    watermark: Option<Gauge>,
+}
+
+impl<I: Input> Scan<I> {
+    /// Adds a fragment that reads `input` from its committed position.
+    pub(crate) fn add_to(
+        graph: &mut Graph,
+        input: I,
+        setup: ScanSetup,
+        barrier_gate: Option<Arc<Gate>>,
+    ) -> Result<FragmentId> {
+        let name = setup.options.policy.name.clone();
+        let partitions = Partitions::recover(&graph.environment.store, setup.state)?;
+        let scan = Arc::new(Self {
+            input,
+            number: setup.pace.join(setup.time.is_some()),
+            state: Mutex::new(State {
+                partitions,
+                cut: Epoch::default(),
+                requested: 0,
+                listed: 0,
+                next_listing: None,
+                must_list: true,
+            }),
+            max_blocks: BLOCKS_PER_READER * graph.workers,
+            max_rejected_rows: graph.max_rejected_rows,
+            batch_rows: graph.environment.batch_rows,
+            watermark: setup
+                .time
+                .map(|_| graph.environment.metrics.labelled("source", &name).gauge(WATERMARK)),
+            setup,
+        });
+        graph.source(&name, barrier_gate, |actor| {
+            scan.setup.pace.add_reader(scan.number, actor.waker);
+            Ok(Box::new(Reader {
+                scan: Arc::clone(&scan),
+                unsent: None,
+                watermark: EventTime::START,
+                passed: Epoch::default(),
+                caught_up: 0,
+            }))
+        })
+    }
+
+    /// Tells the other readers and scans that something changed.
+    fn announce(&self, state: &State<I::Cursor>) {
+        let watermark = state.partitions.watermark();
+        if let Some(gauge) = &self.watermark {
+            gauge.set(match watermark {
+                EventTime::START => f64::NEG_INFINITY,
+                EventTime::END => f64::INFINITY,
+                EventTime(millis) => millis as f64 / 1000.0,
+            });
+        }
+        self.setup
+            .pace
+            .report(self.number, self.setup.time.filter(|_| state.partitions.has_data()).map(|_| watermark));
+    }
+
+    fn list(&self, state: &mut State<I::Cursor>) -> Result<()> {
+        // Input that appears after this run declared its end is left for the next run to refuse.
+        if state.must_list || state.partitions.watermark() != EventTime::END {
+            self.setup.progress.total.fetch_sub(state.partitions.outstanding(), Relaxed);
+            state.partitions.list(&self.input, &self.setup)?;
+        }
+        (state.must_list, state.listed) = (false, state.requested);
+        let lists_again = self.setup.reading.follows || state.partitions.awaits_listing();
+        state.next_listing =
+            self.input.listing_interval().filter(|_| lists_again).map(|interval| Instant::now() + interval);
+        Ok(())
+    }
+
+    /// Reads and decodes a leased block, holding the lock only in between.
+    fn fetch(&self, state: &mut MutexGuard<'_, State<I::Cursor>>, mut lease: Lease<I::Cursor>) {
+        let read = MutexGuard::unlocked(state, || self.input.read(&mut lease.cursor));
+        match read {
+            Ok(Read::Stale) => state.must_list = true,
+            Ok(_) => state.partitions.read_done(&lease),
+            Err(_) => {}
+        }
+        self.announce(state);
+        let rows = MutexGuard::unlocked(state, || match read? {
+            Read::Block(block) => self.decode(block).map(Some),
+            Read::End | Read::Stale => Ok(None),
+        });
+        state.partitions.decode_done(
+            lease.partition,
+            lease.number,
+            rows.map(|rows| Finished { cursor: lease.cursor, rows }),
+        );
+    }
+
+    fn decode(&self, block: I::Block) -> Result<(Decoded, Rejects)> {
+        let mut rejects = Rejects::new(self.max_rejected_rows);
+        let decoded = self.input.decode(block, &mut rejects)?;
+        Ok((Decoded { chunk: self.setup.shape.apply(decoded.chunk, &mut rejects)?, ..decoded }, rejects))
+    }
+}
+
+struct Reader<I: Input> {
+    scan: Arc<Scan<I>>,
+    /// Rows that this reader admitted and has not emitted.
+    unsent: Option<Chunk>,
+    /// The last watermark that it emitted.
+    watermark: EventTime,
+    /// The last barrier that it passed.
+    passed: Epoch,
+    caught_up: u64,
+}
+
+impl<I: Input> Source for Reader<I> {
+    fn poll(&mut self, rejects: &mut Rejects) -> Result<SourceStep> {
+        let scan = &*self.scan;
+        if let Some(mut chunk) = self.unsent.take() {
+            if chunk.len() > scan.batch_rows {
+                self.unsent = Some(chunk.slice(scan.batch_rows, chunk.len() - scan.batch_rows));
+                chunk = chunk.slice(0, scan.batch_rows);
+            }
+            return Ok(SourceStep::Output(Output::Chunk(chunk)));
+        }
+        let mut state = scan.state.lock();
+        if state.cut > self.passed {
+            return Ok(SourceStep::Idle(None));
+        }
+        // Rows that another reader admitted earlier are covered by that reader's own, older watermark.
+        if state.partitions.watermark() > self.watermark {
+            self.watermark = state.partitions.watermark();
+            return Ok(SourceStep::Output(Output::Watermark(self.watermark)));
+        }
+        if let Some(rows) = state.partitions.admit(&scan.setup, rejects)? {
+            self.unsent = rows.map(|rows| rows.chunk);
+            scan.announce(&state);
+            return Ok(SourceStep::Worked);
+        }
+        let under_way = state.partitions.blocks_under_way();
+        let is_drained = !state.must_list && !state.partitions.has_data();
+        let is_complete = is_drained && !state.partitions.awaits_listing();
+        let ends = is_complete
+            && scan.setup.reading.closes_windows
+            && scan.setup.time.is_some()
+            && self.watermark != EventTime::END;
+        if is_complete && !ends {
+            self.caught_up = state.listed;
+        }
+        // While a catch-up waits, listing on the timer could keep it from ever ending.
+        let is_timed = (is_drained || self.caught_up == state.listed)
+            && state.next_listing.is_some_and(|due| due <= Instant::now());
+        if state.must_list || state.requested > state.listed || is_timed {
+            if under_way > 0 {
+                return Ok(SourceStep::Idle(None));
+            }
+            scan.list(&mut state)?;
+        } else if ends {
+            state.partitions.end();
+        } else if under_way < scan.max_blocks
+            && !scan.setup.pace.is_ahead(scan.number)
+            && let Some(lease) = state.partitions.lease()
+        {
+            scan.fetch(&mut state, lease);
+        } else {
+            let until_listing = state
+                .next_listing
+                .filter(|_| is_drained)
+                .map(|due| due.saturating_duration_since(Instant::now()));
+            return Ok(SourceStep::Idle(until_listing));
+        }
+        scan.announce(&state);
+        Ok(SourceStep::Worked)
+    }
+
+    fn is_at_boundary(&self) -> bool {
+        self.unsent.is_none()
+    }
+
+    fn commit(&mut self, barrier: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
+        self.passed = barrier.epoch;
+        let mut state = self.scan.state.lock();
+        if state.cut < barrier.epoch {
+            state.cut = barrier.epoch;
+            state.partitions.commit(self.scan.setup.state, checkpoint)?;
+        }
+        Ok(())
+    }
+
+    fn request_catch_up(&mut self, ticket: u64) {
+        let mut state = self.scan.state.lock();
+        state.requested = state.requested.max(ticket);
+    }
+
+    fn caught_up(&self) -> u64 {
+        self.caught_up
+    }
+}

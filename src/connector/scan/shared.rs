@@ -1,0 +1,296 @@
+//! What the readers of a scan share under its lock: the partitions, and the source's watermark.
+//!
+//! The source's watermark is the least of the partitions that have data. With none left, it is the
+//! greatest that any has reached. A partition that gets data starts no lower than it, so it never goes back.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use tidegate_actors::checkpoint::Checkpoint;
+use tidegate_actors::message::{EventTime, event_times};
+use tidegate_actors::rejects::Rejects;
+use tidegate_actors::state::{StateTableId, Store, record};
+use tidegate_actors::{Error, Result};
+
+use super::clock::Clock;
+use super::{Cursor, Decoded, Input, ScanSetup};
+
+const SOURCE_KEY: &[u8] = b"source";
+const PARTITION_PREFIX: &[u8] = b"partition/";
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct SourceRecord {
+    watermark: EventTime,
+    /// The greatest watermark of a partition that was read to its end.
+    finished: EventTime,
+    next_partition: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PartitionRecord<C> {
+    name: String,
+    /// Up to where rows are admitted.
+    cursor: C,
+    clock: Clock,
+    /// Whether it has data, and so holds the watermark back.
+    unread: bool,
+}
+
+/// A block that is decoded, and the position after it. A read that found nothing has no rows.
+pub(super) struct Finished<C> {
+    pub(super) cursor: C,
+    pub(super) rows: Option<(Decoded, Rejects)>,
+}
+
+/// A partition that has data.
+struct Active<C> {
+    /// Where the next read starts; absent during a read.
+    ahead: Option<C>,
+    /// Blocks taken and not admitted, in order; each absent until it is decoded.
+    blocks: VecDeque<Option<Result<Finished<C>>>>,
+    admitted: usize,
+    /// How far its last block moved its watermark.
+    stride_ms: i64,
+}
+
+/// The right to read one block.
+pub(super) struct Lease<C> {
+    pub(super) partition: u64,
+    pub(super) number: usize,
+    pub(super) cursor: C,
+}
+
+pub(super) struct Partitions<C> {
+    source: SourceRecord,
+    stored_source: Option<SourceRecord>,
+    records: BTreeMap<u64, PartitionRecord<C>>,
+    active: BTreeMap<u64, Active<C>>,
+    /// Those whose records changed or went since the last barrier.
+    dirty: BTreeSet<u64>,
+    warned_of_future: bool,
+}
+
+fn partition_key(id: u64) -> Vec<u8> {
+    [PARTITION_PREFIX, &id.to_be_bytes()].concat()
+}
+
+/// A scan's committed watermark, and each partition's name, watermark and whether it holds the others back.
+#[expect(clippy::type_complexity)]
+pub(crate) fn stored_watermarks(
+    store: &Store,
+    table: StateTableId,
+) -> Result<(EventTime, Vec<(String, EventTime, bool)>)> {
+    let source = record::get::<SourceRecord>(store, table, SOURCE_KEY)?
+        .map_or(EventTime::START, |source| source.watermark);
+    let partitions = record::list::<PartitionRecord<IgnoredAny>>(store, table, PARTITION_PREFIX)?;
+    Ok((
+        source,
+        partitions
+            .into_iter()
+            .map(|(_, partition)| (partition.name, partition.clock.watermark, partition.unread))
+            .collect(),
+    ))
+}
+
+impl<C: Cursor> Partitions<C> {
+    pub(super) fn recover(store: &Store, table: StateTableId) -> Result<Self> {
+        let stored_source = record::get(store, table, SOURCE_KEY)?;
+        let id = |key: Vec<u8>| {
+            key.try_into()
+                .map(u64::from_be_bytes)
+                .map_err(|_| Error::Corrupt("a partition has no id".to_owned()))
+        };
+        let records = record::list(store, table, PARTITION_PREFIX)?
+            .into_iter()
+            .map(|(key, partition)| Ok((id(key)?, partition)));
+        Ok(Self {
+            source: stored_source.unwrap_or(SourceRecord {
+                watermark: EventTime::START,
+                finished: EventTime::START,
+                next_partition: 0,
+            }),
+            stored_source,
+            records: records.collect::<Result<_>>()?,
+            active: BTreeMap::new(),
+            dirty: BTreeSet::new(),
+            warned_of_future: false,
+        })
+    }
+
+    pub(super) fn commit(&mut self, table: StateTableId, checkpoint: &mut Checkpoint) -> Result<()> {
+        if self.stored_source.replace(self.source) != Some(self.source) {
+            checkpoint.put_record(table, SOURCE_KEY, &self.source)?;
+        }
+        for id in std::mem::take(&mut self.dirty) {
+            match self.records.get(&id) {
+                Some(partition) => checkpoint.put_record(table, &partition_key(id), partition)?,
+                None => checkpoint.delete_record(table, &partition_key(id)),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn watermark(&self) -> EventTime {
+        self.source.watermark
+    }
+
+    pub(super) fn has_data(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    /// Whether a bounded partition has more to come than was listed.
+    pub(super) fn awaits_listing(&self) -> bool {
+        self.records.values().any(|partition| partition.cursor.unlisted() > 0)
+    }
+
+    pub(super) fn blocks_under_way(&self) -> usize {
+        self.active.values().map(|active| active.blocks.len()).sum()
+    }
+
+    /// Declares the end of input, which closes every window for good.
+    pub(super) fn end(&mut self) {
+        self.source.watermark = EventTime::END;
+    }
+
+    /// Lists the input. No block may be under way.
+    pub(super) fn list<I: Input<Cursor = C>>(&mut self, input: &I, setup: &ScanSetup) -> Result<()> {
+        let mut cursors: BTreeMap<_, _> =
+            self.records.iter().map(|(&id, partition)| (id, partition.cursor.clone())).collect();
+        for cursor in input.list(&mut cursors)? {
+            cursors.insert(self.source.next_partition, cursor);
+            self.source.next_partition += 1;
+        }
+        self.dirty.extend(self.records.extract_if(.., |id, _| !cursors.contains_key(id)).map(|(id, _)| id));
+        self.active.clear();
+        let mut listed = 0;
+        for (id, cursor) in cursors {
+            let (name, unread) = (cursor.name().to_owned(), cursor.remaining() > 0);
+            let known = self.records.get(&id);
+            let mut clock = known.map_or(Clock::START, |partition| partition.clock);
+            if unread && self.source.watermark == EventTime::END {
+                return Err(Error::Input(format!(
+                    "table `{}` has new input in {name}, but an earlier run with --until end closed this flow's windows for good. \
+                     Use --until caught-up for input that grows. To start afresh, DROP the flow or use a new --state folder",
+                    setup.options.policy.name
+                )));
+            }
+            if unread {
+                clock.raise_to(self.source.watermark);
+                self.active.insert(
+                    id,
+                    Active {
+                        ahead: Some(cursor.clone()),
+                        blocks: VecDeque::new(),
+                        admitted: 0,
+                        stride_ms: 0,
+                    },
+                );
+            } else {
+                clock.raise_to(clock.earned);
+                self.source.finished = self.source.finished.max(clock.watermark);
+            }
+            listed += cursor.remaining() + cursor.unlisted();
+            if known
+                .is_none_or(|known| (&known.cursor, known.clock, known.unread) != (&cursor, clock, unread))
+            {
+                self.records.insert(id, PartitionRecord { name, cursor, clock, unread });
+                self.dirty.insert(id);
+            }
+        }
+        self.settle_watermark();
+        // The scans of a flow share one measure of progress, so each adds only its own part.
+        setup.progress.total.fetch_add(listed, Relaxed);
+        Ok(())
+    }
+
+    /// What was listed and is not admitted.
+    pub(super) fn outstanding(&self) -> u64 {
+        self.records
+            .values()
+            .map(|partition| partition.cursor.remaining() + partition.cursor.unlisted())
+            .sum()
+    }
+
+    fn settle_watermark(&mut self) {
+        let least = self.active.keys().map(|id| self.records[id].clock.watermark).min();
+        self.source.watermark = self.source.watermark.max(least.unwrap_or(self.source.finished));
+    }
+
+    /// Leases the next block of the partition that will be furthest behind once the blocks under way
+    /// are admitted. If that one is being read, no other takes its place: it could be far ahead.
+    pub(super) fn lease(&mut self) -> Option<Lease<C>> {
+        let open = self
+            .active
+            .iter_mut()
+            .filter(|(_, active)| active.ahead.as_ref().is_none_or(|cursor| cursor.remaining() > 0));
+        let (&partition, active) = open.min_by_key(|(id, active)| {
+            let expected_ms = active.stride_ms.saturating_mul(active.blocks.len() as i64);
+            (self.records[id].clock.watermark.0.saturating_add(expected_ms), active.ahead.is_none())
+        })?;
+        let cursor = active.ahead.take()?;
+        active.blocks.push_back(None);
+        Some(Lease { partition, number: active.admitted + active.blocks.len() - 1, cursor })
+    }
+
+    /// Lets the next read of a partition start.
+    pub(super) fn read_done(&mut self, lease: &Lease<C>) {
+        if let Some(active) = self.active.get_mut(&lease.partition) {
+            active.ahead = Some(lease.cursor.clone());
+        }
+    }
+
+    pub(super) fn decode_done(&mut self, partition: u64, number: usize, block: Result<Finished<C>>) {
+        if let Some(active) = self.active.get_mut(&partition) {
+            active.blocks[number - active.admitted] = Some(block);
+        }
+    }
+
+    /// Admits a block whose turn it is. An error shows only then, so the first in a file is the one reported.
+    pub(super) fn admit(
+        &mut self,
+        setup: &ScanSetup,
+        rejects: &mut Rejects,
+    ) -> Result<Option<Option<Decoded>>> {
+        let next = self.active.iter_mut().find_map(|(&id, active)| {
+            Some((id, active.blocks.pop_front_if(|block| block.is_some())??, active))
+        });
+        let Some((id, block, active)) = next else { return Ok(None) };
+        let Finished { cursor, rows } = block?;
+        let partition = self
+            .records
+            .get_mut(&id)
+            .ok_or_else(|| Error::Internal("a block has no partition".to_owned()))?;
+        setup.progress.done.fetch_add(partition.cursor.remaining() - cursor.remaining(), Relaxed);
+        let before = partition.clock.watermark;
+        let rows = rows.map(|(mut rows, mut rejected)| {
+            rejects.absorb(&mut rejected);
+            if let Some(time) = setup.time {
+                let horizon = EventTime(chrono::Utc::now().timestamp_millis() + setup.options.max_future.as_millis() as i64);
+                let times = event_times(&rows.chunk.columns()[time.index])?;
+                let observed = partition.clock.observe(&times, time.delay_ms, horizon, setup.options.unsorted);
+                if let Some((row, origin)) = observed.future_row.zip(rows.chunk.origin()) && !std::mem::replace(&mut self.warned_of_future, true) {
+                    let position = origin.block.position(origin.records.value(row) as usize);
+                    tracing::warn!("{position} is dated {}, beyond 'watermark.max-future'. Such rows are kept, but do not move the watermark", EventTime(times.value(row)));
+                }
+                partition.clock.raise_to(rows.watermark.unwrap_or(EventTime::START));
+                rows.chunk = rows.chunk.with_stamps(observed.stamps);
+            }
+            Ok::<_, Error>(rows)
+        });
+        active.admitted += 1;
+        active.stride_ms =
+            if before == EventTime::START { 0 } else { partition.clock.watermark.0.saturating_sub(before.0) };
+        partition.unread = cursor.remaining() > 0;
+        partition.cursor = cursor;
+        if !partition.unread {
+            partition.clock.raise_to(partition.clock.earned);
+            self.source.finished = self.source.finished.max(partition.clock.watermark);
+            self.active.remove(&id);
+        }
+        self.dirty.insert(id);
+        self.settle_watermark();
+        rows.transpose().map(Some)
+    }
+}

@@ -1,0 +1,202 @@
+//! `CREATE` for catalogs, schemas, tables and views.
+//!
+//! Creating what exists with the same definition succeeds, so that a script can run again.
+
+use super::Session;
+use crate::catalog::{Column, Options, StoredQuery, TableInfo, TableKind, TableName, ViewInfo};
+use crate::connector::Connector;
+use crate::connector::options::may_change;
+use crate::error::{Error, Result, refuse};
+use crate::sql::{Name, Query, SYSTEM_SCHEMA, TableDefinition, same_sql};
+
+/// How two queries differ, if they do.
+pub(super) fn query_difference(stored: &StoredQuery, wanted: &StoredQuery) -> Option<String> {
+    if !same_sql(&stored.sql, &wanted.sql) {
+        return Some(format!(
+            "its query is `{}`",
+            stored.sql.split_whitespace().collect::<Vec<_>>().join(" ")
+        ));
+    }
+    let (name, _) = wanted.tables.iter().find(|(name, id)| stored.tables.get(*name) != Some(id))?;
+    Some(format!("its `{name}` is another table"))
+}
+
+fn same_column(a: &Column, b: &Column) -> bool {
+    let same_value = match (&a.computed, &b.computed) {
+        (Some(a), Some(b)) => same_sql(a, b),
+        (a, b) => a == b,
+    };
+    same_value && (a.folded_name(), a.sql_type, a.nullable) == (b.folded_name(), b.sql_type, b.nullable)
+}
+
+/// The first way in which two definitions differ, options that may change aside.
+pub(super) fn table_difference(stored: &TableInfo, wanted: &TableInfo) -> Option<String> {
+    let option = |table: &TableInfo, name: &str| {
+        table.options.get(name).map_or_else(|| "not set".to_owned(), |value| format!("'{value}'"))
+    };
+    let mut options = stored.options.keys().chain(wanted.options.keys());
+    Some(if stored.kind != wanted.kind {
+        format!("it is a {}", stored.kind.name())
+    } else if let Some((was, is)) =
+        stored.columns.iter().zip(&wanted.columns).find(|(was, is)| !same_column(was, is))
+    {
+        format!("it has the column {was} in the place of {is}")
+    } else if stored.columns.len() != wanted.columns.len() {
+        format!("it has {} columns, not {}", stored.columns.len(), wanted.columns.len())
+    } else if stored.watermark != wanted.watermark {
+        stored
+            .watermark_sql()
+            .map_or_else(|| "it has no WATERMARK".to_owned(), |watermark| format!("it has {watermark}"))
+    } else if stored.primary_key != wanted.primary_key {
+        "its PRIMARY KEY differs".to_owned()
+    } else {
+        let name = options
+            .find(|name| !may_change(name) && stored.options.get(*name) != wanted.options.get(*name))?;
+        format!("its option '{name}' is {}, and here it is {}", option(stored, name), option(wanted, name))
+    })
+}
+
+pub(super) fn redefinition(stored: &TableInfo, difference: &str) -> Error {
+    let (kind, name) = (stored.kind.name(), stored.label());
+    let drop = format!("DROP {} {name} CASCADE", kind.to_uppercase());
+    Error::invalid(format!(
+        "{kind} `{name}` exists with another definition: {difference}. Nothing was changed. Restore the definition, or start it afresh with {drop}"
+    ))
+}
+
+impl Session {
+    pub(super) fn create_catalog(&mut self, name: &Name) -> Result<()> {
+        let (catalog, name) = (&self.engine.catalog, Self::catalog_name(name)?);
+        if !catalog.tables.has_catalog(&name)? {
+            catalog.change(|transaction| catalog.tables.create_catalog(transaction, &name))?;
+            self.changes.push(format!("creates catalog `{name}`"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn create_schema(&mut self, name: &Name) -> Result<()> {
+        let (catalog, (parent, name)) = (&self.engine.catalog, self.schema_name(name)?);
+        if name == SYSTEM_SCHEMA {
+            refuse!("the schema `{SYSTEM_SCHEMA}` holds the system tables; choose another name");
+        } else if !catalog.tables.has_schema(&parent, &name)? {
+            catalog.change(|transaction| catalog.tables.create_schema(transaction, &parent, &name))?;
+            self.changes.push(format!("creates schema `{name}`"));
+        }
+        Ok(())
+    }
+
+    /// The name of a table or view that is to be stored.
+    pub(super) fn new_table_name(&self, name: &Name) -> Result<TableName> {
+        let name = self.table_name(name);
+        if name.schema == SYSTEM_SCHEMA {
+            refuse!("the schema `{SYSTEM_SCHEMA}` holds only the system tables; choose another");
+        }
+        Ok(name)
+    }
+
+    /// A table as a statement wants it. It has no id yet.
+    pub(super) fn draft_table(
+        &self,
+        name: &Name,
+        kind: TableKind,
+        columns: Vec<Column>,
+        options: &Options,
+    ) -> Result<TableInfo> {
+        Ok(TableInfo {
+            id: 0,
+            version: 0,
+            name: self.new_table_name(name)?,
+            spelling: name.last().to_owned(),
+            kind,
+            columns,
+            primary_key: Vec::new(),
+            watermark: None,
+            options: options.clone(),
+        })
+    }
+
+    pub(super) async fn create_table(
+        &mut self,
+        name: &Name,
+        definition: &TableDefinition,
+        options: &Options,
+        conditional: bool,
+    ) -> Result<()> {
+        let draft = self.draft_table(
+            name,
+            TableKind::Connector,
+            self.engine.planner.table_columns(definition)?,
+            options,
+        )?;
+        let wanted = TableInfo {
+            primary_key: definition.primary_key.clone(),
+            watermark: definition.watermark,
+            ..draft
+        };
+        Connector::of(&wanted)?.warn_of_ignored_options();
+        match self.engine.catalog.tables.find(&wanted.name)? {
+            None => self.store_table(wanted, None),
+            Some(_) if conditional => Ok(()),
+            Some(stored) => match table_difference(&stored, &wanted) {
+                Some(difference) => Err(redefinition(&stored, &difference)),
+                None => self.change_options(&stored, options).await,
+            },
+        }
+    }
+
+    fn store_table(&mut self, draft: TableInfo, view: Option<&ViewInfo>) -> Result<()> {
+        let catalog = &self.engine.catalog;
+        let table = TableInfo { id: catalog.next_id()?, ..draft };
+        catalog.change(|transaction| catalog.tables.create(transaction, &table, view))?;
+        self.changes.push(format!("creates {} `{}`", table.kind.name(), table.label()));
+        Ok(())
+    }
+
+    /// Gives a table `options` that differ only where they may. Its flows take them up when they next start.
+    pub(super) async fn change_options(&mut self, stored: &TableInfo, options: &Options) -> Result<()> {
+        if stored.options == *options {
+            return Ok(());
+        }
+        let (engine, catalog) = (&self.engine, &self.engine.catalog);
+        let writers = catalog.flows.writing(stored.id)?;
+        for flow in catalog.flows.reading(stored.id)?.iter().chain(&writers) {
+            engine.stop_flow(flow.id).await;
+        }
+        if stored.options.get("path") != options.get("path") {
+            writers.iter().try_for_each(|flow| engine.release_sink(flow))?;
+        }
+        catalog.change(|transaction| {
+            catalog.tables.update(
+                transaction,
+                stored,
+                TableInfo { options: options.clone(), ..stored.clone() },
+            )
+        })?;
+        self.changes
+            .push(format!("changes the options of table `{}`, and keeps its flows' state", stored.label()));
+        Ok(())
+    }
+
+    pub(super) fn create_view(
+        &mut self,
+        name: &Name,
+        columns: &[String],
+        query: &Query,
+        conditional: bool,
+    ) -> Result<()> {
+        let (tables, bound) = (&self.engine.catalog.tables, self.bind(query)?);
+        let wanted = self.draft_table(name, TableKind::View, bound.columns(columns)?, &Options::new())?;
+        let Some(stored) = tables.find(&wanted.name)? else {
+            let plan = bound.plan.display_indent().to_string();
+            return self.store_table(wanted, Some(&ViewInfo { query: bound.stored, plan }));
+        };
+        let query = (stored.kind == TableKind::View).then(|| tables.view(stored.id)).transpose()?;
+        match query
+            .and_then(|view| query_difference(&view.query, &bound.stored))
+            .or_else(|| table_difference(&stored, &wanted))
+        {
+            Some(difference) if !conditional => Err(redefinition(&stored, &difference)),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The state folder: its format version, its owner's lock, and the store.
+//!
+//! `FORMAT` is written once the store exists. So a folder that has it and no store is damaged, and one
+//! that lacks it is new or was cut off while it was being made.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+use tidegate_actors::IoContext;
+
+use crate::error::{Error, ErrorKind, Result, refuse};
+
+const FORMAT_FILE: &str = "FORMAT";
+const FORMAT: &str = "tidegate state 1";
+const OWNER_FILE: &str = "OWNER";
+const STORE_FOLDER: &str = "db";
+
+pub(super) enum StateFolder {
+    Temporary(TempDir),
+    /// The lock lasts as long as its file is open, so it ends with the process however that ends.
+    Claimed {
+        path: PathBuf,
+        _lock: File,
+    },
+}
+
+impl StateFolder {
+    pub(super) fn temporary() -> Result<Self> {
+        Ok(Self::Temporary(
+            TempDir::with_prefix("tidegate-")
+                .during("create a temporary folder in", &std::env::temp_dir())?,
+        ))
+    }
+
+    /// Makes this process the one owner of the folder at `path`, which is created if need be.
+    pub(super) fn claim(path: &Path) -> Result<Self> {
+        fs::create_dir_all(path).during("create the state folder", path)?;
+        let owner = path.join(OWNER_FILE);
+        if Self::existing_store(path)?.is_none() && !owner.exists() {
+            let mut names = fs::read_dir(path)
+                .during("read", path)?
+                .flatten()
+                .map(|entry| entry.file_name().to_string_lossy().into_owned());
+            if let Some(name) = names
+                .find(|name| !name.starts_with('.') && !["lost+found", OWNER_FILE].contains(&name.as_str()))
+            {
+                refuse!(
+                    "{} is not a state folder, and holds other files, such as {name}; name a new or empty folder",
+                    path.display()
+                );
+            }
+        }
+        let mut lock = File::options().create(true).append(true).open(&owner).during("open", &owner)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::Error(cause)) => return Ok(Err(cause).during("lock", &owner)?),
+            Err(TryLockError::WouldBlock) => {
+                let pid = fs::read_to_string(&owner).ok().and_then(|pid| pid.trim().parse::<u32>().ok());
+                let first = pid.map_or_else(|| "another process".to_owned(), |pid| format!("process {pid}"));
+                return Err(Error::new(
+                    ErrorKind::Unavailable,
+                    format!(
+                        "the state folder {} is in use by {first}; stop that one, or name another folder",
+                        path.display()
+                    ),
+                ));
+            }
+        }
+        lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id())).during("write", &owner)?;
+        Ok(Self::Claimed { path: path.to_owned(), _lock: lock })
+    }
+
+    /// The store of the state folder at `path`, or `None` if that is yet to be made.
+    pub(super) fn existing_store(path: &Path) -> Result<Option<PathBuf>> {
+        let unreadable = |why: String| {
+            Err(Error::new(ErrorKind::Unreadable, format!("the state folder {} {why}", path.display())))
+        };
+        let (marker, store) = (path.join(FORMAT_FILE), path.join(STORE_FOLDER));
+        let format = match fs::read(&marker) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.during("read", &marker)?,
+        };
+        match String::from_utf8_lossy(&format).trim() {
+            FORMAT if store.join("CURRENT").exists() => Ok(Some(store)),
+            FORMAT => unreadable(format!(
+                "has lost its store, {STORE_FOLDER}/; restore it, or remove the folder to start afresh"
+            )),
+            other => unreadable(format!(
+                "has the format {other:.40?}, and this build reads {FORMAT:?}; use the Tidegate that wrote it"
+            )),
+        }
+    }
+
+    pub(super) fn store_path(&self) -> PathBuf {
+        match self {
+            Self::Temporary(folder) => folder.path().join(STORE_FOLDER),
+            Self::Claimed { path, .. } => path.join(STORE_FOLDER),
+        }
+    }
+
+    /// Records, durably, that the store exists.
+    pub(super) fn mark_created(&self) -> Result<()> {
+        let Self::Claimed { path, .. } = self else { return Ok(()) };
+        let (marker, draft) = (path.join(FORMAT_FILE), path.join(".format"));
+        if marker.exists() {
+            return Ok(());
+        }
+        let write = || {
+            let mut file = File::create(&draft)?;
+            writeln!(file, "{FORMAT}")?;
+            file.sync_all()?;
+            fs::rename(&draft, &marker)?;
+            [path, &path.join("..")].into_iter().try_for_each(|folder| File::open(folder)?.sync_all())
+        };
+        Ok(write().during("write", &marker)?)
+    }
+}

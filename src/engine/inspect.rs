@@ -1,0 +1,139 @@
+//! What flows have done and what they hold, for the summary and for tests.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrow::array::{ArrayRef, TimestampMillisecondArray};
+use tidegate_actors::memory::MemoryBudget;
+use tidegate_actors::message::{Chunk, Epoch};
+use tidegate_actors::metrics::Metrics;
+use tidegate_actors::operator::Environment;
+use tidegate_actors::operator::window::{Pane, count_open_windows};
+use tidegate_actors::rejects::RejectedRow;
+use tidegate_actors::runtime::{FlowStatus, Ledger};
+use tidegate_actors::state::{Cleaning, RowCodec, StateTable, StateTableId, VirtualNodes, scan_committed};
+
+use super::Engine;
+use super::flows::Running;
+use crate::catalog::{FIRST_TEMPORARY_ID, FlowInfo};
+use crate::error::Result;
+
+/// What a flow, or a query's temporary flow, has done in this engine.
+#[derive(Clone)]
+pub(crate) struct FlowReport {
+    /// Absent for a query.
+    pub(crate) name: Option<String>,
+    pub(crate) status: FlowStatus,
+    pub(crate) open_windows: u64,
+    /// The declared watermark delay of each source that has one.
+    pub(crate) delays_ms: BTreeMap<String, i64>,
+}
+
+impl FlowReport {
+    fn of(flow: &Running, open_windows: u64) -> Self {
+        let delays_ms =
+            flow.plan.scans().filter_map(|scan| Some((scan.table.label(), scan.time?.delay_ms))).collect();
+        Self {
+            name: (flow.id < FIRST_TEMPORARY_ID).then(|| flow.name.clone()),
+            status: flow.handle.status(),
+            open_windows,
+            delays_ms,
+        }
+    }
+}
+
+/// What is kept of the flows and queries that have stopped.
+#[derive(Default)]
+pub(super) struct Past {
+    reports: Vec<FlowReport>,
+    /// The latest rows that queries rejected.
+    pub(super) rejected: VecDeque<RejectedRow>,
+}
+
+impl Past {
+    pub(super) fn remember(&mut self, flow: &Running) {
+        let report = FlowReport::of(flow, 0);
+        if report.name.is_some() || report.status.totals.rejects.total() > 0 {
+            self.reports.push(report);
+        }
+    }
+}
+
+impl Engine {
+    /// A report for each flow that has run, and for each query that rejected rows.
+    pub(crate) fn reports(&self) -> Result<Vec<FlowReport>> {
+        let mut reports = self.past.lock().reports.clone();
+        for flow in self.running() {
+            reports.push(FlowReport::of(&flow, self.open_windows(&flow)?));
+        }
+        Ok(reports)
+    }
+
+    fn open_windows(&self, flow: &Running) -> Result<u64> {
+        let metrics = Metrics::new(Arc::new(metrics::NoopRecorder));
+        let environment = Environment {
+            store: Arc::clone(&self.store),
+            memory: MemoryBudget::new(self.config.memory_bytes),
+            metrics,
+            batch_rows: self.config.batch_rows,
+        };
+        let counts = flow
+            .plan
+            .aggregates()
+            .filter_map(|aggregate| Some((aggregate.state, aggregate.panes?.windows)))
+            .map(|(number, windows)| {
+                let table = StateTable::open(
+                    &environment,
+                    StateTableId { owner: flow.id, number },
+                    VirtualNodes::ALL,
+                    Some(Cleaning::default()),
+                )?;
+                Ok(count_open_windows(&table, windows)?)
+            });
+        counts.sum()
+    }
+
+    /// How much of the listed input is read, and how much was listed, in bytes or rows.
+    pub(crate) fn progress(&self) -> (u64, u64) {
+        let flows = self.running().into_iter().chain(self.queries.running());
+        flows.fold((0, 0), |(done, total), flow| {
+            (done + flow.progress.done.load(Relaxed), total.saturating_add(flow.progress.total.load(Relaxed)))
+        })
+    }
+
+    pub(crate) fn committed_epoch(&self, flow: &FlowInfo) -> Result<Epoch> {
+        Ok(Ledger::read(&self.store, flow.id)?.epoch)
+    }
+
+    /// The number of columns that a flow writes.
+    pub(crate) fn sink_width(&self, flow: &FlowInfo) -> Result<usize> {
+        Ok(self.catalog.tables.get(flow.sink)?.physical_columns().len())
+    }
+
+    /// For each aggregate of a flow, the keys of its committed rows. Those of a window start with its end.
+    pub(crate) fn state_keys(&self, flow: &FlowInfo) -> Result<Vec<Chunk>> {
+        let plan = self.replan(flow)?;
+        let keys = plan.aggregates().map(|aggregate| {
+            let mut keys = Vec::new();
+            scan_committed(
+                &self.store,
+                StateTableId { owner: flow.id, number: aggregate.state },
+                |key, _| {
+                    keys.push(key.to_vec());
+                    Ok(true)
+                },
+            )?;
+            let pane_bytes = aggregate.panes.map_or(0, |_| Pane::KEY_BYTES);
+            let mut columns = RowCodec::for_keys(&aggregate.aggregation.key_types)?
+                .decode(keys.iter().map(|key| key.get(pane_bytes..).unwrap_or_default()))?;
+            if aggregate.panes.is_some() {
+                let ends =
+                    keys.iter().map(|key| Ok(Pane::of_key(key)?.last_end)).collect::<Result<Vec<_>>>()?;
+                columns.insert(0, Arc::new(TimestampMillisecondArray::from(ends)) as ArrayRef);
+            }
+            Ok(Chunk::new(columns, keys.len())?)
+        });
+        keys.collect()
+    }
+}

@@ -1,0 +1,185 @@
+//! The temporary flows and the scans of one running query. Each starts when its rows are first asked for.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use arrow::datatypes::DataType;
+use futures::{FutureExt, StreamExt, TryFutureExt, stream};
+use parking_lot::Mutex;
+use tidegate_actors::catch_panic;
+use tidegate_actors::message::Chunk;
+use tidegate_actors::runtime::Ledger;
+use tidegate_actors::state::{RowCodec, StateTableId, Store, scan_committed};
+use tokio::sync::mpsc;
+
+use super::{Chunks, QUERY_FLOW};
+use crate::catalog::FIRST_TEMPORARY_ID;
+use crate::connector::ResultChannel;
+use crate::engine::Engine;
+use crate::engine::flows::Running;
+use crate::error::{Error, Result};
+use crate::plan::{SINK_STATE, Sink, StreamPlan};
+
+/// The most bytes of stored rows in one chunk.
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// The temporary flows of all running queries.
+#[derive(Default)]
+pub(in crate::engine) struct Queries {
+    started: AtomicU32,
+    running: Mutex<BTreeMap<u32, Running>>,
+}
+
+impl Queries {
+    pub(in crate::engine) fn running(&self) -> Vec<Running> {
+        self.running.lock().values().cloned().collect()
+    }
+}
+
+pub(super) struct Scope {
+    pub(super) engine: Arc<Engine>,
+    max_rejected_rows: usize,
+    flows: Mutex<Vec<Running>>,
+}
+
+impl Scope {
+    pub(super) fn new(engine: &Arc<Engine>, max_rejected_rows: usize) -> Arc<Self> {
+        Arc::new(Self { engine: Arc::clone(engine), max_rejected_rows, flows: Mutex::default() })
+    }
+
+    fn launch(&self, plan: Arc<StreamPlan>, sink: impl FnOnce(u32) -> Sink) -> Running {
+        let queries = &self.engine.queries;
+        let id = FIRST_TEMPORARY_ID | queries.started.fetch_add(1, Relaxed);
+        let flow = self.engine.launch(id, QUERY_FLOW.to_owned(), plan, sink(id), self.max_rejected_rows);
+        queries.running.lock().insert(id, flow.clone());
+        self.flows.lock().push(flow.clone());
+        flow
+    }
+
+    /// Each change that a flow makes, as it makes it.
+    pub(super) fn changes(self: &Arc<Self>, plan: Arc<StreamPlan>) -> Chunks {
+        let scope = Arc::clone(self);
+        let start = async move {
+            let (channel, receiver) = ResultChannel::new();
+            let Running { handle, follows, .. } = scope.launch(plan, |_| Sink::Channel(channel.clone()));
+            let end = async move {
+                if follows { Err(handle.failure().await) } else { handle.catch_up(true).await }
+            }
+            .boxed();
+            stream::try_unfold(
+                (channel, receiver, Some(end)),
+                |(channel, mut receiver, mut end)| async move {
+                    // The flow's last barrier follows its rows, so after the end they are all in the channel.
+                    while let Some(ending) = &mut end {
+                        tokio::select! {
+                            Some(chunk) = receiver.recv() => {
+                                channel.wake_writers();
+                                return Ok(Some((chunk, (channel, receiver, end))));
+                            }
+                            ended = ending => end = ended.map(|_| None)?,
+                        }
+                    }
+                    Ok::<_, Error>(receiver.try_recv().ok().map(|chunk| (chunk, (channel, receiver, None))))
+                },
+            )
+        };
+        start.flatten_stream().boxed()
+    }
+
+    /// The rows that a flow's changes add up to.
+    pub(super) fn final_rows(self: &Arc<Self>, plan: Arc<StreamPlan>) -> Chunks {
+        if !plan.updating {
+            return self.changes(plan);
+        }
+        let scope = Arc::clone(self);
+        let rows = async move {
+            let table = |owner| StateTableId { owner, number: SINK_STATE };
+            let flow = scope.launch(plan, |id| Sink::Materialized(table(id)));
+            flow.handle.catch_up(true).await?;
+            Ok(scope.stored_rows(
+                table(flow.id),
+                flow.plan.columns.iter().map(|column| column.sql_type.arrow()).collect(),
+            ))
+        };
+        rows.try_flatten_stream().boxed()
+    }
+
+    /// One snapshot of the committed rows of a materialized table.
+    pub(super) fn stored_rows(&self, table: StateTableId, types: Vec<DataType>) -> Chunks {
+        let (store, batch_rows) = (Arc::clone(&self.engine.store), self.engine.config.batch_rows);
+        let start = async move {
+            let (sender, mut receiver) = mpsc::channel(2);
+            tokio::task::spawn_blocking(move || {
+                if let Err(error) = catch_panic(|| {
+                    scan(&store, table, &types, batch_rows, |chunk| sender.blocking_send(Ok(chunk)).is_ok())
+                }) {
+                    drop(sender.blocking_send(Err(error.into())));
+                }
+            });
+            stream::poll_fn(move |context| receiver.poll_recv(context))
+        };
+        start.flatten_stream().boxed()
+    }
+
+    /// Stops the query's flows, keeps what they rejected, and removes their state.
+    pub(super) async fn close(&self) -> Result<()> {
+        let Engine { store, past, queries, .. } = &*self.engine;
+        let flows = std::mem::take(&mut *self.flows.lock());
+        let stopped: Vec<_> = flows.iter().map(|flow| flow.handle.stop()).collect();
+        futures::future::join_all(stopped).await;
+        for flow in flows {
+            queries.running.lock().remove(&flow.id);
+            let mut past = past.lock();
+            past.remember(&flow);
+            past.rejected.extend(Ledger::rejected_rows(store, flow.id)?);
+            let excess = past.rejected.len().saturating_sub(self.max_rejected_rows);
+            past.rejected.drain(..excess);
+            store.remove_owner(flow.id)?;
+        }
+        Ok(())
+    }
+}
+
+/// A query that is abandoned leaves its state for the next start to remove.
+impl Drop for Scope {
+    fn drop(&mut self) {
+        for flow in self.flows.get_mut().drain(..) {
+            drop(flow.handle.stop());
+            self.engine.queries.running.lock().remove(&flow.id);
+            self.engine.past.lock().remember(&flow);
+        }
+    }
+}
+
+/// Hands a table's rows to `take`, a chunk at a time, until that returns false.
+fn scan(
+    store: &Store,
+    table: StateTableId,
+    types: &[DataType],
+    batch_rows: usize,
+    mut take: impl FnMut(Chunk) -> bool,
+) -> tidegate_actors::Result<()> {
+    let codec = RowCodec::for_values(types)?;
+    let mut flush = |bytes: &mut Vec<u8>, ends: &mut Vec<usize>| {
+        let starts = [0].into_iter().chain(ends.iter().copied());
+        let chunk = Chunk::new(
+            codec.decode(starts.zip(&*ends).map(|(start, &end)| &bytes[start..end]))?,
+            ends.len(),
+        )?;
+        bytes.clear();
+        ends.clear();
+        Ok(chunk.is_empty() || take(chunk))
+    };
+    let (mut bytes, mut ends) = (Vec::new(), Vec::new());
+    scan_committed(store, table, |_, value| {
+        bytes.extend_from_slice(value);
+        ends.push(bytes.len());
+        if ends.len() < batch_rows && bytes.len() < CHUNK_BYTES {
+            Ok(true)
+        } else {
+            flush(&mut bytes, &mut ends)
+        }
+    })?;
+    flush(&mut bytes, &mut ends).map(drop)
+}

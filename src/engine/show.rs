@@ -1,0 +1,210 @@
+//! `SHOW`, `DESCRIBE` and `EXPLAIN`.
+
+use super::define::Draft;
+use super::system::{self, Columns, Row, TEXT};
+use super::{Answer, Session};
+use crate::catalog::{FlowInfo, SqlType, TableInfo, TableKind, quoted};
+use crate::error::{Error, Result, refuse};
+use crate::sql::{Action, Name, ObjectKind, SYSTEM_SCHEMA};
+
+fn answer(columns: Columns, rows: &[Row]) -> Result<Answer> {
+    Ok(Answer::ready(
+        columns.iter().map(|(name, _)| (*name).to_owned()).collect(),
+        system::chunk_of(columns, rows)?,
+    ))
+}
+
+fn lines(column: Columns, lines: impl IntoIterator<Item = String>) -> Result<Answer> {
+    answer(column, &lines.into_iter().map(|line| vec![line.into()]).collect::<Vec<_>>())
+}
+
+fn column_list<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    let names: Vec<_> = names.into_iter().map(|name| quoted(name)).collect();
+    if names.is_empty() { String::new() } else { format!(" ({})", names.join(", ")) }
+}
+
+fn create_table(table: &TableInfo) -> String {
+    let mut parts: Vec<_> = table.columns.iter().map(ToString::to_string).collect();
+    parts.extend(table.watermark_sql());
+    if !table.primary_key.is_empty() {
+        parts.push(format!(
+            "PRIMARY KEY{} NOT ENFORCED",
+            column_list(table.primary_key.iter().map(|&index| &table.columns[index].name))
+        ));
+    }
+    let text = |text: &str| format!("'{}'", text.replace('\'', "''"));
+    let options: Vec<_> =
+        table.options.iter().map(|(name, value)| format!("{} = {}", text(name), text(value))).collect();
+    format!(
+        "CREATE TABLE {} (\n  {}\n) WITH (\n  {}\n)",
+        table.sql_name(),
+        parts.join(",\n  "),
+        options.join(",\n  ")
+    )
+}
+
+impl Session {
+    pub(super) fn show(&self, kind: ObjectKind) -> Result<Answer> {
+        let catalog = &self.engine.catalog;
+        let names = match kind {
+            ObjectKind::Catalog => catalog.tables.catalogs()?,
+            ObjectKind::Schema => catalog.tables.schemas(&self.catalog)?,
+            ObjectKind::Flow => catalog
+                .flows
+                .all()?
+                .into_iter()
+                .filter(|flow| flow.catalog == self.catalog)
+                .map(|flow| flow.name)
+                .collect(),
+            ObjectKind::Table | ObjectKind::View | ObjectKind::MaterializedView => {
+                // As in Flink, views are among the tables.
+                let is_listed = |table: &TableInfo| {
+                    kind == ObjectKind::Table
+                        || (table.kind != TableKind::Connector
+                            && (kind == ObjectKind::View || kind.of_table() == Some(table.kind)))
+                };
+                catalog
+                    .tables
+                    .list(&self.catalog, &self.schema)?
+                    .into_iter()
+                    .filter(is_listed)
+                    .map(|table| table.spelling)
+                    .collect()
+            }
+        };
+        lines(&[("name", TEXT)], names)
+    }
+
+    pub(super) fn show_create(&self, kind: ObjectKind, name: &Name) -> Result<Answer> {
+        let sql = match kind {
+            ObjectKind::Catalog => format!("CREATE CATALOG {}", quoted(&self.existing_catalog(name)?)),
+            ObjectKind::Schema => self
+                .existing_schema(name)
+                .map(|(catalog, schema)| format!("CREATE SCHEMA {}.{}", quoted(&catalog), quoted(&schema)))?,
+            ObjectKind::Flow => self.flow_sql(&self.existing_flow(name)?)?,
+            ObjectKind::Table | ObjectKind::View | ObjectKind::MaterializedView => {
+                self.table_sql(&self.existing_table(name)?)?
+            }
+        };
+        lines(&[("statement", TEXT)], [sql])
+    }
+
+    fn table_sql(&self, table: &TableInfo) -> Result<String> {
+        let catalog = &self.engine.catalog;
+        let query = match table.kind {
+            TableKind::Connector => return Ok(create_table(table)),
+            TableKind::View => Some(catalog.tables.view(table.id)?.query),
+            TableKind::MaterializedView => catalog
+                .flows
+                .writing(table.id)?
+                .into_iter()
+                .flat_map(|flow| flow.inserts)
+                .next()
+                .map(|insert| insert.query),
+        };
+        let query = query.ok_or_else(|| Error::internal("a materialized view has no flow"))?;
+        let columns = column_list(table.columns.iter().map(|column| &column.name));
+        Ok(format!(
+            "CREATE {} {}{columns} AS\n{}",
+            table.kind.name().to_uppercase(),
+            table.sql_name(),
+            query.sql
+        ))
+    }
+
+    fn flow_sql(&self, flow: &FlowInfo) -> Result<String> {
+        let sink = self.engine.catalog.tables.get(flow.sink)?;
+        Ok(match &flow.inserts[..] {
+            _ if sink.kind == TableKind::MaterializedView => self.table_sql(&sink)?,
+            [insert] => format!(
+                "CREATE FLOW {} SINK TO {}{} AS\n{}",
+                quoted(&flow.name),
+                sink.sql_name(),
+                column_list(&insert.columns),
+                insert.query.sql
+            ),
+            inserts => {
+                let inserts = inserts.iter().map(|insert| {
+                    format!(
+                        "INSERT INTO {}{} {};\n",
+                        sink.sql_name(),
+                        column_list(&insert.columns),
+                        insert.query.sql
+                    )
+                });
+                format!("EXECUTE STATEMENT SET BEGIN\n{}END", inserts.collect::<String>())
+            }
+        })
+    }
+
+    pub(super) fn describe(&self, name: &Name) -> Result<Answer> {
+        const COLUMNS: Columns = &[
+            ("name", TEXT),
+            ("type", TEXT),
+            ("nullable", SqlType::Boolean),
+            ("key", SqlType::Boolean),
+            ("computed", TEXT),
+            ("watermark", TEXT),
+        ];
+        let row = |name: &str,
+                   sql_type: SqlType,
+                   nullable: bool,
+                   key: bool,
+                   computed: Option<&str>,
+                   watermark: Option<&str>|
+         -> Row {
+            vec![
+                name.into(),
+                sql_type.to_string().into(),
+                nullable.into(),
+                key.into(),
+                computed.into(),
+                watermark.into(),
+            ]
+        };
+        let named = self.table_name(name);
+        if let Some(columns) = system::columns(&named.table).filter(|_| named.schema == SYSTEM_SCHEMA) {
+            return answer(
+                COLUMNS,
+                &columns
+                    .iter()
+                    .map(|&(name, sql_type)| row(name, sql_type, true, false, None, None))
+                    .collect::<Vec<_>>(),
+            );
+        }
+        let table = self.existing_table(name)?;
+        let rows = table.columns.iter().enumerate().map(|(index, column)| {
+            let watermark = table
+                .watermark_sql()
+                .filter(|_| table.watermark.is_some_and(|watermark| watermark.column == index));
+            row(
+                &column.name,
+                column.sql_type,
+                column.nullable,
+                table.primary_key.contains(&index),
+                column.computed.as_deref(),
+                watermark.as_deref(),
+            )
+        });
+        answer(COLUMNS, &rows.collect::<Vec<_>>())
+    }
+
+    pub(super) fn explain(&self, action: &Action) -> Result<Answer> {
+        match self.plan_lines(action)? {
+            plan if plan.is_empty() => refuse!("EXPLAIN takes a SELECT, or a statement that makes a flow"),
+            plan => lines(&[("plan", TEXT)], plan),
+        }
+    }
+
+    /// The plans of a statement's query or flows. Other statements have none.
+    pub(crate) fn plan_lines(&self, action: &Action) -> Result<Vec<String>> {
+        let describe = |Draft { flow, sink, plan, .. }: &Draft| {
+            plan.explain(&format!("Flow {}, into the {} {}", flow.label(), sink.kind.name(), sink.label()))
+        };
+        match action {
+            Action::Query(query) => self.explain_query(query),
+            Action::Explain(action) => self.plan_lines(action),
+            _ => Ok(self.drafts(action)?.iter().flat_map(describe).collect()),
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The system tables.
+
+use std::sync::Arc;
+
+use arrow::array::new_empty_array;
+use arrow::compute::cast;
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use datafusion::common::ScalarValue;
+use tidegate_actors::message::{Chunk, EventTime};
+use tidegate_actors::rejects::RejectedRow;
+use tidegate_actors::runtime::{FlowState, Ledger};
+use tidegate_actors::state::StateTableId;
+
+use super::Engine;
+use super::query::QUERY_FLOW;
+use crate::catalog::{FlowInfo, SqlType};
+use crate::connector::scan::stored_watermarks;
+use crate::error::{Error, Result};
+use crate::sql::from_datafusion;
+
+pub(super) type Row = Vec<ScalarValue>;
+pub(super) type Columns = &'static [(&'static str, SqlType)];
+
+pub(super) const TEXT: SqlType = SqlType::String;
+const COUNT: SqlType = SqlType::BigInt;
+const TIME: SqlType = SqlType::Timestamp(3);
+
+struct SystemTable {
+    name: &'static str,
+    columns: Columns,
+    rows: fn(&Engine) -> Result<Vec<Row>>,
+}
+
+const TABLES: [SystemTable; 4] = [
+    SystemTable {
+        name: "flows",
+        columns: &[
+            ("name", TEXT),
+            ("state", TEXT),
+            ("sink", TEXT),
+            ("rows_in", COUNT),
+            ("rows_out", COUNT),
+            ("rejected_rows", COUNT),
+            ("epoch", COUNT),
+            ("restarts", COUNT),
+            ("error", TEXT),
+        ],
+        rows: |engine| engine.catalog.flows.all()?.iter().map(|flow| engine.flow_row(flow)).collect(),
+    },
+    SystemTable {
+        name: "watermarks",
+        columns: &[
+            ("flow", TEXT),
+            ("source", TEXT),
+            ("partition", TEXT),
+            ("watermark", TIME),
+            ("unread", SqlType::Boolean),
+            ("source_watermark", TIME),
+            ("ended", SqlType::Boolean),
+        ],
+        rows: Engine::watermark_rows,
+    },
+    SystemTable {
+        name: "rejected_rows",
+        columns: &[
+            ("flow", TEXT),
+            ("source", TEXT),
+            ("position", TEXT),
+            ("reason", TEXT),
+            ("detail", TEXT),
+            ("raw", TEXT),
+        ],
+        rows: Engine::rejected_rows,
+    },
+    SystemTable {
+        name: "metadata",
+        columns: &[("key", TEXT), ("value", TEXT)],
+        rows: |engine| {
+            Ok(engine
+                .catalog
+                .dump()?
+                .into_iter()
+                .map(|(key, value)| vec![key.into(), String::from_utf8_lossy(&value).as_ref().into()])
+                .collect())
+        },
+    },
+];
+
+pub(super) fn schemas() -> Vec<(&'static str, SchemaRef)> {
+    let schema = |columns: Columns| {
+        Schema::new(
+            columns
+                .iter()
+                .map(|(name, sql_type)| Field::new(*name, sql_type.arrow(), true))
+                .collect::<Vec<_>>(),
+        )
+    };
+    TABLES.iter().map(|table| (table.name, Arc::new(schema(table.columns)))).collect()
+}
+
+/// The columns of the system table `name`.
+pub(super) fn columns(name: &str) -> Option<Columns> {
+    TABLES.iter().find(|table| table.name == name).map(|table| table.columns)
+}
+
+pub(super) fn chunk_of(columns: Columns, rows: &[Row]) -> Result<Chunk> {
+    let arrays = columns.iter().enumerate().map(|(index, (_, sql_type))| {
+        if rows.is_empty() {
+            return Ok(new_empty_array(&sql_type.arrow()));
+        }
+        let values =
+            ScalarValue::iter_to_array(rows.iter().map(|row| row[index].clone())).map_err(from_datafusion)?;
+        cast(&values, &sql_type.arrow()).map_err(Error::internal)
+    });
+    Ok(Chunk::new(arrays.collect::<Result<_>>()?, rows.len())?)
+}
+
+/// NULL before the first row and after the end of input.
+fn time(time: EventTime) -> ScalarValue {
+    ScalarValue::Int64((time != EventTime::START && time != EventTime::END).then_some(time.0))
+}
+
+impl Engine {
+    pub(super) fn system_table(&self, name: &str) -> Result<Chunk> {
+        let table = TABLES
+            .iter()
+            .find(|table| table.name == name)
+            .ok_or_else(|| Error::internal(format!("no system table {name}")))?;
+        chunk_of(table.columns, &(table.rows)(self)?)
+    }
+
+    fn flow_row(&self, flow: &FlowInfo) -> Result<Row> {
+        let Ledger { epoch, totals, .. } = Ledger::read(&self.store, flow.id)?;
+        let status = self
+            .flows
+            .lock()
+            .get(&flow.id)
+            .map(|slot| slot.as_ref().map(|running| running.handle.status()).map_err(Error::to_string));
+        let (state, restarts, error) = match status {
+            None => ("stopped", 0, None),
+            Some(Err(error)) => ("failed", 0, Some(error)),
+            Some(Ok(status)) => match status.state {
+                FlowState::Running => ("running", status.restarts, None),
+                FlowState::Restarting(error) => ("restarting", status.restarts, Some(error.to_string())),
+                FlowState::Failed(error) => ("failed", status.restarts, Some(error.to_string())),
+            },
+        };
+        let mut row: Row =
+            vec![flow.label().into(), state.into(), self.catalog.tables.get(flow.sink)?.label().into()];
+        row.extend(
+            [totals.all_rows_in(), totals.rows_out, totals.rejects.total(), epoch.0, restarts]
+                .map(ScalarValue::from),
+        );
+        row.push(error.as_deref().into());
+        Ok(row)
+    }
+
+    fn watermark_rows(&self) -> Result<Vec<Row>> {
+        let mut rows = Vec::new();
+        for flow in self.running() {
+            for scan in flow.plan.scans().filter(|scan| scan.time.is_some()) {
+                let (source, partitions) =
+                    stored_watermarks(&self.store, StateTableId { owner: flow.id, number: scan.state })?;
+                let row = |partition: Option<&str>, watermark, unread: bool| -> Row {
+                    vec![
+                        flow.name.as_str().into(),
+                        scan.table.label().into(),
+                        partition.into(),
+                        time(watermark),
+                        unread.into(),
+                        time(source),
+                        (source == EventTime::END).into(),
+                    ]
+                };
+                rows.extend(partitions.is_empty().then(|| row(None, EventTime::START, false)));
+                rows.extend(
+                    partitions.iter().map(|(name, watermark, unread)| row(Some(name), *watermark, *unread)),
+                );
+            }
+        }
+        Ok(rows)
+    }
+
+    fn rejected_rows(&self) -> Result<Vec<Row>> {
+        let row = |flow: &str, row: &RejectedRow| {
+            [flow, &row.source, &row.position, row.reason.name(), &row.detail, &row.raw]
+                .map(ScalarValue::from)
+                .to_vec()
+        };
+        let mut rows = Vec::new();
+        for flow in self.catalog.flows.all()? {
+            rows.extend(
+                Ledger::rejected_rows(&self.store, flow.id)?
+                    .iter()
+                    .map(|rejected| row(&flow.label(), rejected)),
+            );
+        }
+        rows.extend(self.past.lock().rejected.iter().map(|rejected| row(QUERY_FLOW, rejected)));
+        Ok(rows)
+    }
+}

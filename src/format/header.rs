@@ -1,0 +1,181 @@
+//! Looks at the start of a file: its encoding and, for CSV, its delimiter and its header.
+//!
+//! A header is a row that holds every declared column's name, ignoring case, spaces and punctuation.
+//! Rows above it are titles. Without one, columns go by position.
+
+use serde::{Deserialize, Serialize};
+
+use super::cells::CellsBuilder;
+use super::{Format, FormatOptions, csv};
+use crate::catalog::Column;
+
+/// How many rows from the top a header may be.
+const MAX_HEADER_ROW: usize = 20;
+const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
+
+/// Where a file's records hold the declared columns. It is stored with the file's position.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Layout {
+    pub(super) delimiter: u8,
+    /// The fields of a record.
+    pub(super) width: usize,
+    /// Each declared column's field.
+    pub(super) fields: Vec<usize>,
+    has_header: bool,
+}
+
+impl Layout {
+    /// `width` columns in their declared order.
+    pub(crate) fn by_position(delimiter: u8, width: usize) -> Self {
+        Self { delimiter, width, fields: (0..width).collect(), has_header: false }
+    }
+
+    pub(super) fn wrong_width(&self, found: usize) -> String {
+        let (width, fields) = (self.width, if found == 1 { "field" } else { "fields" });
+        match self.has_header {
+            true => format!("it has {found} {fields}, and the header has {width}"),
+            false => format!(
+                "it has {found} {fields}, and the table has {width} columns (the file has no header that names them all)"
+            ),
+        }
+    }
+}
+
+pub(super) fn inspect(
+    options: &FormatOptions,
+    columns: &[Column],
+    sample: &[u8],
+    is_whole: bool,
+) -> Result<Option<(Layout, usize)>, String> {
+    let unread = match sample {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [_, 0, _, 0, ..] | [0, _, 0, ..] => {
+            Some("is UTF-16; save it as UTF-8")
+        }
+        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [b'P', b'K', 3, 4, ..] => {
+            Some("is compressed or a spreadsheet; unpack it, or export it as text")
+        }
+        [b'P', b'A', b'R', b'1', 0x15, ..] => Some("is Parquet; export it as CSV or JSON lines"),
+        _ if !sample.contains(&b'\n') && sample.trim_ascii_end().contains(&b'\r') => {
+            Some("ends its lines with a bare CR; save it with LF or CRLF")
+        }
+        _ => None,
+    };
+    if let Some(why) = unread {
+        return Err(format!("the file {why}"));
+    }
+    let text = sample.strip_prefix("\u{feff}".as_bytes()).unwrap_or(sample);
+    let found = match options.format {
+        Format::Csv => inspect_csv(options.delimiter, columns, text, is_whole)?,
+        _ if text.trim_ascii_start().starts_with(b"[") => {
+            return Err("the file is a JSON array; write one object on each line".to_owned());
+        }
+        _ => (is_whole || text.contains(&b'\n')).then(|| (Layout::by_position(b',', 0), 0)),
+    };
+    Ok(found.map(|(layout, start)| (layout, start + sample.len() - text.len())))
+}
+
+struct Row {
+    cells: Vec<String>,
+    /// Where the next row starts.
+    next: usize,
+}
+
+impl Row {
+    fn filled(&self) -> usize {
+        self.cells.iter().filter(|cell| !cell.is_empty()).count()
+    }
+
+    /// The field that each column's name is in. An exact match beats a loose one.
+    fn fields_of(&self, columns: &[Column]) -> Vec<Option<usize>> {
+        let loose = |name: &str| {
+            name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect::<String>()
+        };
+        let field = |name: &str| {
+            let exact = self
+                .cells
+                .iter()
+                .position(|cell| cell == name)
+                .or_else(|| self.cells.iter().position(|cell| cell.eq_ignore_ascii_case(name)));
+            exact.or_else(|| {
+                self.cells.iter().position(|cell| !loose(cell).is_empty() && loose(cell) == loose(name))
+            })
+        };
+        columns.iter().map(|column| field(&column.name)).collect()
+    }
+}
+
+/// The first rows that are not blank.
+fn first_rows(text: &[u8], delimiter: u8, is_whole: bool) -> Vec<Row> {
+    let text = if is_whole { text } else { &text[..csv::frame(text, delimiter)] };
+    let (mut rows, mut start) = (Vec::new(), 0);
+    while start < text.len() && rows.len() < MAX_HEADER_ROW {
+        let mut cells = CellsBuilder::with_capacity(0);
+        start = text.len().min(csv::read_record(text, start, delimiter, &mut cells).0 + 1);
+        let cells = (0..cells.len()).map(|cell| String::from_utf8_lossy(cells.cell(cell)).trim().to_owned());
+        rows.extend(
+            Some(Row { cells: cells.collect(), next: start })
+                .filter(|row| row.filled() > 0 || text[..start].ends_with(b"\"\n")),
+        );
+    }
+    rows
+}
+
+fn inspect_csv(
+    declared: Option<u8>,
+    columns: &[Column],
+    text: &[u8],
+    is_whole: bool,
+) -> Result<Option<(Layout, usize)>, String> {
+    let delimiters = declared.map_or(DELIMITERS.to_vec(), |delimiter| vec![delimiter]);
+    let readings: Vec<_> =
+        delimiters.iter().map(|&delimiter| (delimiter, first_rows(text, delimiter, is_whole))).collect();
+    if readings[0].1.is_empty() {
+        return Ok(None);
+    }
+    let mut partial_header = None;
+    for (delimiter, rows) in &readings {
+        for (number, row) in rows.iter().enumerate() {
+            // A row that could be data is never skipped as a title.
+            if !rows[..number].iter().all(|title| {
+                2 * title.filled() <= row.filled() && (title.filled() != columns.len() || columns.len() == 1)
+            }) {
+                continue;
+            }
+            let fields = row.fields_of(columns);
+            if let Some(fields) = fields.iter().copied().collect::<Option<Vec<_>>>() {
+                return Ok(Some((
+                    Layout { delimiter: *delimiter, width: row.cells.len(), fields, has_header: true },
+                    row.next,
+                )));
+            }
+            let named = fields.iter().flatten().count();
+            let is_wordy = row.cells.iter().all(|cell| cell.parse::<f64>().is_err());
+            if is_wordy && (named >= 2 || (named == 1 && row.cells.len() > columns.len())) {
+                partial_header.get_or_insert((row, fields));
+            }
+        }
+    }
+    if let Some((row, fields)) = partial_header {
+        let missing: Vec<_> = columns
+            .iter()
+            .zip(fields)
+            .filter(|(_, field)| field.is_none())
+            .map(|(column, _)| format!("`{}`", column.name))
+            .collect();
+        return Err(format!(
+            "the header has no column {}; it has {}. Declare the columns by those names",
+            missing.join(" or "),
+            row.cells.join(", ")
+        ));
+    }
+    // Of equal counts `max_by_key` keeps the last, and a comma should win.
+    let fitting = |rows: &[Row]| {
+        if columns.len() == 1 {
+            0
+        } else {
+            rows.iter().filter(|row| row.cells.len() == columns.len()).count()
+        }
+    };
+    let best = readings.iter().rev().max_by_key(|(_, rows)| fitting(rows));
+    Ok(best.map(|&(delimiter, _)| (Layout::by_position(delimiter, columns.len()), 0)))
+}

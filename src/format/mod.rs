@@ -1,0 +1,174 @@
+//! Text formats: finding where records end, decoding blocks of them into columns, and writing them.
+//!
+//! CSV and JSON are each split into [`cells::Cells`], and share the parsers that make columns of those.
+
+mod cells;
+mod csv;
+mod header;
+mod json;
+mod number;
+mod pattern;
+mod time;
+mod write;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::BooleanArray;
+use arrow::buffer::Buffer;
+pub(crate) use header::Layout;
+pub(crate) use number::parse_decimal;
+pub(crate) use pattern::Pattern;
+use tidegate_actors::message::{Chunk, Origin, Provenance, SourcePolicy};
+use tidegate_actors::rejects::Rejects;
+use tidegate_actors::{Error, Result};
+pub(crate) use time::{TimeFormat, parse_event_time};
+pub(crate) use write::{RowWriter, Style};
+
+use crate::catalog::Column;
+
+/// How records are written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Format {
+    Csv,
+    Json,
+    DebeziumJson,
+}
+
+/// A table's options for its format.
+#[derive(Debug, Clone)]
+pub(crate) struct FormatOptions {
+    pub(crate) format: Format,
+    /// Found in each file if it is not given.
+    pub(crate) delimiter: Option<u8>,
+    pub(crate) null_literal: Option<String>,
+    pub(crate) time_format: TimeFormat,
+}
+
+impl FormatOptions {
+    pub(crate) fn plain(format: Format) -> Self {
+        Self { format, delimiter: None, null_literal: None, time_format: TimeFormat::YearFirst }
+    }
+}
+
+/// Whole records, and where they came from.
+#[derive(Debug)]
+pub(crate) struct TextBlock {
+    pub(crate) text: Buffer,
+    pub(crate) layout: Arc<Layout>,
+    /// The file, as it is shown.
+    pub(crate) name: String,
+    /// The number of the first line, from 1.
+    pub(crate) first_line: u64,
+}
+
+/// A block cut into records.
+struct Split {
+    cells: cells::Cells,
+    /// Each record's start and end in the block.
+    spans: Vec<(u32, u32)>,
+    /// What is wrong with each record that is malformed. Its cells are empty.
+    faults: BTreeMap<usize, String>,
+}
+
+#[derive(Debug)]
+struct Records {
+    block: TextBlock,
+    spans: Vec<(u32, u32)>,
+    source: Arc<SourcePolicy>,
+}
+
+impl Provenance for Records {
+    fn source(&self) -> &SourcePolicy {
+        &self.source
+    }
+
+    fn position(&self, record: usize) -> String {
+        let lines_before = count_lines(&self.block.text[..self.spans[record].0 as usize]);
+        format!("{}, line {}", self.block.name, self.block.first_line + lines_before)
+    }
+
+    fn raw(&self, record: usize) -> String {
+        let (start, end) = self.spans[record];
+        String::from_utf8_lossy(&self.block.text[start as usize..end as usize])
+            .trim_end_matches('\r')
+            .to_owned()
+    }
+
+    fn size_bytes(&self) -> usize {
+        self.block.text.len()
+    }
+}
+
+pub(crate) fn count_lines(text: &[u8]) -> u64 {
+    memchr::memchr_iter(b'\n', text).count() as u64
+}
+
+/// Decodes one table's records.
+pub(crate) struct Decoder {
+    pub(crate) options: FormatOptions,
+    /// The columns that a record holds.
+    pub(crate) columns: Vec<Column>,
+    /// Those that the flow uses. The others are not parsed.
+    pub(crate) wanted: Vec<usize>,
+    pub(crate) source: Arc<SourcePolicy>,
+}
+
+impl Decoder {
+    /// The layout of a file that starts with `sample`, and the offset of its first record.
+    /// `None` if that takes more of the file. `is_whole` says that no more will follow.
+    pub(crate) fn inspect(
+        &self,
+        name: &str,
+        sample: &[u8],
+        is_whole: bool,
+    ) -> Result<Option<(Layout, usize)>> {
+        header::inspect(&self.options, &self.columns, sample, is_whole)
+            .map_err(|why| Error::Input(format!("{name}: {why}")))
+    }
+
+    /// The length of the whole records that `text` starts with; 0 if not one is whole.
+    pub(crate) fn frame(&self, layout: &Layout, text: &[u8]) -> usize {
+        match self.options.format {
+            Format::Csv => csv::frame(text, layout.delimiter),
+            Format::Json | Format::DebeziumJson => memchr::memrchr(b'\n', text).map_or(0, |end| end + 1),
+        }
+    }
+
+    /// The wanted columns of a block. Malformed records go to `rejects`.
+    pub(crate) fn decode(&self, block: TextBlock, rejects: &mut Rejects) -> Result<Chunk> {
+        let is_csv = self.options.format == Format::Csv;
+        let Split { cells, spans, mut faults } = if is_csv {
+            csv::split(&block.text, &block.layout)
+        } else {
+            json::split(&block.text, &self.columns, &self.wanted)
+        };
+        let mut columns = Vec::with_capacity(self.wanted.len());
+        for (place, &index) in self.wanted.iter().enumerate() {
+            let field = if is_csv { block.layout.fields[index] } else { place };
+            let reader = cells::ColumnReader {
+                cells: &cells,
+                field,
+                column: &self.columns[index],
+                options: &self.options,
+                decimal_comma: block.layout.delimiter == b';',
+                faults: &mut faults,
+            };
+            columns.push(reader.read());
+        }
+        let rows = spans.len();
+        let records = Arc::new(Records { block, spans, source: Arc::clone(&self.source) });
+        for (&record, fault) in &faults {
+            rejects.malformed(&*records, record, fault)?;
+        }
+        let chunk = Chunk::new(columns, rows)?
+            .with_origin(Origin { block: records, records: (0..rows as u32).collect::<Vec<_>>().into() });
+        if faults.is_empty() {
+            return Ok(chunk);
+        }
+        chunk.filter(&(0..rows).map(|record| Some(!faults.contains_key(&record))).collect::<BooleanArray>())
+    }
+}
+
+#[cfg(test)]
+mod tests;

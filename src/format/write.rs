@@ -1,0 +1,157 @@
+//! Writes rows as text, for sinks and for results. Timestamps are in ISO 8601.
+
+use arrow::array::Array;
+use arrow::buffer::NullBuffer;
+use arrow::datatypes::DataType;
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+use tidegate_actors::Result;
+use tidegate_actors::message::Chunk;
+
+/// How a row is written. Each takes one line, unless a CSV string holds a line break.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Style {
+    /// With this delimiter. NULL is an empty field, and an empty string is `""`.
+    Csv(u8),
+    /// An object, with explicit nulls.
+    Json,
+    /// Debezium's envelope. An update is a delete and then a create, as Flink writes it.
+    Debezium,
+    /// `+I[a, 1]`, as Flink's `print` writes it.
+    Print,
+}
+
+/// Writes the first columns of chunks.
+#[derive(Debug, Clone)]
+pub(crate) struct RowWriter {
+    style: Style,
+    names: Vec<String>,
+    /// What a NULL is in CSV.
+    null_literal: String,
+    /// Whether CSV and JSON rows start with their change kind, as a column `op`.
+    with_kinds: bool,
+}
+
+struct ColumnText<'a> {
+    formatter: ArrayFormatter<'a>,
+    nulls: Option<NullBuffer>,
+    /// Whether JSON takes its values without quotes.
+    is_bare: bool,
+}
+
+fn json_string(text: &str, out: &mut Vec<u8>) {
+    // A string always serializes, and a vector takes any write.
+    drop(serde_json::to_writer(out, text));
+}
+
+impl RowWriter {
+    pub(crate) fn new(style: Style, names: Vec<String>) -> Self {
+        Self { style, names, null_literal: String::new(), with_kinds: false }
+    }
+
+    pub(crate) fn with_kinds(self, with_kinds: bool) -> Self {
+        Self { with_kinds, ..self }
+    }
+
+    pub(crate) fn with_null_literal(self, null_literal: Option<String>) -> Self {
+        Self { null_literal: null_literal.unwrap_or_default(), ..self }
+    }
+
+    fn csv_field(&self, text: &str, delimiter: u8, out: &mut Vec<u8>) {
+        if text.is_empty()
+            || text == self.null_literal
+            || text.bytes().any(|byte| byte == delimiter || matches!(byte, b'"' | b'\n' | b'\r'))
+        {
+            out.push(b'"');
+            out.extend_from_slice(text.replace('"', "\"\"").as_bytes());
+            out.push(b'"');
+        } else {
+            out.extend_from_slice(text.as_bytes());
+        }
+    }
+
+    /// The header line of CSV. Other styles have none.
+    #[cfg(feature = "cli")]
+    pub(crate) fn header(&self, out: &mut Vec<u8>) {
+        let Style::Csv(delimiter) = self.style else { return };
+        for name in self.with_kinds.then_some("op").into_iter().chain(self.names.iter().map(String::as_str)) {
+            self.csv_field(name, delimiter, out);
+            out.push(delimiter);
+        }
+        out.pop();
+        out.push(b'\n');
+    }
+
+    /// Each row as a string, without its line break.
+    pub(crate) fn lines(&self, chunk: &Chunk) -> Result<Vec<String>> {
+        let line = |row| {
+            let mut text = Vec::new();
+            self.write(&chunk.slice(row, 1), &mut text)?;
+            text.pop();
+            Ok(String::from_utf8_lossy(&text).into_owned())
+        };
+        (0..chunk.len()).map(line).collect()
+    }
+
+    pub(crate) fn write(&self, chunk: &Chunk, out: &mut Vec<u8>) -> Result<()> {
+        let options = FormatOptions::new().with_display_error(false);
+        let mut columns = Vec::with_capacity(self.names.len());
+        for column in &chunk.columns()[..self.names.len()] {
+            let is_bare = column.data_type().is_numeric() || *column.data_type() == DataType::Boolean;
+            columns.push(ColumnText {
+                formatter: ArrayFormatter::try_new(column, &options)?,
+                nulls: column.logical_nulls(),
+                is_bare,
+            });
+        }
+        let mut text = String::new();
+        for row in 0..chunk.len() {
+            let kind = chunk.kind(row);
+            let (open, separator, close): (&[&str], &[u8], &str) = match &self.style {
+                Style::Csv(delimiter) if self.with_kinds => {
+                    (&[kind.symbol(), ","], std::slice::from_ref(delimiter), "")
+                }
+                Style::Csv(delimiter) => (&[], std::slice::from_ref(delimiter), ""),
+                Style::Json if self.with_kinds => (&["{\"op\":\"", kind.symbol(), "\","], b",", "}"),
+                Style::Json => (&["{"], b",", "}"),
+                Style::Debezium if kind.retracts() => {
+                    (&["{\"before\":{"], b",", "},\"after\":null,\"op\":\"d\"}")
+                }
+                Style::Debezium => (&["{\"before\":null,\"after\":{"], b",", "},\"op\":\"c\"}"),
+                Style::Print => (&[kind.symbol(), "["], b", ", "]"),
+            };
+            open.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
+            for (index, (column, name)) in columns.iter().zip(&self.names).enumerate() {
+                if index > 0 {
+                    out.extend_from_slice(separator);
+                }
+                text.clear();
+                let is_null = column.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row));
+                if !is_null {
+                    column.formatter.value(row).write(&mut text)?;
+                }
+                self.value(name, column, (!is_null).then_some(&text), out);
+            }
+            out.extend_from_slice(close.as_bytes());
+            out.push(b'\n');
+        }
+        Ok(())
+    }
+
+    fn value(&self, name: &str, column: &ColumnText<'_>, text: Option<&str>, out: &mut Vec<u8>) {
+        if matches!(self.style, Style::Json | Style::Debezium) {
+            json_string(name, out);
+            out.push(b':');
+        }
+        match (self.style, text) {
+            (Style::Csv(_), None) => out.extend_from_slice(self.null_literal.as_bytes()),
+            (Style::Csv(delimiter), Some(text)) => self.csv_field(text, delimiter, out),
+            (_, None) => out.extend_from_slice(b"null"),
+            (Style::Print, Some(text)) => out.extend_from_slice(text.as_bytes()),
+            // JSON has no number for these.
+            (_, Some(text)) if column.is_bare && !matches!(text, "NaN" | "inf" | "-inf") => {
+                out.extend_from_slice(text.as_bytes())
+            }
+            (_, Some(text)) => json_string(text, out),
+        }
+    }
+}

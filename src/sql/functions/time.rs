@@ -1,0 +1,144 @@
+//! Time functions. All work in UTC.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Int64Array, StringViewBuilder, TimestampMillisecondArray};
+use arrow::compute::{DatePart, cast, date_part};
+use arrow::datatypes::{DataType, Int32Type, Int64Type, TimeUnit};
+use datafusion::common::{exec_datafusion_err, exec_err};
+use datafusion::error::Result;
+
+use super::Parameter::{Integer, Text, Time};
+use super::{Arguments, Function};
+use crate::catalog::SqlType;
+use crate::format::Pattern;
+
+pub(super) fn functions() -> Vec<Function> {
+    let instant = SqlType::TimestampLtz(3).arrow();
+    let mut functions = vec![
+        Function::new("date_format", &[Time, Text], DataType::Utf8View, date_format),
+        Function {
+            optional: 1,
+            ..Function::new("to_timestamp_ltz", &[Integer, Integer], instant.clone(), to_timestamp_ltz)
+        },
+    ];
+    for (name, seconds, count) in [("hour", 3600, 24), ("minute", 60, 60), ("second", 1, 60)] {
+        functions.push(Function::new(name, &[Time], DataType::Int64, move |arguments| {
+            let (ticks, per_second) = ticks(arguments)?;
+            Ok(Arc::new(
+                ticks.unary::<_, Int64Type>(|tick| tick.div_euclid(per_second * seconds).rem_euclid(count)),
+            ))
+        }));
+    }
+    let parts = [
+        ("year", DatePart::Year),
+        ("quarter", DatePart::Quarter),
+        ("month", DatePart::Month),
+        ("week", DatePart::Week),
+        ("dayofyear", DatePart::DayOfYear),
+        ("dayofmonth", DatePart::Day),
+        ("dayofweek", DatePart::DayOfWeekSunday0),
+    ];
+    for (name, part) in parts {
+        functions.push(Function::new(name, &[Time], DataType::Int64, move |arguments| {
+            let first = i64::from(part == DatePart::DayOfWeekSunday0);
+            let values = date_part(&each_row(arguments)?, part)?;
+            Ok(Arc::new(
+                values.as_primitive::<Int32Type>().unary::<_, Int64Type>(|value| i64::from(value) + first),
+            ))
+        }));
+    }
+    let clocks = [
+        ("proctime", &instant),
+        ("now", &instant),
+        ("current_timestamp", &instant),
+        ("localtimestamp", &SqlType::Timestamp(3).arrow()),
+        ("current_date", &DataType::Date32),
+        ("current_time", &SqlType::Time.arrow()),
+    ];
+    for (name, returns) in clocks.map(|(name, returns)| (name, returns.clone())) {
+        functions.push(Function::new(name, &[], returns.clone(), move |arguments| {
+            Ok(cast(
+                &TimestampMillisecondArray::from_value(chrono::Utc::now().timestamp_millis(), arguments.rows),
+                &returns,
+            )?)
+        }));
+    }
+    functions
+}
+
+/// The first argument, with a constant repeated for each row.
+fn each_row(arguments: &Arguments) -> Result<ArrayRef> {
+    let array = &arguments.arrays[0];
+    if array.len() == arguments.rows {
+        return Ok(Arc::clone(array));
+    }
+    datafusion::common::ScalarValue::try_from_array(array, 0)?.to_array_of_size(arguments.rows)
+}
+
+/// The first argument as ticks since 1970, and the ticks in a second.
+fn ticks(arguments: &Arguments) -> Result<(Int64Array, i64)> {
+    let per_second = match arguments.arrays[0].data_type() {
+        DataType::Timestamp(TimeUnit::Second, _) => 1,
+        DataType::Timestamp(TimeUnit::Millisecond, _) => 1000,
+        DataType::Timestamp(TimeUnit::Microsecond, _) => 1_000_000,
+        _ => 1_000_000_000,
+    };
+    Ok((cast(&each_row(arguments)?, &DataType::Int64)?.as_primitive().clone(), per_second))
+}
+
+fn date_format(arguments: &Arguments) -> Result<ArrayRef> {
+    let (ticks, per_second) = ticks(arguments)?;
+    let mut texts = StringViewBuilder::with_capacity(arguments.rows);
+    let mut compiled: Option<(&str, Pattern)> = None;
+    // Formatting is slow, and neighbouring rows mostly look alike: this text holds for this span of ticks.
+    let (mut text, mut span) = (String::new(), 0..0);
+    for (tick, written) in ticks.iter().zip(arguments.texts(1)) {
+        let Some((tick, written)) = tick.zip(written) else {
+            texts.append_null();
+            continue;
+        };
+        let pattern = match &mut compiled {
+            Some((known, pattern)) if std::ptr::eq(*known, written) || *known == written => pattern,
+            compiled => {
+                span = 0..0;
+                &mut compiled
+                    .insert((written, Pattern::parse(written).map_err(|why| exec_datafusion_err!("{why}"))?))
+                    .1
+            }
+        };
+        if !span.contains(&tick) {
+            let step = pattern.step_seconds.saturating_mul(per_second).max(1);
+            let start = tick.saturating_sub(tick.rem_euclid(step));
+            span = start..start.saturating_add(step);
+            text.clear();
+            let instant =
+                (tick.div_euclid(per_second), tick.rem_euclid(per_second) * (1_000_000_000 / per_second));
+            pattern
+                .write(instant, &mut text)
+                .ok_or_else(|| exec_datafusion_err!("the time is outside the calendar"))?;
+        }
+        texts.append_value(&text);
+    }
+    Ok(Arc::new(texts.finish()))
+}
+
+/// An epoch number in seconds (precision 0) or milliseconds (3, the default).
+fn to_timestamp_ltz(arguments: &Arguments) -> Result<ArrayRef> {
+    let mut precisions = (arguments.arrays.len() > 1).then(|| arguments.integers(1));
+    let millis = |epoch: Option<i64>| match epoch
+        .zip(precisions.as_mut().map_or(Some(3), |precisions| precisions.next()?))
+    {
+        None => Ok(None),
+        Some((millis, 3)) => Ok(Some(millis)),
+        Some((seconds, 0)) => seconds
+            .checked_mul(1000)
+            .map(Some)
+            .ok_or_else(|| exec_datafusion_err!("{seconds} seconds overflow a timestamp")),
+        Some((_, precision)) => {
+            exec_err!("the precision is {precision}; use 0 for seconds or 3 for milliseconds")
+        }
+    };
+    let times = arguments.integers(0).map(millis).collect::<Result<TimestampMillisecondArray>>()?;
+    Ok(Arc::new(times.with_data_type(SqlType::TimestampLtz(3).arrow())))
+}

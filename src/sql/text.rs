@@ -1,0 +1,236 @@
+//! SQL text and its tokens.
+//!
+//! Names ignore case but print as written. No mode of DataFusion does both, so every word is folded
+//! to lower case before it is parsed, and its spelling is kept beside it.
+
+use std::collections::HashMap;
+use std::ops::{ControlFlow, Range};
+
+use datafusion::sql::sqlparser::ast::{
+    self, CastKind, DataType, ExactNumberInfo, Expr, TableFactor, Value, VisitMut, VisitorMut,
+};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace};
+
+use super::dialect::Flink;
+use super::errors::{from_parser, place};
+use crate::error::{Error, Result};
+
+/// The most tokens in one statement. Planning recurses over an expression, so its size needs a bound.
+const MAX_STATEMENT_TOKENS: usize = 20_000;
+
+/// A tokenized script.
+pub(super) struct Text<'a> {
+    sql: &'a str,
+    /// As written.
+    tokens: Vec<TokenWithSpan>,
+    /// Where each token starts in `sql`, and then its end.
+    offsets: Vec<usize>,
+}
+
+fn is_blank(token: &TokenWithSpan) -> bool {
+    matches!(token.token, Token::Whitespace(_))
+}
+
+impl<'a> Text<'a> {
+    pub(super) fn new(sql: &'a str) -> Result<Self> {
+        let tokens = Tokenizer::new(&Flink, sql)
+            .tokenize_with_location()
+            .map_err(|cause| Error::invalid(cause.message).at(place(cause.location)))?;
+        let (mut offsets, mut at, mut chars) = (Vec::new(), Location::new(1, 1), sql.chars());
+        let mut statement_tokens = 0;
+        for token in &tokens {
+            while at < token.span.start
+                && let Some(passed) = chars.next()
+            {
+                at = if passed == '\n' {
+                    Location::new(at.line + 1, 1)
+                } else {
+                    Location::new(at.line, at.column + 1)
+                };
+            }
+            offsets.push(sql.len() - chars.as_str().len());
+            statement_tokens = if token.token == Token::SemiColon {
+                0
+            } else {
+                statement_tokens + usize::from(!is_blank(token))
+            };
+            if statement_tokens > MAX_STATEMENT_TOKENS {
+                return Err(Error::invalid(format!(
+                    "the statement has over {MAX_STATEMENT_TOKENS} words and symbols; split it with views"
+                ))
+                .at(place(at)));
+            }
+            if matches!(&token.token, Token::Whitespace(Whitespace::MultiLineComment(hint)) if hint.starts_with('+') && hint.to_lowercase().contains("options"))
+            {
+                return Err(Error::invalid(
+                    "OPTIONS hints are not supported; set the options in CREATE TABLE",
+                )
+                .at(place(at)));
+            }
+        }
+        offsets.push(sql.len());
+        Ok(Self { sql, tokens, offsets })
+    }
+
+    /// A parser over the folded tokens, which keep their indexes.
+    pub(super) fn parser(&self) -> Parser<'static> {
+        let mut tokens = self.tokens.clone();
+        for token in &mut tokens {
+            if let Token::Word(word) = &mut token.token {
+                word.value = word.value.to_lowercase();
+            }
+        }
+        // sqlparser has no hook for types, and reads this one once it is `WITH TIME ZONE`.
+        let keywords: Vec<_> = tokens
+            .iter()
+            .enumerate()
+            .filter(|(_, token)| !is_blank(token))
+            .map(|(index, token)| (index, keyword(token)))
+            .collect();
+        for words in keywords.windows(3) {
+            if let [(_, Keyword::WITH), (local, Keyword::LOCAL), (_, Keyword::TIME)] = *words {
+                tokens[local].token = Token::Whitespace(Whitespace::Space);
+            }
+        }
+        Parser::new(&Flink).with_tokens_with_locations(tokens)
+    }
+
+    /// The word at `index`, as it was written.
+    pub(super) fn spelling(&self, index: usize) -> Option<&str> {
+        if let Token::Word(word) = &self.tokens.get(index)?.token { Some(&word.value) } else { None }
+    }
+
+    /// The text of some tokens, without blanks and comments at either end.
+    pub(super) fn slice(&self, tokens: Range<usize>) -> &'a str {
+        let mut filled = tokens.filter(|&index| self.tokens.get(index).is_some_and(|token| !is_blank(token)));
+        let first = filled.next();
+        first
+            .zip(filled.next_back().or(first))
+            .map_or("", |(first, last)| &self.sql[self.offsets[first]..self.offsets[last + 1]])
+    }
+
+    pub(super) fn parse_query(&self, parser: &mut Parser<'_>) -> Result<Query> {
+        let start = parser.index();
+        let mut ast = parser.parse_query().map_err(from_parser)?;
+        prepare(&mut ast)?;
+        let (mut aliases, mut words, mut after_as) = (HashMap::new(), HashMap::new(), false);
+        for token in self.tokens.iter().take(parser.index()).skip(start).filter(|token| !is_blank(token)) {
+            if let Token::Word(word) = &token.token {
+                if after_as {
+                    aliases.entry(word.value.to_lowercase()).or_insert_with(|| word.value.clone());
+                } else if word.keyword == Keyword::NoKeyword {
+                    words.entry(word.value.to_lowercase()).or_insert_with(|| word.value.clone());
+                }
+            }
+            after_as = keyword(token) == Keyword::AS;
+        }
+        words.extend(aliases);
+        Ok(Query { ast, sql: self.slice(start..parser.index()).to_owned(), spellings: words })
+    }
+}
+
+fn keyword(token: &TokenWithSpan) -> Keyword {
+    if let Token::Word(word) = &token.token { word.keyword } else { Keyword::NoKeyword }
+}
+
+/// Whether two texts differ only in blanks, comments, the case of words and the quotes around names.
+pub(crate) fn same_sql(a: &str, b: &str) -> bool {
+    let fold = |token: TokenWithSpan| match token.token {
+        Token::Word(word) => Token::make_word(&word.value.to_lowercase(), Some('`')),
+        other => other,
+    };
+    let tokens = |sql| {
+        Text::new(sql).ok().map(|text| {
+            text.tokens.into_iter().filter(|token| !is_blank(token)).map(fold).collect::<Vec<_>>()
+        })
+    };
+    tokens(a) == tokens(b)
+}
+
+/// A parsed query.
+#[derive(Debug, Clone)]
+pub(crate) struct Query {
+    pub(super) ast: Box<ast::Query>,
+    pub(crate) sql: String,
+    /// How it spells each folded name.
+    pub(super) spellings: HashMap<String, String>,
+}
+
+impl Query {
+    /// Parses a stored query.
+    pub(crate) fn parse(sql: &str) -> Result<Self> {
+        let text = Text::new(sql)?;
+        text.parse_query(&mut text.parser())
+    }
+}
+
+/// Parses a stored expression.
+pub(super) fn parse_expr(sql: &str) -> Result<Expr> {
+    let mut expr = Text::new(sql)?.parser().parse_expr().map_err(from_parser)?;
+    prepare(&mut expr)?;
+    Ok(expr)
+}
+
+/// Mends or refuses what DataFusion would read otherwise than Flink.
+pub(super) fn prepare(tree: &mut impl VisitMut) -> Result<()> {
+    tree.visit(&mut Prepare).break_value().map_or(Ok(()), Err)
+}
+
+struct Prepare;
+
+impl VisitorMut for Prepare {
+    type Break = Error;
+
+    /// DataFusion would drop the clause, and plan an ordinary join.
+    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        match table {
+            TableFactor::Table { version: Some(_), name, .. } => {
+                let error = Error::invalid(
+                    "FOR SYSTEM_TIME AS OF is not supported yet; a SELECT outside a flow can use an ordinary JOIN",
+                );
+                ControlFlow::Break(error.at(place(ast::Spanned::span(name).start)))
+            }
+            _ => ControlFlow::Continue(()),
+        }
+    }
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+        match expr {
+            // `1.5` is a decimal, and `1.5e0` a double.
+            Expr::Value(value) => {
+                if let Value::Number(digits, _) = &value.value
+                    && digits.contains(['e', 'E'])
+                {
+                    let text = Box::new(Expr::value(Value::SingleQuotedString(digits.clone())));
+                    *expr = Expr::Cast {
+                        kind: CastKind::Cast,
+                        expr: text,
+                        data_type: DataType::Double(ExactNumberInfo::None),
+                        array: false,
+                        format: None,
+                    };
+                }
+            }
+            Expr::Function(function)
+                if ["tumble", "hop", "session"].contains(&&*function.name.to_string())
+                    && !has_table_argument(function) =>
+            {
+                let error = Error::invalid(
+                    "this spelling of a window is not supported yet; write FROM TABLE(TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '1' HOUR)) GROUP BY window_start, window_end",
+                );
+                return ControlFlow::Break(error.at(place(ast::Spanned::span(&function.name).start)));
+            }
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+fn has_table_argument(function: &ast::Function) -> bool {
+    ast::visit_expressions(&function.args, |expr| {
+        if matches!(expr, Expr::Subquery(_)) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })
+    .is_break()
+}

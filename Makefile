@@ -1,0 +1,24 @@
+# Every target does its own set-up; see scripts/env.sh.
+ENV := . ./scripts/env.sh &&
+PREFIX ?= $(HOME)/.local
+
+.PHONY: demo test lint install bench
+
+# Runs a job, kills it midway, resumes it, and compares its answer with an undisturbed run's.
+demo:
+	@$(ENV) cargo build --locked && examples/demo.sh "$$CARGO_TARGET_DIR/debug/tidegate"
+
+test:
+	@$(ENV) tidegate_prepare_tests && cargo test --locked
+
+lint:
+	@$(ENV) cargo fmt --all --check && cargo clippy --locked --all-targets -- -D warnings
+	@$(ENV) cargo clippy --locked --all-targets --no-default-features -- -D warnings
+
+install:
+	@$(ENV) cargo build --locked --release && mkdir -p "$(PREFIX)/bin" && \
+		install "$$CARGO_TARGET_DIR/release/tidegate" "$(PREFIX)/bin" && echo "Installed $(PREFIX)/bin/tidegate"
+
+# The figures of docs/performance.md.
+bench:
+	@$(ENV) benches/run.sh

@@ -1,0 +1,76 @@
+# shellcheck shell=sh
+# Prepares a build. Source it before cargo; `make` does.
+#
+# It checks the tools, links a prebuilt RocksDB if one can be had, and keeps build output in the user's
+# cache, so that every checkout shares the compiled dependencies. TIDEGATE_ROCKSDB=bundled skips the prebuilt one.
+
+tidegate_cache=${XDG_CACHE_HOME:-$HOME/.cache}/tidegate
+
+tidegate_has() {
+  command -v "$1" >/dev/null 2>&1
+}
+
+# Installs Debian packages, if that needs no password.
+tidegate_apt() {
+  tidegate_has apt-get || return 1
+  tidegate_sudo=$([ "$(id -u)" = 0 ] || echo sudo -n)
+  $tidegate_sudo apt-get update -qq >&2 &&
+    $tidegate_sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >&2
+}
+
+# Installs a conda-forge package in a folder of the cache.
+tidegate_conda() {
+  for tidegate_tool in micromamba mamba conda; do
+    tidegate_has "$tidegate_tool" || continue
+    "$tidegate_tool" create -y -q -p "$tidegate_cache/$1" -c conda-forge --override-channels "$2" >&2
+    return
+  done
+  return 1
+}
+
+tidegate_missing() {
+  echo "error: $1" >&2
+  return 1
+}
+
+tidegate_has_libclang() {
+  [ -n "${LIBCLANG_PATH:-}" ] || [ "$(uname)" = Darwin ] ||
+    PATH=$PATH:/sbin ldconfig -p 2>/dev/null | grep -q 'libclang[-.][0-9s]'
+}
+
+tidegate_prepare() {
+  tidegate_has cargo ||
+    tidegate_missing "Rust is missing. Install version 1.95 or later, for example with rustup." || return
+  tidegate_has c++ || tidegate_apt g++ ||
+    tidegate_missing "a C++ compiler is missing. Install g++ or clang." || return
+  tidegate_has_libclang || tidegate_apt libclang-dev ||
+    tidegate_missing "libclang is missing. Install libclang-dev (Debian, Ubuntu) or clang-devel (Fedora), or set LIBCLANG_PATH." || return
+  export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$tidegate_cache/target}"
+
+  [ "${TIDEGATE_ROCKSDB:-}" != bundled ] || return 0
+  # The version must be the one that the `rocksdb` crate bundles.
+  if [ -z "${ROCKSDB_LIB_DIR:-}" ] && [ "$(uname)" = Linux ]; then
+    if [ -e "$tidegate_cache/rocksdb/lib/librocksdb.so" ] || tidegate_conda rocksdb 'rocksdb=11.8.1=*default*'; then
+      export ROCKSDB_LIB_DIR="$tidegate_cache/rocksdb/lib"
+    fi
+  fi
+  if [ -z "${ROCKSDB_LIB_DIR:-}" ]; then
+    echo "note: with no prebuilt RocksDB (micromamba or conda can fetch one), the first build compiles it, which takes about 15 minutes on two cores." >&2
+    return 0
+  fi
+  tidegate_rpath="-C link-arg=-Wl,-rpath,$ROCKSDB_LIB_DIR"
+  case ${RUSTFLAGS:-} in
+    *"$tidegate_rpath"*) ;;
+    *) export RUSTFLAGS="${RUSTFLAGS:+$RUSTFLAGS }$tidegate_rpath" ;;
+  esac
+  export RUSTDOCFLAGS="$RUSTFLAGS"
+}
+
+# The tests scrape a job with a real Prometheus server.
+tidegate_prepare_tests() {
+  export PATH="$PATH:$tidegate_cache/prometheus/bin"
+  tidegate_has prometheus || tidegate_conda prometheus prometheus || tidegate_apt prometheus ||
+    tidegate_missing "the tests need the prometheus server on the PATH. Install the package prometheus."
+}
+
+tidegate_prepare

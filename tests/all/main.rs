@@ -1,0 +1,10 @@
+//! The integration tests. They are one binary, since each binary links DataFusion.
+
+mod barriers;
+mod cases;
+mod command;
+mod kills;
+mod metrics;
+mod model;
+mod process;
+mod state;

@@ -1,0 +1,190 @@
+//! Runs the real binary in a temporary folder.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+/// Polls until `found` gives something. A test that makes no progress fails after two minutes.
+pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        match found() {
+            Some(value) => return value,
+            None if Instant::now() > deadline => panic!("gave up waiting for {what}"),
+            None => std::thread::sleep(Duration::from_millis(1)),
+        }
+    }
+}
+
+pub fn sorted<T: Ord>(mut items: Vec<T>) -> Vec<T> {
+    items.sort();
+    items
+}
+
+/// The lines of the visible files of a sink's folder, sorted.
+pub fn written(folder: &Path) -> Vec<String> {
+    let files = fs::read_dir(folder).into_iter().flatten().flatten().filter(|file| !file.file_name().to_string_lossy().starts_with('.'));
+    sorted(files.flat_map(|file| fs::read_to_string(file.path()).unwrap().lines().map(str::to_owned).collect::<Vec<_>>()).collect())
+}
+
+/// A whole HTTP response, or `None` if nothing listens yet.
+pub fn http_get(address: &str, path: &str) -> Option<String> {
+    let (mut stream, mut response) = (TcpStream::connect(address).ok()?, String::new());
+    write!(stream, "GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").ok()?;
+    stream.read_to_string(&mut response).ok()?;
+    Some(response)
+}
+
+/// How a run ended.
+#[derive(Debug)]
+pub struct Ended {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ended {
+    /// The lines of stdout, given an exit of 0.
+    #[track_caller]
+    pub fn lines(&self) -> Vec<&str> {
+        assert_eq!(self.code, Some(0), "{}", self.stderr);
+        self.stdout.lines().collect()
+    }
+
+    #[track_caller]
+    pub fn assert_says(&self, code: i32, parts: &[&str]) {
+        assert_eq!(self.code, Some(code), "{}", self.stderr);
+        for part in parts {
+            assert!(self.stderr.contains(part), "no {part:?} in:\n{}", self.stderr);
+        }
+        assert!(!self.stderr.contains("panicked"), "{}", self.stderr);
+    }
+}
+
+/// A job's folder.
+pub struct Folder(TempDir);
+
+impl Folder {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn append(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::File::options().append(true).open(self.path(name)).unwrap().write_all(content.as_ref()).unwrap();
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
+        command.args(arguments.split_whitespace()).current_dir(self.0.path()).env("TMPDIR", self.0.path()).stdin(Stdio::null());
+        command
+    }
+
+    pub fn tidegate(&self, arguments: &str) -> Ended {
+        let Output { status, stdout, stderr } = self.command(arguments).output().unwrap();
+        Ended { code: status.code(), stdout: String::from_utf8(stdout).unwrap(), stderr: String::from_utf8(stderr).unwrap() }
+    }
+
+    /// Runs `script` to its end, with results as CSV.
+    pub fn run(&self, script: &str, flags: &str) -> Ended {
+        self.write("job.sql", script);
+        self.tidegate(&format!("run job.sql --format csv {flags}"))
+    }
+
+    /// Starts `script`, with results as CSV and metrics on a free port.
+    pub fn spawn(&self, script: &str, flags: &str) -> Running {
+        self.write("job.sql", script);
+        let mut command = self.command(&format!("run job.sql --format csv --listen 127.0.0.1:0 {flags}"));
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (stdout, stderr) = (Collected::from(child.stdout.take().unwrap()), Collected::from(child.stderr.take().unwrap()));
+        Running { child: Killed(child), stdout, stderr }
+    }
+}
+
+/// All that has come through a pipe so far.
+pub struct Collected(Arc<Mutex<String>>, JoinHandle<()>);
+
+impl Collected {
+    pub fn from(pipe: impl Read + Send + 'static) -> Self {
+        let text = Arc::<Mutex<String>>::default();
+        let shared = Arc::clone(&text);
+        let collect = move || BufReader::new(pipe).lines().map_while(Result::ok).for_each(|line| shared.lock().unwrap().extend([&line, "\n"]));
+        Self(text, std::thread::spawn(collect))
+    }
+
+    pub fn so_far(&self) -> String {
+        self.0.lock().unwrap().clone()
+    }
+
+    fn whole(self) -> String {
+        self.1.join().unwrap();
+        self.0.lock().unwrap().clone()
+    }
+}
+
+/// A process that does not outlive its test.
+pub struct Killed(pub Child);
+
+impl Drop for Killed {
+    fn drop(&mut self) {
+        drop(self.0.kill());
+        drop(self.0.wait());
+    }
+}
+
+pub struct Running {
+    child: Killed,
+    pub stdout: Collected,
+    pub stderr: Collected,
+}
+
+impl Running {
+    pub fn pid(&self) -> u32 {
+        self.child.0.id()
+    }
+
+    /// Where it serves metrics.
+    pub fn address(&self) -> String {
+        wait_for("the metrics address", || {
+            let stderr = self.stderr.so_far();
+            assert!(!stderr.contains("error:"), "{stderr}");
+            Some(stderr.split_once("http://")?.1.split_once('/')?.0.to_owned())
+        })
+    }
+
+    /// The sum of the series that start with `prefix`.
+    pub fn metric(&self, prefix: &str) -> f64 {
+        let page = http_get(&self.address(), "/metrics").unwrap_or_else(|| panic!("it has ended: {}", self.stderr.so_far()));
+        page.lines().filter(|line| line.starts_with(prefix)).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    pub fn wait_for_metric(&self, prefix: &str, least: f64) {
+        wait_for(prefix, || (self.metric(prefix) >= least).then_some(()));
+    }
+
+    pub fn stop_with(self, signal: Signal) -> Ended {
+        kill_process(Pid::from_child(&self.child.0), signal).unwrap();
+        self.wait()
+    }
+
+    pub fn wait(mut self) -> Ended {
+        let status = wait_for("the exit", || self.child.0.try_wait().unwrap());
+        Ended { code: status.code(), stdout: self.stdout.whole(), stderr: self.stderr.whole() }
+    }
+}

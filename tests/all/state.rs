@@ -1,0 +1,78 @@
+//! Cleaning and the memory budget, seen from a real job.
+
+use tidegate::Result;
+use tidegate::testing::TestJob;
+
+const MINUTES: &str = "
+    CREATE TABLE e (k INT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts) WITH ('connector' = 'datagen');
+    CREATE MATERIALIZED VIEW w AS SELECT k, COUNT(*) AS n
+      FROM TABLE(TUMBLE(TABLE e, DESCRIPTOR(ts), INTERVAL '1' MINUTE)) GROUP BY window_start, window_end, k;";
+
+fn keys(count: u32, time: &str) -> String {
+    (0..count).map(|key| format!("{key},2026-01-01 {time}\n")).collect()
+}
+
+/// Cleanings, cleanings that were skipped, and refreshes of the cache.
+fn counters(job: &TestJob) -> Result<[f64; 3]> {
+    Ok([job.metric("tidegate_state_range_deletes_total")?, job.metric("tidegate_state_range_deletes_skipped_total")?, job.metric("tidegate_state_cache_refreshes_total")?])
+}
+
+#[test]
+fn the_watermark_cache_skips_cleaning_until_a_window_closes() -> Result<()> {
+    let mut job = TestJob::start(MINUTES)?;
+    job.push("e", &keys(1000, "00:00:01"))?;
+    job.barrier()?;
+    job.watermark("e", "2026-01-01 00:00:59.999")?;
+    job.barrier()?;
+    assert_eq!(counters(&job)?, [0.0, 2.0, 0.0]);
+    assert_eq!(job.state("w")?.len(), 1000);
+
+    job.push("e", "5,2026-01-01 00:01:00")?;
+    job.barrier()?;
+    assert_eq!(counters(&job)?, [1.0, 2.0, 1.0]);
+    assert!(job.metric("tidegate_state_range_tombstones_total")? > 0.0);
+    assert_eq!(job.state("w")?, ["2026-01-01T00:02:00,5"]);
+    assert_eq!(job.output("w")?.len(), 1000);
+
+    job.barrier()?;
+    assert_eq!(counters(&job)?, [1.0, 2.0, 1.0], "a watermark that has not moved needs no decision");
+    Ok(())
+}
+
+#[test]
+fn a_restart_refreshes_the_cache_and_emits_no_closed_window_again() -> Result<()> {
+    let mut job = TestJob::start(MINUTES)?;
+    job.push("e", "1,2026-01-01 00:00:01\n2,2026-01-01 00:01:01")?;
+    job.barrier()?;
+    job.restart()?;
+    job.barrier()?;
+    assert_eq!(counters(&job)?, [0.0, 0.0, 1.0]);
+    job.watermark("e", "2026-01-01 00:01:30")?;
+    job.barrier()?;
+    assert_eq!(counters(&job)?, [0.0, 1.0, 1.0]);
+    job.end_input("e")?;
+    job.barrier()?;
+    assert_eq!(job.output("w")?, ["+I,1,1", "+I,2,1"]);
+    assert!(job.state("w")?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn state_beyond_the_budget_is_evicted_and_read_back() -> Result<()> {
+    const KEYS: u32 = 120_000;
+    let mut job = TestJob::builder().workers(2).memory_bytes(16 << 20).start(MINUTES)?;
+    job.execute("CREATE MATERIALIZED VIEW ever AS SELECT k, COUNT(*) AS n FROM e GROUP BY k")?;
+    for time in ["00:00:01", "00:00:02"] {
+        job.push("e", &keys(KEYS, time))?;
+        job.barrier()?;
+    }
+    job.end_input("e")?;
+    job.barrier()?;
+    assert!(job.metric("tidegate_state_evictions_total")? > 0.0);
+    assert!(job.metric("tidegate_state_reads_total")? > 0.0);
+    assert!(job.metric("tidegate_barriers_total")? > 6.0, "memory pressure injects barriers");
+    for view in ["w", "ever"] {
+        assert_eq!(job.query(&format!("SELECT n, COUNT(*), COUNT(DISTINCT k) FROM {view} GROUP BY n"))?, [format!("2,{KEYS},{KEYS}")]);
+    }
+    Ok(())
+}

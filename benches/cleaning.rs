@@ -12,7 +12,9 @@ use tidegate_actors::memory::MemoryBudget;
 use tidegate_actors::message::EventTime;
 use tidegate_actors::metrics::Metrics;
 use tidegate_actors::operator::Environment;
-use tidegate_actors::state::{Cleaning, StateTable, StateTableId, Store, VirtualNode, VirtualNodes, encode_time};
+use tidegate_actors::state::{
+    Cleaning, StateTable, StateTableId, Store, VirtualNode, VirtualNodes, encode_time,
+};
 
 const EPOCHS: i64 = 5000;
 const LIFETIME_EPOCHS: i64 = 50;
@@ -26,13 +28,25 @@ fn run(rows_per_epoch: u32, point_deletes: bool) -> Result<Duration> {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let memory = MemoryBudget::new(1 << 30);
     let store = Arc::new(Store::open(folder.path(), memory.share_bytes(), false)?);
-    let environment = Environment { store, memory, metrics: Metrics::new(Arc::new(metrics::NoopRecorder)), batch_rows: 4096 };
+    let environment = Environment {
+        store,
+        memory,
+        metrics: Metrics::new(Arc::new(metrics::NoopRecorder)),
+        batch_rows: 4096,
+    };
     let cleaning = Cleaning { point_deletes, ..Cleaning::default() };
-    let mut table = StateTable::open(&environment, StateTableId { owner: 1, number: 2 }, VirtualNodes::ALL, Some(cleaning))?;
+    let mut table = StateTable::open(
+        &environment,
+        StateTableId { owner: 1, number: 2 },
+        VirtualNodes::ALL,
+        Some(cleaning),
+    )?;
     let rows = |expiry| (0..rows_per_epoch).map(move |number| row(expiry, number)).collect::<Vec<_>>();
     let (start, mut found) = (Instant::now(), 0);
     for epoch in 0..EPOCHS {
-        rows(epoch + LIFETIME_EPOCHS).iter().try_for_each(|(vnode, key)| table.insert(*vnode, key, &[0; 16]))?;
+        rows(epoch + LIFETIME_EPOCHS)
+            .iter()
+            .try_for_each(|(vnode, key)| table.insert(*vnode, key, &[0; 16]))?;
         let mut checkpoint = Checkpoint::default();
         table.commit(EventTime(epoch), &mut checkpoint)?;
         environment.store.commit([&checkpoint])?;

@@ -31,7 +31,7 @@ TIMEOUT = 600
 
 
 def query_text(name: str, engine: str = "") -> str:
-    return TEXT.get(f"{name} {engine}", TEXT[name]).replace("{bands}", TEXT["bands"].strip()).strip()
+    return TEXT.get(f"{name} {engine}", TEXT[name]).strip()
 
 
 def write_job(folder: Path, data: Path, statement: str) -> Path:

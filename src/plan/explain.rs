@@ -80,6 +80,7 @@ impl Node {
         let lines = match &self.step {
             Step::Scan(scan) => vec![scan.line()],
             Step::Filter(predicate) => vec![format!("Filter {}", predicate.sql)],
+            Step::Project(columns) if columns.iter().all(|column| column.is_column) => Vec::new(),
             Step::Project(columns) => vec![format!("Project {}", scalars(columns))],
             Step::Expand(each, _) => vec![format!("Copy each row to its windows, {}", windows(*each))],
             Step::Aggregate(aggregate) => aggregate.lines(),

@@ -26,6 +26,8 @@ pub(crate) const FIRST_OPERATOR_STATE: u32 = 2;
 pub(crate) struct Scalar {
     pub(crate) expression: Arc<dyn Expression>,
     pub(crate) sql: String,
+    /// Whether it only passes a column on.
+    pub(crate) is_column: bool,
 }
 
 #[derive(Debug)]

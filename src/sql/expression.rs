@@ -6,7 +6,7 @@ use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType;
 use arrow::util::display::array_value_to_string;
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, ExprSchemable, binary_expr, col, ident};
@@ -16,8 +16,13 @@ use tidegate_actors::operator::Expression;
 use super::errors::from_datafusion;
 use super::functions::checked_operator;
 use crate::catalog::{Column, SqlType};
-use crate::error::Result;
+use crate::error::{Result, refuse};
 use crate::plan::Scalar;
+
+/// The deepest expression that a flow evaluates. Views can nest one deeper than any statement may.
+const MAX_DEPTH: usize = 2048;
+/// Enough stack to evaluate one level of an expression, also in a debug build.
+const STACK_BYTES_PER_LEVEL: usize = 32 << 10;
 
 type Evaluated = tidegate_actors::Result<ArrayRef>;
 
@@ -76,7 +81,7 @@ impl Expression for Pick {
 }
 
 pub(super) fn pick(column: usize, name: &str) -> Scalar {
-    Scalar { expression: Arc::new(Pick(column)), sql: name.to_owned() }
+    Scalar { expression: Arc::new(Pick(column)), sql: name.to_owned(), is_column: true }
 }
 
 fn cast_strictly(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRef, arrow::error::ArrowError> {
@@ -86,6 +91,7 @@ fn cast_strictly(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRef, ar
 #[derive(Debug)]
 struct Compiled {
     physical: Arc<dyn PhysicalExpr>,
+    stack_bytes: usize,
     data_type: DataType,
     sql: String,
     /// The place and name of each column that it reads.
@@ -94,10 +100,11 @@ struct Compiled {
 
 impl Expression for Compiled {
     fn evaluate(&self, batch: &RecordBatch) -> Evaluated {
-        let values = self
-            .physical
-            .evaluate(batch)
-            .and_then(|values| Ok(cast_strictly(&values.into_array(batch.num_rows())?, &self.data_type)?));
+        let values =
+            stacker::maybe_grow(self.stack_bytes, self.stack_bytes, || self.physical.evaluate(batch))
+                .and_then(|values| {
+                    Ok(cast_strictly(&values.into_array(batch.num_rows())?, &self.data_type)?)
+                });
         values.map_err(|cause| {
             let value = |(column, name): &(usize, String)| {
                 let values = batch.column(*column);
@@ -116,8 +123,23 @@ impl Expression for Compiled {
     }
 }
 
+fn depth(expr: &Expr) -> usize {
+    let mut deepest = 0;
+    let visited = expr.apply_children(|child| {
+        deepest = deepest.max(depth(child));
+        Ok(TreeNodeRecursion::Continue)
+    });
+    visited.map_or(usize::MAX, |_| deepest + 1)
+}
+
 /// Compiles an expression over chunks whose first columns are those of `schema`.
 pub(super) fn compile(expr: &Expr, schema: &DFSchema, state: &SessionState) -> Result<Scalar> {
+    let depth = depth(expr);
+    if depth > MAX_DEPTH {
+        refuse!(
+            "with its views put in, an expression is nested too deeply, over {MAX_DEPTH} levels; compute part of it in another flow"
+        );
+    }
     let compiled = || {
         if let Expr::Column(column) = unaliased(expr) {
             return Ok(pick(schema.index_of_column(column)?, &column.name));
@@ -133,11 +155,13 @@ pub(super) fn compile(expr: &Expr, schema: &DFSchema, state: &SessionState) -> R
         Ok(Scalar {
             expression: Arc::new(Compiled {
                 physical,
+                stack_bytes: depth * STACK_BYTES_PER_LEVEL,
                 data_type: expr.get_type(schema)?,
                 sql: sql.clone(),
                 inputs,
             }),
             sql,
+            is_column: false,
         })
     };
     compiled().map_err(from_datafusion)
@@ -175,5 +199,6 @@ pub(super) fn conform(input: Option<usize>, column: &Column) -> Scalar {
     Scalar {
         expression: Arc::new(Conform { input, column: column.clone() }),
         sql: format!("{} {}", column.name, column.sql_type),
+        is_column: false,
     }
 }

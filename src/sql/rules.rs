@@ -9,7 +9,9 @@ use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, cast, lit};
+use datafusion::logical_expr::{
+    BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, WindowFunctionDefinition, cast, lit,
+};
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::resolve_grouping_function::ResolveGroupingFunction;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
@@ -87,6 +89,9 @@ fn floats_over_decimals(mut expr: Expr, schema: &DFSchema) -> Result<Transformed
 /// DataFusion's integer `+`, `-`, `*`, negation and `SUM` wrap around. This runs before constant folding.
 fn checked_arithmetic(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     let integer_type = |expr: &Expr| expr.get_type(schema).ok().filter(DataType::is_integer);
+    let exact = |function: &_, arguments: &[Expr]| {
+        exact_aggregate(function, &arguments.first()?.get_type(schema).ok()?)
+    };
     match &mut expr {
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
             if let Some(function) = checked(*op)
@@ -105,14 +110,17 @@ fn checked_arithmetic(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<E
                 ));
             }
         }
-        Expr::AggregateFunction(call) if !call.params.distinct => {
-            if let Some(exact) = call
-                .params
-                .args
-                .first()
-                .and_then(|value| exact_aggregate(&call.func, &value.get_type(schema).ok()?))
-            {
+        Expr::AggregateFunction(call) => {
+            if let Some(exact) = exact(&call.func, &call.params.args) {
                 call.func = exact;
+                return Ok(Transformed::yes(expr));
+            }
+        }
+        Expr::WindowFunction(call) => {
+            if let WindowFunctionDefinition::AggregateUDF(function) = &call.fun
+                && let Some(exact) = exact(function, &call.params.args)
+            {
+                call.fun = WindowFunctionDefinition::AggregateUDF(exact);
                 return Ok(Transformed::yes(expr));
             }
         }

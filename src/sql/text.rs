@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::ops::{ControlFlow, Range};
 
 use datafusion::sql::sqlparser::ast::{
-    self, CastKind, DataType, ExactNumberInfo, Expr, TableFactor, Value, VisitMut, VisitorMut,
+    self, CastKind, DataType, ExactNumberInfo, Expr, SetExpr, TableFactor, Value, VisitMut, VisitorMut,
 };
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;
@@ -19,6 +19,9 @@ use crate::error::{Error, Result};
 
 /// The most tokens in one statement. Planning recurses over an expression, so its size needs a bound.
 const MAX_STATEMENT_TOKENS: usize = 20_000;
+
+/// The deepest nesting of operators and calls, the longest chain of set operations, and the most tables in one statement.
+const MAX_DEPTH: usize = 256;
 
 /// A tokenized script.
 pub(super) struct Text<'a> {
@@ -175,17 +178,48 @@ pub(super) fn parse_expr(sql: &str) -> Result<Expr> {
 
 /// Mends or refuses what DataFusion would read otherwise than Flink.
 pub(super) fn prepare(tree: &mut impl VisitMut) -> Result<()> {
-    tree.visit(&mut Prepare).break_value().map_or(Ok(()), Err)
+    tree.visit(&mut Prepare::default()).break_value().map_or(Ok(()), Err)
 }
 
-struct Prepare;
+#[derive(Default)]
+struct Prepare {
+    depth: usize,
+    tables: usize,
+}
+
+fn within_limit(count: usize, what: &str, way_out: &str) -> ControlFlow<Error> {
+    if count <= MAX_DEPTH {
+        return ControlFlow::Continue(());
+    }
+    ControlFlow::Break(Error::invalid(format!(
+        "the statement is nested too deeply, with over {MAX_DEPTH} {what}; {way_out}"
+    )))
+}
 
 impl VisitorMut for Prepare {
     type Break = Error;
 
-    /// DataFusion would drop the clause, and plan an ordinary join.
+    fn pre_visit_query(&mut self, query: &mut ast::Query) -> ControlFlow<Error> {
+        let chain = std::iter::successors(Some(&*query.body), |body| {
+            if let SetExpr::SetOperation { left, .. } = body { Some(left) } else { None }
+        });
+        within_limit(chain.count(), "queries in one set operation", "split it with views")
+    }
+
+    fn pre_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<Error> {
+        self.depth += 1;
+        within_limit(
+            self.depth,
+            "operators in a chain",
+            "write a list as IN (...), or group the terms with parentheses",
+        )
+    }
+
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        self.tables += 1;
+        within_limit(self.tables, "tables", "split it with views")?;
         match table {
+            // DataFusion would drop the clause, and plan an ordinary join.
             TableFactor::Table { version: Some(_), name, .. } => {
                 let error = Error::invalid(
                     "FOR SYSTEM_TIME AS OF is not supported yet; a SELECT outside a flow can use an ordinary JOIN",
@@ -197,6 +231,7 @@ impl VisitorMut for Prepare {
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+        self.depth -= 1;
         match expr {
             // `1.5` is a decimal, and `1.5e0` a double.
             Expr::Value(value) => {

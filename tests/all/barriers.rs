@@ -68,7 +68,11 @@ fn a_barrier_under_backpressure_commits_a_prefix_once_the_sink_moves() -> Result
     job.pause_output("copied")?;
     (0..ROWS).step_by(100).try_for_each(|first| job.push("t", &numbers(first..first + 100).join("\n")))?;
     // The sink's actors have stopped, and then a source has found its edge full.
-    wait_for("a full edge", || (job.metric("tidegate_backpressure_waits_total").unwrap() > 2.0 && job.metric("tidegate_rows_in_total").unwrap() > 0.0).then_some(()));
+    wait_for("a full edge", || {
+        (job.metric("tidegate_backpressure_waits_total").unwrap() > 2.0
+            && job.metric("tidegate_rows_in_total").unwrap() > 0.0)
+            .then_some(())
+    });
     job.inject_barrier()?;
     wait_for("the barrier", || (job.metric("tidegate_barriers_total").unwrap() == 1.0).then_some(()));
     assert!(job.metric("tidegate_rows_in_total")? < f64::from(ROWS), "the source is held back");
@@ -106,7 +110,14 @@ fn a_crash_at_any_step_of_a_commit_loses_and_doubles_nothing() -> Result<()> {
         assert_eq!(job.output("copied")?.len(), committed as usize);
         job.barrier()?;
         assert_eq!(written(&out), numbers(0..40), "{step:?}");
-        assert_eq!(std::fs::read_dir(&out).unwrap().flatten().filter(|file| file.file_name().to_string_lossy().starts_with('.')).count(), 0);
+        assert_eq!(
+            std::fs::read_dir(&out)
+                .unwrap()
+                .flatten()
+                .filter(|file| file.file_name().to_string_lossy().starts_with('.'))
+                .count(),
+            0
+        );
     }
     Ok(())
 }
@@ -120,7 +131,10 @@ fn a_flow_whose_commit_fails_restarts_by_itself_from_the_last_one() -> Result<()
     std::fs::remove_dir_all(&out).unwrap();
     job.barrier()?;
     assert_eq!(written(&out), ["1", "2"]);
-    assert_eq!(job.query("SELECT name, state, restarts, rows_in FROM system.flows ORDER BY name")?, ["copied,running,1,2", "other,running,0,2"]);
+    assert_eq!(
+        job.query("SELECT name, state, restarts, rows_in FROM system.flows ORDER BY name")?,
+        ["copied,running,1,2", "other,running,0,2"]
+    );
     assert_eq!(job.metric("tidegate_flow_restarts_total")?, 1.0);
     Ok(())
 }
@@ -132,7 +146,10 @@ fn a_bad_row_fails_its_flow_and_no_other() -> Result<()> {
     let error = job.push("t", "5\n0").unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Data);
     assert!(error.to_string().contains("line 2"), "{error}");
-    assert_eq!(job.query("SELECT name, state FROM system.flows ORDER BY name")?, ["copied,running", "inverse,failed"]);
+    assert_eq!(
+        job.query("SELECT name, state FROM system.flows ORDER BY name")?,
+        ["copied,running", "inverse,failed"]
+    );
 
     job.execute("CREATE TABLE t (v INT) WITH ('connector' = 'datagen', 'on-error' = 'reject')")?;
     job.barrier()?;
@@ -145,7 +162,9 @@ fn a_bad_row_fails_its_flow_and_no_other() -> Result<()> {
 #[test]
 fn misuse_of_the_harness_is_an_error_that_says_what_to_do() -> Result<()> {
     let mut job = TestJob::builder().timeout(Duration::from_secs(3)).start(COPY)?;
-    let says = |outcome: Result<()>, part: &str| assert!(outcome.as_ref().is_err_and(|error| error.to_string().contains(part)), "{outcome:?}");
+    let says = |outcome: Result<()>, part: &str| {
+        assert!(outcome.as_ref().is_err_and(|error| error.to_string().contains(part)), "{outcome:?}")
+    };
     says(job.push("copie", "1"), "did you mean `copied`");
     says(job.watermark("t", "2026-01-01"), "no WATERMARK");
     says(job.metric("tidegate_rows_in").map(drop), "tidegate_rows_in_total");

@@ -43,22 +43,29 @@ fn expand(body: &str) -> String {
         let millis = (found[1].parse::<f64>().unwrap() * 1000.0).round() as i64;
         (origin + TimeDelta::milliseconds(millis)).format("%F %T%.3f").to_string()
     };
-    let body = if body.trim().is_empty() { String::new() } else { format!("{}\n", body.trim_end_matches('\n')) };
-    MOMENT.replace_all(&body, moment).replace("\\r", "\r").replace("\\t", "\t").replace("\\c\n", "")
+    let body =
+        if body.trim().is_empty() { String::new() } else { format!("{}\n", body.trim_end_matches('\n')) };
+    MOMENT
+        .replace_all(&body.replace("\\r", "\r").replace("\\t", "\t").replace("\\c\n", ""), moment)
+        .into_owned()
 }
 
 /// One spelling for each time and number.
 fn canonical(cell: &str) -> String {
     match cell.replacen(' ', "T", 1).trim_end_matches('Z').parse::<NaiveDateTime>() {
         Ok(time) => time.to_string(),
-        Err(_) if cell.contains('.') && !cell.contains('e') && cell.parse::<f64>().is_ok() => cell.trim_end_matches('0').trim_end_matches('.').to_owned(),
+        Err(_) if cell.contains('.') && !cell.contains('e') && cell.parse::<f64>().is_ok() => {
+            cell.trim_end_matches('0').trim_end_matches('.').to_owned()
+        }
         Err(_) => cell.to_owned(),
     }
 }
 
 fn csv_row(line: &str) -> Vec<String> {
     static CELL: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(?:"((?:[^"]|"")*)"|([^,]*)),"#));
-    CELL.captures_iter(&format!("{line},")).map(|cell| canonical(&cell.extract::<1>().1[0].replace("\"\"", "\""))).collect()
+    CELL.captures_iter(&format!("{line},"))
+        .map(|cell| canonical(&cell.extract::<1>().1[0].replace("\"\"", "\"")))
+        .collect()
 }
 
 fn json_row(line: &str) -> Vec<String> {
@@ -80,9 +87,14 @@ struct Case {
 impl Case {
     fn declare(&mut self, header: &str, body: &str) {
         let (name, rest) = header.split_once(' ').unwrap();
-        let (columns, options) = rest.split_once(") '").map_or((rest.to_owned(), String::new()), |(columns, options)| (format!("{columns})"), format!(", '{options}")));
+        let (columns, options) =
+            rest.split_once(") '").map_or((rest.to_owned(), String::new()), |(columns, options)| {
+                (format!("{columns})"), format!(", '{options}"))
+            });
         let format = if options.contains("'format'") { "" } else { ", 'format' = 'csv'" };
-        self.tables += &format!("CREATE TABLE {name} {columns} WITH ('connector' = 'filesystem', 'path' = '{name}'{format}{options});\n");
+        self.tables += &format!(
+            "CREATE TABLE {name} {columns} WITH ('connector' = 'filesystem', 'path' = '{name}'{format}{options});\n"
+        );
         fs::create_dir_all(self.folder.path(name)).unwrap();
         if !body.is_empty() {
             self.folder.write(&format!("{name}/0.txt"), body);
@@ -98,15 +110,26 @@ impl Case {
     fn run(&mut self, script: &str, state: &str, flags: &str) {
         self.last = Some(match self.mode {
             Mode::OneWorker => self.process(script, &format!("{state} --workers 1 {flags}")),
-            Mode::Crowded => self.process(script, &format!("{state} --workers 3 --batch-rows 1 --checkpoint-interval 1ms {flags}")),
-            Mode::Restarted => match script.find("\nSELECT").filter(|_| script.starts_with("CREATE MATERIALIZED")) {
-                Some(select) => {
-                    let (definitions, select) = script.split_at(script.rfind(";\nSELECT").map_or(select, |end| end + 1));
-                    let first = self.process(definitions, &format!("{state} --workers 3 --until caught-up"));
-                    if first.code == Some(0) { self.process(select, &format!("{state} --workers 2 {flags}")) } else { first }
+            Mode::Crowded => self.process(
+                script,
+                &format!("{state} --workers 3 --batch-rows 1 --checkpoint-interval 1ms {flags}"),
+            ),
+            Mode::Restarted => {
+                match script.find("\nSELECT").filter(|_| script.starts_with("CREATE MATERIALIZED")) {
+                    Some(select) => {
+                        let (definitions, select) =
+                            script.split_at(script.rfind(";\nSELECT").map_or(select, |end| end + 1));
+                        let first =
+                            self.process(definitions, &format!("{state} --workers 3 --until caught-up"));
+                        if first.code == Some(0) {
+                            self.process(select, &format!("{state} --workers 2 {flags}"))
+                        } else {
+                            first
+                        }
+                    }
+                    None => self.process(script, &format!("{state} --workers 2 {flags}")),
                 }
-                None => self.process(script, &format!("{state} --workers 2 {flags}")),
-            },
+            }
         });
         self.must_fail = self.last.as_ref().is_some_and(|last| last.code != Some(0));
     }
@@ -115,8 +138,14 @@ impl Case {
         drop(fs::remove_dir_all(self.folder.path("fresh")));
         let view = format!("CREATE MATERIALIZED VIEW answer AS {};", select.trim());
         if self.mode == Mode::Restarted {
-            let alone = self.cuttable.iter().filter(|table| fs::read_dir(self.folder.path(table)).unwrap().count() == 1);
-            let files: Vec<_> = alone.map(|table| format!("{table}/0.txt")).map(|file| (fs::read(self.folder.path(&file)).unwrap(), file)).collect();
+            let alone = self
+                .cuttable
+                .iter()
+                .filter(|table| fs::read_dir(self.folder.path(table)).unwrap().count() == 1);
+            let files: Vec<_> = alone
+                .map(|table| format!("{table}/0.txt"))
+                .map(|file| (fs::read(self.folder.path(&file)).unwrap(), file))
+                .collect();
             files.iter().for_each(|(text, file)| self.folder.write(file, &text[..text.len() / 2]));
             // A failure here comes again in the run that follows, which is checked.
             self.process(&view, "--state fresh --workers 1 --until caught-up");
@@ -141,11 +170,18 @@ impl Case {
             ("run", _) => self.run(body, "--state state", if rest.is_empty() { "--until end" } else { rest }),
             ("rows", _) => assert_eq!(sorted(printed()), sorted(expected())),
             ("ordered", _) => assert_eq!(printed(), expected()),
-            ("written", _) => assert_eq!(sorted(written(&self.folder.path(rest)).iter().map(|line| json_row(line)).collect()), sorted(expected())),
+            ("written", _) => assert_eq!(
+                sorted(written(&self.folder.path(rest)).iter().map(|line| json_row(line)).collect()),
+                sorted(expected())
+            ),
             ("error" | "says", _) => {
                 let last = self.last.as_ref().unwrap();
-                let folded = Ended { code: last.code, stdout: String::new(), stderr: last.stderr.to_lowercase() };
-                folded.assert_says(i32::from(verb == "error"), &body.to_lowercase().lines().collect::<Vec<_>>());
+                let folded =
+                    Ended { code: last.code, stdout: String::new(), stderr: last.stderr.to_lowercase() };
+                folded.assert_says(
+                    i32::from(verb == "error"),
+                    &body.to_lowercase().lines().collect::<Vec<_>>(),
+                );
                 self.must_fail = false;
             }
             ("end", _) => {}
@@ -158,13 +194,30 @@ fn run_file(text: &str) {
     let cases: Vec<_> = text.split("\n== case ").skip(1).collect();
     assert!(!cases.is_empty());
     let mut failed = Vec::new();
-    for (text, mode) in cases.iter().flat_map(|text| [Mode::OneWorker, Mode::Crowded, Mode::Restarted].map(|mode| (text, mode))) {
-        let mut sections = text.split("\n== ").chain(["end"]).map(|section| section.split_once('\n').unwrap_or((section, "")));
+    for (text, mode) in cases
+        .iter()
+        .flat_map(|text| [Mode::OneWorker, Mode::Crowded, Mode::Restarted].map(|mode| (text, mode)))
+    {
+        let mut sections = text
+            .split("\n== ")
+            .chain(["end"])
+            .map(|section| section.split_once('\n').unwrap_or((section, "")));
         let name = format!("{} ({mode:?})", sections.next().unwrap().0);
-        let mut case = Case { mode, folder: Folder::new(), tables: String::new(), cuttable: Vec::new(), last: None, must_fail: false };
+        let mut case = Case {
+            mode,
+            folder: Folder::new(),
+            tables: String::new(),
+            cuttable: Vec::new(),
+            last: None,
+            must_fail: false,
+        };
         // A panic names its thread, and so its case.
         let run = || sections.for_each(|(header, body)| case.step(header, &expand(body)));
-        if std::thread::scope(|scope| std::thread::Builder::new().name(name.clone()).spawn_scoped(scope, run).unwrap().join()).is_err() {
+        if std::thread::scope(|scope| {
+            std::thread::Builder::new().name(name.clone()).spawn_scoped(scope, run).unwrap().join()
+        })
+        .is_err()
+        {
             failed.push(name);
         }
     }

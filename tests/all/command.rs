@@ -20,7 +20,16 @@ fn hourly(delay: &str, options: &str) -> String {
 #[test]
 fn wrong_usage_exits_2_and_a_missing_script_1() {
     let folder = Folder::new();
-    for (flags, part) in [("--workers 0", "workers"), ("--workers 257", "256"), ("--memory 1MiB", "16MiB"), ("--memory lots", "256MiB"), ("--batch-rows 0", "batch"), ("--checkpoint-interval 0s", "1ms"), ("--until soon", "caught-up"), ("--listen 80", "port")] {
+    for (flags, part) in [
+        ("--workers 0", "workers"),
+        ("--workers 257", "256"),
+        ("--memory 1MiB", "16MiB"),
+        ("--memory lots", "256MiB"),
+        ("--batch-rows 0", "batch"),
+        ("--checkpoint-interval 0s", "1ms"),
+        ("--until soon", "caught-up"),
+        ("--listen 80", "port"),
+    ] {
         folder.run("SELECT 1", flags).assert_says(2, &[part]);
     }
     folder.tidegate("run absent.sql").assert_says(1, &["absent.sql"]);
@@ -30,9 +39,18 @@ fn wrong_usage_exits_2_and_a_missing_script_1() {
 fn results_print_in_each_format_and_nothing_else_goes_to_stdout() {
     let folder = Folder::new();
     folder.write("job.sql", "SELECT 1.50 AS Price, '' AS empty, CAST(NULL AS STRING) AS nothing, 'a,\"b\"' AS odd, TIMESTAMP '2026-01-01 10:00:00' AS ts");
-    assert_eq!(folder.tidegate("run job.sql --format csv").lines(), ["Price,empty,nothing,odd,ts", r#"1.50,"",,"a,""b""",2026-01-01T10:00:00"#]);
-    assert_eq!(folder.tidegate("run job.sql --format json").lines(), [r#"{"Price":1.50,"empty":"","nothing":null,"odd":"a,\"b\"","ts":"2026-01-01T10:00:00"}"#]);
-    assert_eq!(folder.tidegate("run job.sql").lines()[3], r#"| 1.50  |       | NULL    | a,"b" | 2026-01-01 10:00:00 |"#);
+    assert_eq!(
+        folder.tidegate("run job.sql --format csv").lines(),
+        ["Price,empty,nothing,odd,ts", r#"1.50,"",,"a,""b""",2026-01-01T10:00:00"#]
+    );
+    assert_eq!(
+        folder.tidegate("run job.sql --format json").lines(),
+        [r#"{"Price":1.50,"empty":"","nothing":null,"odd":"a,\"b\"","ts":"2026-01-01T10:00:00"}"#]
+    );
+    assert_eq!(
+        folder.tidegate("run job.sql").lines()[3],
+        r#"| 1.50  |       | NULL    | a,"b" | 2026-01-01 10:00:00 |"#
+    );
 }
 
 #[test]
@@ -56,12 +74,26 @@ fn an_error_shows_its_line_and_a_script_with_bad_syntax_runs_nothing() {
 #[test]
 fn both_remedies_that_the_summary_gives_for_late_rows_work() {
     let folder = Folder::new();
-    folder.write("e.csv", "1,2026-01-01 09:30:00\n2,2026-01-01 02:10:00\n4,2026-01-01 09:10:00\n8,2026-01-01 08:59:00\n");
+    folder.write(
+        "e.csv",
+        "1,2026-01-01 09:30:00\n2,2026-01-01 02:10:00\n4,2026-01-01 09:10:00\n8,2026-01-01 08:59:00\n",
+    );
     let lossy = folder.run(&hourly("INTERVAL '1' MINUTE", ""), "");
     assert_eq!(lossy.lines(), ["total", "5"]);
-    lossy.assert_says(0, &["2 of 4 rows (50.0%) of `e` came late", "'scan.order' = 'unsorted'", "INTERVAL '7' HOUR", "e.csv, line 2"]);
+    lossy.assert_says(
+        0,
+        &[
+            "2 of 4 rows (50.0%) of `e` came late",
+            "'scan.order' = 'unsorted'",
+            "INTERVAL '7' HOUR",
+            "e.csv, line 2",
+        ],
+    );
     assert_eq!(folder.run(&hourly("INTERVAL '7' HOUR", ""), "").lines(), ["total", "15"]);
-    assert_eq!(folder.run(&hourly("INTERVAL '1' MINUTE", ", 'scan.order' = 'unsorted'"), "").lines(), ["total", "15"]);
+    assert_eq!(
+        folder.run(&hourly("INTERVAL '1' MINUTE", ", 'scan.order' = 'unsorted'"), "").lines(),
+        ["total", "15"]
+    );
 }
 
 #[test]
@@ -120,9 +152,16 @@ fn a_second_process_on_a_state_folder_names_the_first_and_explain_works_beside_i
     first.wait_for_metric("tidegate_commit_latency_seconds_count", 1.0);
     folder.tidegate("run job.sql --state state").assert_says(1, &[&format!("process {}", first.pid())]);
 
-    folder.write("next.sql", format!("{job} DROP FLOW copied; CREATE MATERIALIZED VIEW n AS SELECT k, COUNT(*) AS n FROM t GROUP BY k"));
+    folder.write(
+        "next.sql",
+        format!(
+            "{job} DROP FLOW copied; CREATE MATERIALIZED VIEW n AS SELECT k, COUNT(*) AS n FROM t GROUP BY k"
+        ),
+    );
     let explained = folder.tidegate("explain next.sql --state state");
-    for part in ["Shuffle by k", "UNBOUNDED", "resumes flow `copied`", "drops flow `copied`", "creates flow `n`"] {
+    for part in
+        ["Shuffle by k", "UNBOUNDED", "resumes flow `copied`", "drops flow `copied`", "creates flow `n`"]
+    {
         assert!(explained.lines().iter().any(|line| line.contains(part)), "no {part:?} in {explained:?}");
     }
     first.stop_with(Signal::TERM).assert_says(0, &[]);
@@ -151,7 +190,14 @@ fn a_job_moves_with_its_folder() {
     folder.write("old/in/0.csv", "a,1\n");
     folder.tidegate("run old/job.sql --state old/state --until caught-up").assert_says(0, &["1 row in"]);
     // A copy, as to another disk, gives every file a new inode.
-    assert!(std::process::Command::new("cp").args(["-R", "old", "new"]).current_dir(folder.path("")).status().unwrap().success());
+    assert!(
+        std::process::Command::new("cp")
+            .args(["-R", "old", "new"])
+            .current_dir(folder.path(""))
+            .status()
+            .unwrap()
+            .success()
+    );
     fs::remove_dir_all(folder.path("old")).unwrap();
     folder.append("new/in/0.csv", "a,2\n");
     folder.tidegate("run new/job.sql --state new/state --until caught-up").assert_says(0, &["1 row in"]);
@@ -179,9 +225,21 @@ fn show_create_gives_sql_that_defines_the_same_objects() {
         SHOW CREATE TABLE s.`odd``Name`; SHOW CREATE VIEW v; SHOW CREATE MATERIALIZED VIEW m; SHOW CREATE FLOW f;";
     folder.write("job.sql", script);
     let shown = folder.tidegate("run job.sql --state state --format json");
-    let statement = |line: &&str| format!("{};\n", serde_json::from_str::<serde_json::Value>(line).unwrap()["statement"].as_str().unwrap());
+    let statement = |line: &&str| {
+        format!(
+            "{};\n",
+            serde_json::from_str::<serde_json::Value>(line).unwrap()["statement"].as_str().unwrap()
+        )
+    };
     folder.write("again.sql", shown.lines().iter().map(statement).collect::<String>());
-    assert_eq!(folder.tidegate("explain again.sql --state state").lines().iter().rev().take(3).collect::<Vec<_>>(), [&"  resumes flow `f` with its state", &"  resumes flow `m` with its state", &"On this state, the script:"]);
+    assert_eq!(
+        folder.tidegate("explain again.sql --state state").lines().iter().rev().take(3).collect::<Vec<_>>(),
+        [
+            &"  resumes flow `f` with its state",
+            &"  resumes flow `m` with its state",
+            &"On this state, the script:"
+        ]
+    );
 }
 
 #[test]
@@ -189,8 +247,9 @@ fn a_statement_of_any_depth_runs_or_is_refused() {
     let folder = Folder::new();
     folder.write("in/0.csv", "a,1\n");
     let run = |select: String| folder.run(&format!("{FOLLOWED} {select}"), "--until caught-up");
-    assert_eq!(run(format!("SELECT v{} AS n FROM t", " + v".repeat(199))).lines(), ["n", "200"]);
+    assert_eq!(run(format!("SELECT v{} AS n FROM t", " + v".repeat(255))).lines(), ["n", "256"]);
     run(format!("SELECT v{} FROM t", " + v".repeat(9000))).assert_says(1, &["too deep"]);
     run(format!("SELECT {}v{} FROM t", "(".repeat(5000), ")".repeat(5000))).assert_says(1, &["too deep"]);
-    run(format!("SELECT v FROM t{}", " UNION ALL SELECT v FROM t".repeat(3000))).assert_says(1, &["too deep"]);
+    run(format!("SELECT v FROM t{}", " UNION ALL SELECT v FROM t".repeat(3000)))
+        .assert_says(1, &["too deep"]);
 }

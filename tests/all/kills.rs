@@ -14,7 +14,9 @@ const ROWS_PER_KILL: usize = 4000;
 
 fn job(source_options: &str) -> String {
     let sink = |name: &str, format: &str| {
-        format!("CREATE TABLE {name} WITH ('connector' = 'filesystem', 'path' = '{name}', 'format' = '{format}', 'sink.rolling-policy.file-size' = '16KiB') AS")
+        format!(
+            "CREATE TABLE {name} WITH ('connector' = 'filesystem', 'path' = '{name}', 'format' = '{format}', 'sink.rolling-policy.file-size' = '16KiB') AS"
+        )
     };
     format!(
         "CREATE TABLE e (id BIGINT, k INT, v INT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts - INTERVAL '1' SECOND) WITH (
@@ -33,7 +35,11 @@ fn job(source_options: &str) -> String {
 fn input(random: &mut TestRng) -> String {
     let row = |id: usize| {
         let value = if id % 997 == 5 { "many".to_owned() } else { random.random_range(0..1000).to_string() };
-        format!("{id},{},{value},{}\n", random.random_range(0..100), 10_000 + id * 2 - random.random_range(0..3000))
+        format!(
+            "{id},{},{value},{}\n",
+            random.random_range(0..100),
+            10_000 + id * 2 - random.random_range(0..3000)
+        )
     };
     (0..KILLS * ROWS_PER_KILL).map(row).collect()
 }
@@ -65,15 +71,28 @@ fn thirty_kills_change_nothing_in_the_sinks() {
     let mut shown = Vec::new();
     for slice in input.as_bytes().chunks(input.len().div_ceil(KILLS)) {
         folder.append("e.csv", slice);
-        let flags = format!("--state state --workers {} --checkpoint-interval {}ms --batch-rows 64", random.random_range(1..=4), random.random_range(1..20));
+        let flags = format!(
+            "--state state --workers {} --checkpoint-interval {}ms --batch-rows 64",
+            random.random_range(1..=4),
+            random.random_range(1..20)
+        );
         let process = folder.spawn(&job(", 'source.monitor-interval' = '10ms'"), &flags);
         match random.random_range(0..6) {
             // While it opens the store.
-            0 => wait_for("the lock", || fs::read_to_string(folder.path("state/OWNER")).ok().filter(|pid| pid.trim() == process.pid().to_string()).map(drop)),
+            0 => wait_for("the lock", || {
+                fs::read_to_string(folder.path("state/OWNER"))
+                    .ok()
+                    .filter(|pid| pid.trim() == process.pid().to_string())
+                    .map(drop)
+            }),
             // While its flows recover.
             1 => drop(process.address()),
-            2 | 3 => process.wait_for_metric("tidegate_rows_in_total", random.random_range(1.0..2.5 * ROWS_PER_KILL as f64)),
-            _ => process.wait_for_metric("tidegate_commit_latency_seconds_count", random.random_range(1.0..12.0)),
+            2 | 3 => process.wait_for_metric(
+                "tidegate_rows_in_total",
+                random.random_range(1.0..2.5 * ROWS_PER_KILL as f64),
+            ),
+            _ => process
+                .wait_for_metric("tidegate_commit_latency_seconds_count", random.random_range(1.0..12.0)),
         }
         assert_eq!(process.stop_with(Signal::KILL).code, None);
         let before = std::mem::replace(&mut shown, written(&folder.path("copied")));
@@ -86,6 +105,10 @@ fn thirty_kills_change_nothing_in_the_sinks() {
         assert!(written(&folder.path(sink)) == written(&calm.path(sink)), "{sink} differs");
     }
     assert_eq!(net(&written(&folder.path("totals"))), net(&written(&calm.path("totals"))));
-    let well_formed = input.lines().map(|line| line.split(',').collect::<Vec<_>>()).filter(|row| row[2] != "many");
-    assert!(written(&folder.path("copied")) == sorted(well_formed.map(|row| format!("{},{}", row[0], row[2])).collect()));
+    let well_formed =
+        input.lines().map(|line| line.split(',').collect::<Vec<_>>()).filter(|row| row[2] != "many");
+    assert!(
+        written(&folder.path("copied"))
+            == sorted(well_formed.map(|row| format!("{},{}", row[0], row[2])).collect())
+    );
 }

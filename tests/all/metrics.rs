@@ -19,11 +19,20 @@ fn the_manual_lists_exactly_the_metrics_that_are_served() {
     folder.write("e.csv", ROWS);
     let job = folder.spawn(JOB, "");
     job.wait_for_metric("tidegate_rejected_rows_total", 1.0);
-    assert_eq!([job.metric("tidegate_rows_in_total"), job.metric("tidegate_rows_out_total"), job.metric("tidegate_watermark_seconds")], [3.0, 1.0, 120.0]);
+    assert_eq!(
+        [
+            job.metric("tidegate_rows_in_total"),
+            job.metric("tidegate_rows_out_total"),
+            job.metric("tidegate_watermark_seconds")
+        ],
+        [3.0, 1.0, 120.0]
+    );
 
     let page = http_get(&job.address(), "/metrics").unwrap();
     let served = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")).map(str::to_owned).collect();
-    let listed = include_str!("../../docs/metrics.md").lines().filter_map(|line| line.strip_prefix("| `")?.split_once("` | "));
+    let listed = include_str!("../../docs/metrics.md")
+        .lines()
+        .filter_map(|line| line.strip_prefix("| `")?.split_once("` | "));
     let listed = listed.map(|(name, rest)| format!("{name} {}", rest.split(' ').next().unwrap())).collect();
     assert_eq!(crate::process::sorted(served), crate::process::sorted(listed));
     assert!(http_get(&job.address(), "/other").unwrap().contains(" 404 "));
@@ -34,11 +43,26 @@ fn prometheus_scrapes_a_job_with_the_configuration_in_deploy() {
     let folder = Folder::new();
     folder.write("e.csv", ROWS);
     let job = folder.spawn(JOB, "");
-    folder.write("prometheus.yml", include_str!("../../deploy/prometheus.yml").replace("127.0.0.1:9464", &job.address()).replace("15s", "100ms"));
+    folder.write(
+        "prometheus.yml",
+        include_str!("../../deploy/prometheus.yml")
+            .replace("127.0.0.1:9464", &job.address())
+            .replace("15s", "100ms"),
+    );
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let mut server = Command::new("prometheus");
-    server.args(["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", &format!("--web.listen-address={address}")]);
-    let mut server = Killed(server.current_dir(folder.path("")).stderr(Stdio::piped()).spawn().expect("prometheus is on the PATH; `make test` sees to that"));
+    server.args([
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=tsdb",
+        &format!("--web.listen-address={address}"),
+    ]);
+    let mut server = Killed(
+        server
+            .current_dir(folder.path(""))
+            .stderr(Stdio::piped())
+            .spawn()
+            .expect("prometheus is on the PATH; `make test` sees to that"),
+    );
     let log = Collected::from(server.0.stderr.take().unwrap());
 
     let series = wait_for("a scrape", || {
@@ -47,5 +71,8 @@ fn prometheus_scrapes_a_job_with_the_configuration_in_deploy() {
         let answer: serde_json::Value = serde_json::from_str(response.split_once("\r\n\r\n")?.1).ok()?;
         answer["data"]["result"].get(0).filter(|series| series["value"][1] == "1").cloned()
     });
-    assert_eq!(["flow", "source", "reason"].map(|label| series["metric"][label].as_str()), [Some("a \"b\"} c"), Some("e"), Some("late")]);
+    assert_eq!(
+        ["flow", "source", "reason"].map(|label| series["metric"][label].as_str()),
+        [Some("a \"b\"} c"), Some("e"), Some("late")]
+    );
 }

@@ -31,11 +31,19 @@ fn step() -> impl Strategy<Value = Step> {
 fn aggregates(values: &[Option<i8>]) -> String {
     let known = || values.iter().flatten().map(|&value| i64::from(value));
     let results = [known().reduce(|a, b| a + b), known().min(), known().filter(|&value| value < 0).max()];
-    format!("{},{}", values.len(), results.map(|result| result.map_or_else(String::new, |value| value.to_string())).join(","))
+    format!(
+        "{},{}",
+        values.len(),
+        results.map(|result| result.map_or_else(String::new, |value| value.to_string())).join(",")
+    )
 }
 
 fn check(slide: i64, size: i64, delay: i64, batch_rows: usize, steps: &[Step]) -> tidegate::Result<()> {
-    let table = |name| format!("CREATE TABLE {name} (k INT, v TINYINT, s BIGINT, ts AS TO_TIMESTAMP_LTZ(s, 0), WATERMARK FOR ts AS ts - INTERVAL '{delay}' SECOND) WITH ('connector' = 'datagen');");
+    let table = |name| {
+        format!(
+            "CREATE TABLE {name} (k INT, v TINYINT, s BIGINT, ts AS TO_TIMESTAMP_LTZ(s, 0), WATERMARK FOR ts AS ts - INTERVAL '{delay}' SECOND) WITH ('connector' = 'datagen');"
+        )
+    };
     let calls = "COUNT(*) AS n, SUM(v) AS total, MIN(v) AS lo, MAX(v) FILTER (WHERE v < 0) AS hi";
     let mut job = TestJob::builder().workers(2).batch_rows(batch_rows).start(&format!(
         "{}{} CREATE VIEW e AS SELECT * FROM t0 UNION ALL SELECT * FROM t1;
@@ -48,7 +56,13 @@ fn check(slide: i64, size: i64, delay: i64, batch_rows: usize, steps: &[Step]) -
     let (mut windows, mut ever) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     let (mut watermarks, mut clock, mut late) = ([i64::MIN; 2], 0, 0);
     let closed = |windows: &BTreeMap<(i64, u8), Vec<_>>, watermark| {
-        sorted(windows.iter().filter(|((end, _), _)| *end <= watermark).map(|((end, key), values)| format!("+I,{end},{key},{}", aggregates(values))).collect::<Vec<_>>())
+        sorted(
+            windows
+                .iter()
+                .filter(|((end, _), _)| *end <= watermark)
+                .map(|((end, key), values)| format!("+I,{end},{key},{}", aggregates(values)))
+                .collect::<Vec<_>>(),
+        )
     };
     for step in steps {
         match step {
@@ -57,7 +71,10 @@ fn check(slide: i64, size: i64, delay: i64, batch_rows: usize, steps: &[Step]) -
                 for &(key, value, skew) in rows {
                     clock += 1;
                     let time = clock + skew;
-                    text += &format!("{key},{},{time}\n", value.map_or_else(String::new, |value| value.to_string()));
+                    text += &format!(
+                        "{key},{},{time}\n",
+                        value.map_or_else(String::new, |value| value.to_string())
+                    );
                     let ends = (time + 1..=time + size).filter(|end| (end - size) % slide == 0);
                     let (missed, open): (Vec<_>, Vec<_>) = ends.partition(|&end| end <= watermarks[*table]);
                     open.into_iter().for_each(|end| windows.entry((end, key)).or_default().push(value));
@@ -72,13 +89,18 @@ fn check(slide: i64, size: i64, delay: i64, batch_rows: usize, steps: &[Step]) -
                 assert_eq!(sorted(job.output("w")?), closed(&windows, watermarks[0].min(watermarks[1])));
             }
             Step::Restart(workers) => job.restart_with_workers(*workers)?,
-            Step::CrashAt(step, workers) => job.crash_at(*step).and_then(|()| job.restart_with_workers(*workers))?,
+            Step::CrashAt(step, workers) => {
+                job.crash_at(*step).and_then(|()| job.restart_with_workers(*workers))?
+            }
         }
     }
     job.end_input("t0").and_then(|()| job.end_input("t1")).and_then(|()| job.barrier())?;
     assert_eq!(sorted(job.output("w")?), closed(&windows, i64::MAX));
     assert_eq!(job.state("w")?, Vec::<String>::new());
-    assert_eq!(job.query("SELECT * FROM ever ORDER BY k")?, ever.iter().map(|(key, values)| format!("{key},{}", aggregates(values))).collect::<Vec<_>>());
+    assert_eq!(
+        job.query("SELECT * FROM ever ORDER BY k")?,
+        ever.iter().map(|(key, values)| format!("{key},{}", aggregates(values))).collect::<Vec<_>>()
+    );
     assert_eq!(job.query("SELECT COUNT(*) FROM system.rejected_rows")?, [late.to_string()]);
     Ok(())
 }
@@ -86,7 +108,12 @@ fn check(slide: i64, size: i64, delay: i64, batch_rows: usize, steps: &[Step]) -
 fn seeded() -> Config {
     let default = Config::default();
     let cases = if std::env::var_os("PROPTEST_CASES").is_some() { default.cases } else { 48 };
-    Config { cases, rng_seed: if default.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { default.rng_seed }, failure_persistence: None, ..default }
+    Config {
+        cases,
+        rng_seed: if default.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { default.rng_seed },
+        failure_persistence: None,
+        ..default
+    }
 }
 
 proptest! {

@@ -31,8 +31,18 @@ pub fn sorted<T: Ord>(mut items: Vec<T>) -> Vec<T> {
 
 /// The lines of the visible files of a sink's folder, sorted.
 pub fn written(folder: &Path) -> Vec<String> {
-    let files = fs::read_dir(folder).into_iter().flatten().flatten().filter(|file| !file.file_name().to_string_lossy().starts_with('.'));
-    sorted(files.flat_map(|file| fs::read_to_string(file.path()).unwrap().lines().map(str::to_owned).collect::<Vec<_>>()).collect())
+    let files = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|file| !file.file_name().to_string_lossy().starts_with('.'));
+    sorted(
+        files
+            .flat_map(|file| {
+                fs::read_to_string(file.path()).unwrap().lines().map(str::to_owned).collect::<Vec<_>>()
+            })
+            .collect(),
+    )
 }
 
 /// A whole HTTP response, or `None` if nothing listens yet.
@@ -92,13 +102,21 @@ impl Folder {
 
     fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
-        command.args(arguments.split_whitespace()).current_dir(self.0.path()).env("TMPDIR", self.0.path()).stdin(Stdio::null());
+        command
+            .args(arguments.split_whitespace())
+            .current_dir(self.0.path())
+            .env("TMPDIR", self.0.path())
+            .stdin(Stdio::null());
         command
     }
 
     pub fn tidegate(&self, arguments: &str) -> Ended {
         let Output { status, stdout, stderr } = self.command(arguments).output().unwrap();
-        Ended { code: status.code(), stdout: String::from_utf8(stdout).unwrap(), stderr: String::from_utf8(stderr).unwrap() }
+        Ended {
+            code: status.code(),
+            stdout: String::from_utf8(stdout).unwrap(),
+            stderr: String::from_utf8(stderr).unwrap(),
+        }
     }
 
     /// Runs `script` to its end, with results as CSV.
@@ -112,7 +130,8 @@ impl Folder {
         self.write("job.sql", script);
         let mut command = self.command(&format!("run job.sql --format csv --listen 127.0.0.1:0 {flags}"));
         let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (stdout, stderr) = (Collected::from(child.stdout.take().unwrap()), Collected::from(child.stderr.take().unwrap()));
+        let (stdout, stderr) =
+            (Collected::from(child.stdout.take().unwrap()), Collected::from(child.stderr.take().unwrap()));
         Running { child: Killed(child), stdout, stderr }
     }
 }
@@ -124,7 +143,12 @@ impl Collected {
     pub fn from(pipe: impl Read + Send + 'static) -> Self {
         let text = Arc::<Mutex<String>>::default();
         let shared = Arc::clone(&text);
-        let collect = move || BufReader::new(pipe).lines().map_while(Result::ok).for_each(|line| shared.lock().unwrap().extend([&line, "\n"]));
+        let collect = move || {
+            BufReader::new(pipe)
+                .lines()
+                .map_while(Result::ok)
+                .for_each(|line| shared.lock().unwrap().extend([&line, "\n"]))
+        };
         Self(text, std::thread::spawn(collect))
     }
 
@@ -170,8 +194,12 @@ impl Running {
 
     /// The sum of the series that start with `prefix`.
     pub fn metric(&self, prefix: &str) -> f64 {
-        let page = http_get(&self.address(), "/metrics").unwrap_or_else(|| panic!("it has ended: {}", self.stderr.so_far()));
-        page.lines().filter(|line| line.starts_with(prefix)).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        let page = http_get(&self.address(), "/metrics")
+            .unwrap_or_else(|| panic!("it has ended: {}", self.stderr.so_far()));
+        page.lines()
+            .filter(|line| line.starts_with(prefix))
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .sum()
     }
 
     pub fn wait_for_metric(&self, prefix: &str, least: f64) {

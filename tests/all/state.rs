@@ -14,7 +14,11 @@ fn keys(count: u32, time: &str) -> String {
 
 /// Cleanings, cleanings that were skipped, and refreshes of the cache.
 fn counters(job: &TestJob) -> Result<[f64; 3]> {
-    Ok([job.metric("tidegate_state_range_deletes_total")?, job.metric("tidegate_state_range_deletes_skipped_total")?, job.metric("tidegate_state_cache_refreshes_total")?])
+    Ok([
+        job.metric("tidegate_state_range_deletes_total")?,
+        job.metric("tidegate_state_range_deletes_skipped_total")?,
+        job.metric("tidegate_state_cache_refreshes_total")?,
+    ])
 }
 
 #[test]
@@ -72,7 +76,10 @@ fn state_beyond_the_budget_is_evicted_and_read_back() -> Result<()> {
     assert!(job.metric("tidegate_state_reads_total")? > 0.0);
     assert!(job.metric("tidegate_barriers_total")? > 6.0, "memory pressure injects barriers");
     for view in ["w", "ever"] {
-        assert_eq!(job.query(&format!("SELECT n, COUNT(*), COUNT(DISTINCT k) FROM {view} GROUP BY n"))?, [format!("2,{KEYS},{KEYS}")]);
+        assert_eq!(
+            job.query(&format!("SELECT n, COUNT(*), SUM(k) FROM {view} GROUP BY n"))?,
+            [format!("2,{KEYS},{}", (0..u64::from(KEYS)).sum::<u64>())]
+        );
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 /// Overlapping range tombstones slow reads and flushes, so a memtable with this many is flushed.
 const MAX_RANGE_TOMBSTONES_PER_MEMTABLE: usize = 2048;
-const MAX_MEMTABLE_BYTES: usize = 32 << 20;
+const MAX_MEMTABLE_BYTES: usize = 8 << 20;
 
 /// A column family.
 #[derive(Debug, Clone, Copy)]

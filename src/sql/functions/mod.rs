@@ -1,12 +1,13 @@
 //! Scalar functions under Flink's names and rules. All others are DataFusion's.
 
 mod arithmetic;
+mod exact;
 mod strings;
 mod time;
 
 use std::hash::{Hash, Hasher};
 
-pub(super) use arithmetic::{checked, checked_operator, exact_aggregate};
+pub(super) use arithmetic::{checked, checked_operator};
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Int64Type};
 use datafusion::common::plan_err;
@@ -14,6 +15,7 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{
     ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
+pub(super) use exact::exact_aggregate;
 
 use crate::catalog::SqlType;
 

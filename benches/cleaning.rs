@@ -60,7 +60,7 @@ fn run(rows_per_epoch: u32, point_deletes: bool) -> Result<Duration> {
 fn main() -> Result<()> {
     println!("rows expiring per commit\tpoint deletes\trange deletes");
     for rows in [1, 4, 12] {
-        println!("{rows}\t{:.0?}\t{:.0?}", run(rows, true)?, run(rows, false)?);
+        println!("{rows}\t{} µs\t{} µs", run(rows, true)?.as_micros(), run(rows, false)?.as_micros());
     }
     Ok(())
 }

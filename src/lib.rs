@@ -21,6 +21,11 @@ pub mod testing;
 
 pub use error::{Error, ErrorKind, Result};
 
+/// Runs the manual's example as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/testing.md")]
+struct Manual;
+
 /// Runs `cases` cases of a property from a fixed seed, which `PROPTEST_RNG_SEED` overrides.
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {

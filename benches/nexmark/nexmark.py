@@ -23,7 +23,9 @@ from pathlib import Path
 import duckdb
 
 HERE = Path(__file__).resolve().parent
-TEXT = dict(re.findall(r"^== (.*)\n((?:(?!== ).*\n)*)", (HERE / "queries.txt").read_text(), re.MULTILINE))
+TEXT: dict[str, str] = dict(
+    re.findall(r"^== (.*)\n((?:(?!== ).*\n)*)", (HERE / "queries.txt").read_text(), re.MULTILINE)
+)
 QUERIES = [name for name in TEXT if re.fullmatch(r"q\d+", name)]
 TIDEGATE = os.environ.get("TIDEGATE", "tidegate")
 WORKERS = 2
@@ -144,7 +146,9 @@ def main() -> int:
     parser.add_argument("--events", type=int, default=5_000_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--engines", default="duckdb,tidegate")
-    parser.add_argument("--flags", type=shlex.split, default=[], help="more for `tidegate run`: --flags='--memory 64MiB'")
+    parser.add_argument(
+        "--flags", type=shlex.split, default=[], help="more for `tidegate run`: --flags='--memory 64MiB'"
+    )
     args = parser.parse_args()
     if args.verb == "generate":
         generate(args.data, args.events, args.seed)

@@ -36,6 +36,19 @@ fn wrong_usage_exits_2_and_a_missing_script_1() {
 }
 
 #[test]
+fn the_readmes_first_job_does_what_it_says() {
+    let (folder, readme) = (Folder::new(), include_str!("../../README.md"));
+    let between = |start, end| readme.split_once(start).unwrap().1.split_once(end).unwrap().0;
+    let job = between("```sql\n", "```");
+    folder.write("trips.csv", between("printf '", "'").replace("\\n", "\n"));
+    let hours = ["window_start,zone,takings", "2026-01-01T09:00:00,1,42.50", "2026-01-01T10:00:00,2,8.00"];
+    assert_eq!(folder.run(job, "").lines(), hours);
+    assert_eq!(folder.run(job, "--state state").lines(), hours[..2]);
+    folder.append("trips.csv", format!("{}\n", between("echo '", "'")));
+    assert_eq!(folder.run(job, "--state state").lines(), hours);
+}
+
+#[test]
 fn results_print_in_each_format_and_nothing_else_goes_to_stdout() {
     let folder = Folder::new();
     folder.write("job.sql", "SELECT 1.50 AS Price, '' AS empty, CAST(NULL AS STRING) AS nothing, 'a,\"b\"' AS odd, TIMESTAMP '2026-01-01 10:00:00' AS ts");

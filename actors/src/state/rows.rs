@@ -21,9 +21,11 @@ pub struct SealedRows {
     pub(super) _memory: Reservation,
 }
 
+type Layer<'a> = btree_map::Range<'a, Vec<u8>, Option<Vec<u8>>>;
+
 /// The merge of several layers of rows. Where layers share a key, the first has the last word.
 pub(super) struct Overlay<'a> {
-    layers: Vec<Peekable<btree_map::Range<'a, Vec<u8>, Option<Vec<u8>>>>>,
+    layers: Vec<Peekable<Layer<'a>>>,
 }
 
 impl<'a> Overlay<'a> {

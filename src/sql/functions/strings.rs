@@ -31,7 +31,7 @@ pub(super) fn functions() -> [Function; 2] {
 fn split_index(arguments: &Arguments) -> Result<ArrayRef> {
     let part = |((text, separator), index): ((Option<&'_ str>, Option<&str>), Option<i64>)| {
         let (text, index) = (text.filter(|text| !text.is_empty())?, usize::try_from(index?).ok()?);
-        let range = match *separator?.as_bytes() {
+        match *separator?.as_bytes() {
             [] => Some(0..text.len()).filter(|_| index == 0),
             [byte] => nth_between(
                 text.bytes().enumerate().filter_map(|(at, found)| (found == byte).then_some(at)),
@@ -42,8 +42,7 @@ fn split_index(arguments: &Arguments) -> Result<ArrayRef> {
             ref bytes => {
                 nth_between(memchr::memmem::find_iter(text.as_bytes(), bytes), bytes.len(), text.len(), index)
             }
-        };
-        range
+        }
     };
     let ranges = arguments.texts(0).zip(arguments.texts(1)).zip(arguments.integers(2)).map(part);
     Ok(Arc::new(

@@ -100,3 +100,6 @@ pub(crate) struct ScanSetup {
     pub(crate) pace: Arc<Pace>,
     pub(crate) progress: Arc<Progress>,
 }
+
+#[cfg(test)]
+mod tests;

@@ -10,7 +10,7 @@ use tidegate_actors::Result;
 use tidegate_actors::checkpoint::Checkpoint;
 use tidegate_actors::message::{Barrier, Chunk, Epoch, EventTime};
 use tidegate_actors::metrics::WATERMARK;
-use tidegate_actors::operator::Output;
+use tidegate_actors::operator::{Environment, Output};
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::{FragmentId, Gate, Graph, Source, SourceStep};
 
@@ -53,9 +53,23 @@ impl<I: Input> Scan<I> {
         setup: ScanSetup,
         barrier_gate: Option<Arc<Gate>>,
     ) -> Result<FragmentId> {
-        let name = setup.options.policy.name.clone();
-        let partitions = Partitions::recover(&graph.environment.store, setup.state)?;
-        let scan = Arc::new(Self {
+        let scan = Self::recover(&graph.environment, graph.workers, graph.max_rejected_rows, input, setup)?;
+        graph.source(&scan.setup.options.policy.name, barrier_gate, |actor| {
+            scan.setup.pace.add_reader(scan.number, actor.waker);
+            Ok(scan.reader())
+        })
+    }
+
+    pub(super) fn recover(
+        environment: &Environment,
+        readers: usize,
+        max_rejected_rows: usize,
+        input: I,
+        setup: ScanSetup,
+    ) -> Result<Arc<Self>> {
+        let partitions = Partitions::recover(&environment.store, setup.state)?;
+        let metrics = environment.metrics.labelled("source", &setup.options.policy.name);
+        Ok(Arc::new(Self {
             input,
             number: setup.pace.join(setup.time.is_some()),
             state: Mutex::new(State {
@@ -66,23 +80,21 @@ impl<I: Input> Scan<I> {
                 next_listing: None,
                 must_list: true,
             }),
-            max_blocks: BLOCKS_PER_READER * graph.workers,
-            max_rejected_rows: graph.max_rejected_rows,
-            batch_rows: graph.environment.batch_rows,
-            watermark: setup
-                .time
-                .map(|_| graph.environment.metrics.labelled("source", &name).gauge(WATERMARK)),
+            max_blocks: BLOCKS_PER_READER * readers,
+            max_rejected_rows,
+            batch_rows: environment.batch_rows,
+            watermark: setup.time.map(|_| metrics.gauge(WATERMARK)),
             setup,
-        });
-        graph.source(&name, barrier_gate, |actor| {
-            scan.setup.pace.add_reader(scan.number, actor.waker);
-            Ok(Box::new(Reader {
-                scan: Arc::clone(&scan),
-                unsent: None,
-                watermark: EventTime::START,
-                passed: Epoch::default(),
-                caught_up: 0,
-            }))
+        }))
+    }
+
+    pub(super) fn reader(self: &Arc<Self>) -> Box<dyn Source> {
+        Box::new(Reader {
+            scan: Arc::clone(self),
+            unsent: None,
+            watermark: EventTime::START,
+            passed: Epoch::default(),
+            caught_up: 0,
         })
     }
 

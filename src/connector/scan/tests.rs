@@ -1,0 +1,128 @@
+//! Steps the readers of a scan by hand, in every order that threads could run them.
+
+use arrow::array::{AsArray, UInt64Array};
+use arrow::datatypes::UInt64Type;
+use proptest::prelude::*;
+use serde::Deserialize;
+use tidegate_actors::checkpoint::Checkpoint;
+use tidegate_actors::memory::MemoryBudget;
+use tidegate_actors::message::{Barrier, Epoch};
+use tidegate_actors::metrics::Metrics;
+use tidegate_actors::operator::{Environment, Expression, Output};
+use tidegate_actors::runtime::{Source, SourceStep};
+use tidegate_actors::state::Store;
+
+use super::*;
+
+const ROWS: u64 = 60;
+const BLOCK_ROWS: u64 = 3;
+
+/// Two partitions that together hold the numbers below [`ROWS`].
+struct Numbers;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Span(u64, u64);
+
+impl Cursor for Span {
+    fn name(&self) -> &str {
+        "numbers"
+    }
+
+    fn remaining(&self) -> u64 {
+        self.1 - self.0
+    }
+}
+
+impl Input for Numbers {
+    type Cursor = Span;
+    type Block = u64;
+
+    fn list(&self, known: &mut BTreeMap<u64, Span>) -> Result<Vec<Span>> {
+        Ok(if known.is_empty() {
+            vec![Span(0, 2 * BLOCK_ROWS), Span(2 * BLOCK_ROWS, ROWS)]
+        } else {
+            Vec::new()
+        })
+    }
+
+    fn listing_interval(&self) -> Option<Duration> {
+        None
+    }
+
+    fn read(&self, cursor: &mut Span) -> Result<Read<u64>> {
+        cursor.0 += BLOCK_ROWS;
+        Ok(Read::Block(cursor.0 - BLOCK_ROWS))
+    }
+
+    fn decode(&self, first: u64, _: &mut Rejects) -> Result<Decoded> {
+        let numbers = UInt64Array::from_iter_values(first..first + BLOCK_ROWS);
+        Ok(Decoded { chunk: Chunk::new(vec![Arc::new(numbers)], BLOCK_ROWS as usize)?, watermark: None })
+    }
+}
+
+#[derive(Debug)]
+struct FirstColumn;
+
+impl Expression for FirstColumn {
+    fn evaluate(&self, batch: &arrow::array::RecordBatch) -> Result<arrow::array::ArrayRef> {
+        Ok(Arc::clone(batch.column(0)))
+    }
+}
+
+fn readers(environment: &Environment, count: usize) -> Vec<Box<dyn Source>> {
+    let setup = ScanSetup {
+        state: StateTableId { owner: 1, number: 2 },
+        options: SourceOptions { policy: Arc::default(), unsorted: false, max_future: Duration::ZERO },
+        reading: Reading { follows: false, closes_windows: false, is_final: false },
+        shape: Calc::project(vec![Arc::new(FirstColumn)]),
+        time: None,
+        pace: Arc::default(),
+        progress: Arc::default(),
+    };
+    let scan = Scan::recover(environment, count, 0, Numbers, setup).unwrap();
+    (0..count).map(|_| scan.reader()).collect()
+}
+
+/// One poll, which adds its rows to `rows`. False if the reader is idle.
+fn poll(reader: &mut dyn Source, rows: &mut Vec<u64>) -> bool {
+    let step = reader.poll(&mut Rejects::default()).unwrap();
+    if let SourceStep::Output(Output::Chunk(chunk)) = &step {
+        rows.extend(chunk.columns()[0].as_primitive::<UInt64Type>().values());
+    }
+    !matches!(step, SourceStep::Idle(_))
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(64))]
+
+    /// Each reader is offered the barrier after its own number of polls, and the crash follows the commit.
+    #[test]
+    fn the_stored_position_covers_exactly_the_rows_before_the_barrier(
+        mut polls_left in prop::collection::vec(0..20u32, 3), order in prop::collection::vec(0..3usize, 0..80),
+    ) {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Arc::new(Store::open(folder.path(), 8 << 20, false).unwrap());
+        let metrics = Metrics::new(Arc::new(metrics::NoopRecorder));
+        let environment = Environment { store, memory: MemoryBudget::new(1 << 20), metrics, batch_rows: 2 };
+
+        let (mut readers_before, mut checkpoint) = (readers(&environment, 3), Checkpoint::default());
+        let (mut kept, mut lost, mut passed) = (Vec::new(), Vec::new(), [false; 3]);
+        for turn in order.into_iter().chain((0..3).cycle().take(90)) {
+            let reader = &mut *readers_before[turn];
+            if !passed[turn] && polls_left[turn] == 0 && reader.is_at_boundary() {
+                reader.commit(Barrier { epoch: Epoch(1), flush: false }, &mut checkpoint).unwrap();
+                passed[turn] = true;
+            } else {
+                poll(reader, if passed[turn] { &mut lost } else { &mut kept });
+                polls_left[turn] = polls_left[turn].saturating_sub(1);
+            }
+        }
+        prop_assert_eq!(passed, [true; 3]);
+        environment.store.commit([&checkpoint]).unwrap();
+
+        let mut after = readers(&environment, 1).remove(0);
+        while poll(&mut *after, &mut kept) {}
+        kept.sort_unstable();
+        prop_assert_eq!(kept, (0..ROWS).collect::<Vec<_>>());
+    }
+}

@@ -23,21 +23,33 @@ pub enum Pool {
     Sealed,
 }
 
-/// The budget, and how much of it is in use.
+#[derive(Debug, Default)]
+struct Usage {
+    bytes: [AtomicUsize; 3],
+    barrier_requested: AtomicBool,
+}
+
+/// The budget, and how much of it is in use, as one flow sees it.
 #[derive(Debug)]
 pub struct MemoryBudget {
     total_bytes: usize,
-    used_bytes: [AtomicUsize; 3],
-    barrier_requested: AtomicBool,
+    engine: Arc<Usage>,
+    /// This flow's part of the dirty and sealed rows.
+    own_uncommitted_bytes: AtomicUsize,
 }
 
 impl MemoryBudget {
     /// A budget of `total_bytes` with nothing in use.
     pub fn new(total_bytes: usize) -> Arc<Self> {
+        Arc::new(Self { total_bytes, engine: Arc::default(), own_uncommitted_bytes: AtomicUsize::new(0) })
+    }
+
+    /// The same budget, for another flow.
+    pub(crate) fn for_flow(&self) -> Arc<Self> {
         Arc::new(Self {
-            total_bytes,
-            used_bytes: Default::default(),
-            barrier_requested: AtomicBool::new(false),
+            total_bytes: self.total_bytes,
+            engine: Arc::clone(&self.engine),
+            own_uncommitted_bytes: AtomicUsize::new(0),
         })
     }
 
@@ -47,7 +59,7 @@ impl MemoryBudget {
     }
 
     fn used(&self, pool: Pool) -> usize {
-        self.used_bytes[pool as usize].load(Relaxed)
+        self.engine.bytes[pool as usize].load(Relaxed)
     }
 
     /// Whether operators should evict clean entries.
@@ -55,18 +67,20 @@ impl MemoryBudget {
         self.used(Pool::Cache) > self.share_bytes()
     }
 
-    /// Whether sources should wait for commits to catch up.
+    /// Whether this flow's sources should wait for commits to catch up. A flow that holds little goes on,
+    /// since the memory may be held by one that is stalled and will not commit.
     pub fn must_pause(&self) -> bool {
         self.used(Pool::Dirty) + self.used(Pool::Sealed) > self.share_bytes()
+            && self.own_uncommitted_bytes.load(Relaxed) > self.share_bytes() / 16
     }
 
     /// Whether the caller should ask for an early barrier. True for one caller until [`Self::rearm`].
     pub(crate) fn claim_early_barrier(&self) -> bool {
-        self.used(Pool::Dirty) > self.share_bytes() / 2 && !self.barrier_requested.swap(true, Relaxed)
+        self.used(Pool::Dirty) > self.share_bytes() / 2 && !self.engine.barrier_requested.swap(true, Relaxed)
     }
 
     pub(crate) fn rearm(&self) {
-        self.barrier_requested.store(false, Relaxed);
+        self.engine.barrier_requested.store(false, Relaxed);
     }
 
     /// An empty reservation, whose size also shows in `gauge`.
@@ -88,7 +102,11 @@ impl Reservation {
     /// Changes the reserved size. It never fails: the budget is kept by eviction and backpressure.
     pub fn resize(&mut self, bytes: usize) {
         // A wrapping add of the difference also subtracts.
-        self.budget.used_bytes[self.pool as usize].fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+        let change = bytes.wrapping_sub(self.bytes);
+        self.budget.engine.bytes[self.pool as usize].fetch_add(change, Relaxed);
+        if !matches!(self.pool, Pool::Cache) {
+            self.budget.own_uncommitted_bytes.fetch_add(change, Relaxed);
+        }
         self.gauge.increment(bytes as f64 - self.bytes as f64);
         self.bytes = bytes;
     }
@@ -110,5 +128,26 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.resize(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flow_that_holds_the_memory_pauses_no_flow_that_holds_little() {
+        let stalled = MemoryBudget::new(6400);
+        let other = stalled.for_flow();
+        let (mut held, mut own) =
+            (stalled.reserve(Pool::Dirty, Gauge::noop()), other.reserve(Pool::Dirty, Gauge::noop()));
+        held.resize(2000);
+        own.resize(100);
+        assert_eq!((stalled.must_pause(), other.must_pause()), (true, false));
+        own.resize(101);
+        let sealed = own.move_to(Pool::Sealed);
+        assert!(other.must_pause());
+        drop(sealed);
+        assert!(!other.must_pause());
     }
 }

@@ -31,10 +31,14 @@ pub(super) async fn run(
         listen::serve_metrics(address, &engine).await?;
     }
     let ticks = tokio::spawn(tick(Arc::downgrade(&engine), console.clone()));
+    let mut unfinished = &statements[..];
     let outcome = tokio::select! {
-        outcome = run_to_its_end(&statements, flags, &engine, console) => Some(outcome),
+        outcome = run_to_its_end(&mut unfinished, flags, &engine, console) => Some(outcome),
         _ = interrupted => None,
     };
+    if let (None, [statement, ..]) = (&outcome, unfinished) {
+        tracing::warn!("the script was stopped in its statement at line {}", statement.place.line);
+    }
     let mut errors = engine.checkpoint().await;
     ticks.abort();
     drop(ticks.await);
@@ -55,20 +59,22 @@ pub(super) async fn run(
     Ok(errors)
 }
 
+/// Runs the `statements`, taking each off once it is done, and then the flows.
 async fn run_to_its_end(
-    statements: &[Statement],
+    statements: &mut &[Statement],
     flags: &Flags,
     engine: &Arc<Engine>,
     console: &Console,
 ) -> Result<()> {
     let mut session = Session::new(engine);
     session.changelog = flags.changelog;
-    for statement in statements {
+    while let [statement, rest @ ..] = *statements {
         if let Some(answer) = session.execute(statement).await? {
             results::print(answer, flags.format, flags.changelog, console)
                 .await
                 .map_err(|error| error.at_statement(statement.place))?;
         }
+        *statements = rest;
     }
     for flow in session.unmentioned_flows()? {
         tracing::warn!(

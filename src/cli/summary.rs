@@ -41,6 +41,10 @@ fn rejects(
             let read = report.status.totals.rows_in.get(source).copied().unwrap_or_default().max(*rows);
             let delay_ms =
                 report.delays_ms.get(source).copied().unwrap_or_default().saturating_add(*shortfall_ms);
+            let cause = match report.unsorted.contains(source) {
+                true => "They arrived after files with later times were read.",
+                false => "If its files are not in time order, set 'scan.order' = 'unsorted' on the table.",
+            };
             return vec![
                 format!(
                     "  {} of {} ({:.1}%) of `{source}` came late, and missed a window that had closed.",
@@ -48,10 +52,7 @@ fn rejects(
                     count(read, "row"),
                     100.0 * *rows as f64 / read as f64
                 ),
-                format!(
-                    "  If its files are not in time order, set 'scan.order' = 'unsorted' on the table. A WATERMARK delay of {} would have kept them too.",
-                    interval(delay_ms)
-                ),
+                format!("  {cause} A WATERMARK delay of {} would have kept them.", interval(delay_ms)),
             ];
         }
     };

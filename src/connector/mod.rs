@@ -137,7 +137,8 @@ impl Connector {
         let (Kind::Filesystem(source), Kind::Filesystem(sink)) = (&self.kind, &sink.kind) else {
             return false;
         };
-        Location::new(base_dir, &source.path).reaches(&base_dir.join(&sink.path))
+        Location::new(base_dir, &source.path)
+            .would_list(&base_dir.join(&sink.path).join(file::sink::typical_name(sink)))
     }
 
     /// Why a flow cannot read the table, if it cannot.

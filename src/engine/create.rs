@@ -162,16 +162,15 @@ impl Session {
         for flow in catalog.flows.reading(stored.id)?.iter().chain(&writers) {
             engine.stop_flow(flow.id).await;
         }
+        let changed = TableInfo { options: options.clone(), ..stored.clone() };
         if stored.options.get("path") != options.get("path") {
-            writers.iter().try_for_each(|flow| engine.release_sink(flow))?;
+            let tokens: Vec<_> = writers.iter().map(|flow| flow.token.as_str()).collect();
+            for flow in &writers {
+                engine.sink_folder(flow, &changed)?.map_or(Ok(()), |folder| folder.check_is_free(&tokens))?;
+                engine.release_sink(flow)?;
+            }
         }
-        catalog.change(|transaction| {
-            catalog.tables.update(
-                transaction,
-                stored,
-                TableInfo { options: options.clone(), ..stored.clone() },
-            )
-        })?;
+        catalog.change(|transaction| catalog.tables.update(transaction, stored, changed))?;
         self.changes
             .push(format!("changes the options of table `{}`, and keeps its flows' state", stored.label()));
         Ok(())

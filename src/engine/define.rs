@@ -140,9 +140,15 @@ impl Engine {
         Ok(false)
     }
 
-    /// Refuses a new flow that would feed itself, or add a second copy of its output to a folder.
-    fn admit(&self, Draft { flow, sink, .. }: &Draft) -> Result<()> {
-        let (mut pending, mut seen) = (vec![flow.clone()], BTreeSet::new());
+    /// Refuses a new flow that would feed itself, also through the `others` of its statement, or add a
+    /// second copy of its output to a folder.
+    fn admit(&self, Draft { flow, sink, .. }: &Draft, others: &[Draft]) -> Result<()> {
+        let stored =
+            self.catalog.flows.all()?.into_iter().map(|flow| Ok((self.catalog.tables.get(flow.sink)?, flow)));
+        let mut unseen = stored
+            .chain(others.iter().map(|other| Ok((other.sink.clone(), other.flow.clone()))))
+            .collect::<Result<Vec<_>>>()?;
+        let mut pending = vec![flow.clone()];
         while let Some(reader) = pending.pop() {
             if self.reads_output(&reader.sources, sink)? {
                 refuse!(
@@ -152,11 +158,25 @@ impl Engine {
                     sink.label()
                 );
             }
-            pending.extend(
-                self.upstream_of(&reader.sources)?.into_iter().filter(|upstream| seen.insert(upstream.id)),
-            );
+            for (written, writer) in std::mem::take(&mut unseen) {
+                if self.reads_output(&reader.sources, &written)? {
+                    pending.push(writer)
+                } else {
+                    unseen.push((written, writer))
+                }
+            }
         }
-        Ok(self.sink_folder(flow, sink)?.map_or(Ok(()), |folder| folder.check_is_free())?)
+        Ok(self.sink_folder(flow, sink)?.map_or(Ok(()), |folder| folder.check_is_free(&[]))?)
+    }
+
+    /// Stops the flows that read what a new flow writes, so that they start again after it.
+    async fn stop_readers_of(&self, sink: &TableInfo) -> Result<()> {
+        for flow in self.catalog.flows.all()? {
+            if self.reads_output(&flow.sources, sink)? {
+                self.stop_flow(flow.id).await;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -264,7 +284,8 @@ impl Session {
                         draft.sink.id = sink.id;
                         self.change_options(&sink, &draft.sink.options).await?;
                     }
-                    engine.admit(&draft)?;
+                    engine.admit(&draft, &new)?;
+                    engine.stop_readers_of(&draft.sink).await?;
                     new.push(draft);
                 }
             }
@@ -310,6 +331,7 @@ impl Session {
             self.changes
                 .extend(defines_sink.then(|| format!("creates {} `{}`", sink.kind.name(), sink.label())));
             self.changes.push(format!("creates flow `{}`", flow.label()));
+            plan.gaps().for_each(|gap| tracing::warn!("flow `{}`: {gap}", flow.label()));
             if let Some(aggregate) =
                 plan.aggregates().find(|aggregate| aggregate.is_unbounded() && !self.engine.config.dry_run)
             {

@@ -28,6 +28,8 @@ pub(crate) struct FlowReport {
     pub(crate) open_windows: u64,
     /// The declared watermark delay of each source that has one.
     pub(crate) delays_ms: BTreeMap<String, i64>,
+    /// The sources that are declared unsorted.
+    pub(crate) unsorted: Vec<String>,
 }
 
 impl FlowReport {
@@ -39,6 +41,12 @@ impl FlowReport {
             status: flow.handle.status(),
             open_windows,
             delays_ms,
+            unsorted: flow
+                .plan
+                .scans()
+                .filter(|scan| scan.connector.source.unsorted)
+                .map(|scan| scan.table.label())
+                .collect(),
         }
     }
 }

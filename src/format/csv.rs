@@ -147,7 +147,7 @@ pub(super) fn split_by_copying(text: &[u8], layout: &Layout) -> Split {
         let (end, fault) = read_record(text, start, layout.delimiter, &mut cells);
         let found = cells.len() - first;
         let is_spaces = found == 1 && layout.width > 1 && text[start..end].trim_ascii().is_empty();
-        if fault.is_none() && (is_spaces || cells.is_blank_from(first)) {
+        if fault.is_none() && (is_spaces || cells.is_blank_from(first)) && !layout.keeps_empty_row(found) {
             cells.blank_from(first, 0);
         } else {
             let wrong_width = || (found != layout.width).then(|| layout.wrong_width(found));

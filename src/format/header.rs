@@ -5,8 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::cells::CellsBuilder;
-use super::{Format, FormatOptions, csv};
+use super::cells::{CellsBuilder, ColumnReader};
+use super::{Format, FormatOptions, Split, csv};
 use crate::catalog::Column;
 
 /// How many rows from the top a header may be.
@@ -22,12 +22,29 @@ pub(crate) struct Layout {
     /// Each declared column's field.
     pub(super) fields: Vec<usize>,
     has_header: bool,
+    /// Whether an empty line is a row, with NULL in its one column.
+    has_empty_lines: bool,
+}
+
+/// The start of a file.
+#[derive(Clone, Copy)]
+pub(crate) struct Sample<'a> {
+    pub(crate) text: &'a [u8],
+    /// Whether no more will follow.
+    pub(crate) is_whole: bool,
+    /// Whether a sink wrote it, so that every line is a row.
+    pub(crate) is_sink_file: bool,
 }
 
 impl Layout {
     /// `width` columns in their declared order.
     pub(crate) fn by_position(delimiter: u8, width: usize) -> Self {
-        Self { delimiter, width, fields: (0..width).collect(), has_header: false }
+        Self { delimiter, width, fields: (0..width).collect(), has_header: false, has_empty_lines: false }
+    }
+
+    /// Whether a line of `fields` empty fields is a row of NULLs. Under a header it is a spreadsheet's blank row.
+    pub(super) fn keeps_empty_row(&self, fields: usize) -> bool {
+        !self.has_header && fields == self.width && (fields > 1 || self.has_empty_lines)
     }
 
     pub(super) fn wrong_width(&self, found: usize) -> String {
@@ -44,16 +61,15 @@ impl Layout {
 pub(super) fn inspect(
     options: &FormatOptions,
     columns: &[Column],
-    sample: &[u8],
-    is_whole: bool,
+    Sample { text: sample, is_whole, is_sink_file }: Sample<'_>,
 ) -> Result<Option<(Layout, usize)>, String> {
     let unread = match sample {
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [_, 0, _, 0, ..] | [0, _, 0, ..] => {
             Some("is UTF-16; save it as UTF-8")
         }
-        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [b'P', b'K', 3, 4, ..] => {
-            Some("is compressed or a spreadsheet; unpack it, or export it as text")
-        }
+        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [b'P', b'K', 3, 4, ..] => Some(
+            "is compressed or a spreadsheet; unpack it, export it as text, or leave it out with a glob in 'path'",
+        ),
         [b'P', b'A', b'R', b'1', 0x15, ..] => Some("is Parquet; export it as CSV or JSON lines"),
         _ if !sample.contains(&b'\n') && sample.trim_ascii_end().contains(&b'\r') => {
             Some("ends its lines with a bare CR; save it with LF or CRLF")
@@ -65,7 +81,7 @@ pub(super) fn inspect(
     }
     let text = sample.strip_prefix("\u{feff}".as_bytes()).unwrap_or(sample);
     let found = match options.format {
-        Format::Csv => inspect_csv(options.delimiter, columns, text, is_whole)?,
+        Format::Csv => inspect_csv(options, columns, Sample { text, is_whole, is_sink_file })?,
         _ if text.trim_ascii_start().starts_with(b"[") => {
             return Err("the file is a JSON array; write one object on each line".to_owned());
         }
@@ -120,18 +136,55 @@ fn first_rows(text: &[u8], delimiter: u8, is_whole: bool) -> Vec<Row> {
     rows
 }
 
+/// Whether `text` has whole records, and each holds the `columns` by position.
+fn is_data(text: &[u8], delimiter: u8, options: &FormatOptions, columns: &[Column]) -> bool {
+    let Split { cells, spans, mut faults } =
+        csv::split_by_copying(text, &Layout::by_position(delimiter, columns.len()));
+    for (field, column) in columns.iter().enumerate() {
+        ColumnReader {
+            cells: &cells,
+            field,
+            column,
+            options,
+            decimal_comma: delimiter == b';',
+            faults: &mut faults,
+        }
+        .read();
+    }
+    !spans.is_empty() && faults.is_empty()
+}
+
 fn inspect_csv(
-    declared: Option<u8>,
+    options: &FormatOptions,
     columns: &[Column],
-    text: &[u8],
-    is_whole: bool,
+    Sample { text, is_whole, is_sink_file }: Sample<'_>,
 ) -> Result<Option<(Layout, usize)>, String> {
-    let delimiters = declared.map_or(DELIMITERS.to_vec(), |delimiter| vec![delimiter]);
+    let delimiters = options.delimiter.map_or(DELIMITERS.to_vec(), |delimiter| vec![delimiter]);
     let readings: Vec<_> =
         delimiters.iter().map(|&delimiter| (delimiter, first_rows(text, delimiter, is_whole))).collect();
-    if readings[0].1.is_empty() {
+    let by_position = |delimiter| {
+        Some((Layout { has_empty_lines: is_sink_file, ..Layout::by_position(delimiter, columns.len()) }, 0))
+    };
+    if is_sink_file
+        && (columns.len() == 1 || readings[0].1.iter().all(|row| row.cells.len() == columns.len()))
+    {
+        return Ok(by_position(delimiters[0]));
+    } else if readings[0].1.is_empty() {
         return Ok(None);
     }
+    // The delimiters with which the first `count` rows are data. A single column fits any.
+    let data_delimiters = |count: usize| {
+        let fits = |(delimiter, rows): &&(u8, Vec<Row>)| {
+            columns.len() > 1
+                && rows
+                    .iter()
+                    .take(count)
+                    .next_back()
+                    .is_some_and(|last| is_data(&text[..last.next], *delimiter, options, columns))
+        };
+        readings.iter().filter(fits).map(|(delimiter, _)| *delimiter).collect::<Vec<_>>()
+    };
+    let of_first_row = data_delimiters(1);
     let mut partial_header = None;
     for (delimiter, rows) in &readings {
         for (number, row) in rows.iter().enumerate() {
@@ -141,16 +194,31 @@ fn inspect_csv(
             }) {
                 continue;
             }
+            let starts_with_other_data = !of_first_row.is_empty() && !of_first_row.contains(delimiter);
             let fields = row.fields_of(columns);
-            if let Some(fields) = fields.iter().copied().collect::<Option<Vec<_>>>() {
+            if let Some(fields) = fields
+                .iter()
+                .copied()
+                .collect::<Option<Vec<_>>>()
+                .filter(|_| number == 0 || !starts_with_other_data)
+            {
                 return Ok(Some((
-                    Layout { delimiter: *delimiter, width: row.cells.len(), fields, has_header: true },
+                    Layout {
+                        delimiter: *delimiter,
+                        width: row.cells.len(),
+                        fields,
+                        has_header: true,
+                        has_empty_lines: false,
+                    },
                     row.next,
                 )));
             }
             let named = fields.iter().flatten().count();
             let is_wordy = row.cells.iter().all(|cell| cell.parse::<f64>().is_err());
-            if is_wordy && (named >= 2 || (named == 1 && row.cells.len() > columns.len())) {
+            if is_wordy
+                && !starts_with_other_data
+                && (named >= 2 || (named == 1 && row.cells.len() > columns.len()))
+            {
                 partial_header.get_or_insert((row, fields));
             }
         }
@@ -168,6 +236,16 @@ fn inspect_csv(
             row.cells.join(", ")
         ));
     }
+    match data_delimiters(MAX_HEADER_ROW)[..] {
+        [] => {}
+        [delimiter] => return Ok(by_position(delimiter)),
+        [one, other, ..] => {
+            let [one, other] = [one, other].map(char::from);
+            return Err(format!(
+                "it has no header, and both {one:?} and {other:?} could separate its fields; set 'csv.field-delimiter'"
+            ));
+        }
+    }
     // Of equal counts `max_by_key` keeps the last, and a comma should win.
     let fitting = |rows: &[Row]| {
         if columns.len() == 1 {
@@ -177,5 +255,5 @@ fn inspect_csv(
         }
     };
     let best = readings.iter().rev().max_by_key(|(_, rows)| fitting(rows));
-    Ok(best.map(|&(delimiter, _)| (Layout::by_position(delimiter, columns.len()), 0)))
+    Ok(best.and_then(|&(delimiter, _)| by_position(delimiter)))
 }

@@ -62,7 +62,10 @@ fn read_record<'text>(
 ) -> Result<(), String> {
     let not_json = |cause: serde_json::Error| {
         let cause = cause.to_string();
-        format!("it is not one JSON object: {}", cause.replace(" at line 1 column ", " at character "))
+        format!(
+            "it is not one JSON object on one line: {}",
+            cause.replace(" at line 1 column ", " at character ")
+        )
     };
     values.fill(None);
     let line = simdutf8::basic::from_utf8(line).map_err(|_| "it is not UTF-8 (save the file as UTF-8)")?;

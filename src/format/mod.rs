@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use arrow::array::BooleanArray;
 use arrow::buffer::Buffer;
-pub(crate) use header::Layout;
+pub(crate) use header::{Layout, Sample};
 pub(crate) use number::parse_decimal;
 pub(crate) use pattern::Pattern;
 use tidegate_actors::message::{Chunk, Origin, Provenance, SourcePolicy};
@@ -116,14 +116,9 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     /// The layout of a file that starts with `sample`, and the offset of its first record.
-    /// `None` if that takes more of the file. `is_whole` says that no more will follow.
-    pub(crate) fn inspect(
-        &self,
-        name: &str,
-        sample: &[u8],
-        is_whole: bool,
-    ) -> Result<Option<(Layout, usize)>> {
-        header::inspect(&self.options, &self.columns, sample, is_whole)
+    /// `None` if that takes more of the file.
+    pub(crate) fn inspect(&self, name: &str, sample: Sample<'_>) -> Result<Option<(Layout, usize)>> {
+        header::inspect(&self.options, &self.columns, sample)
             .map_err(|why| Error::Input(format!("{name}: {why}")))
     }
 

@@ -84,7 +84,7 @@ impl Pattern {
     }
 
     /// Parses a time. Hours and minutes that the pattern lacks are zero.
-    pub(super) fn read(&self, text: &str) -> Option<Instant> {
+    pub(crate) fn read(&self, text: &str) -> Option<Instant> {
         let mut parsed = Parsed::new();
         chrono::format::parse(&mut parsed, text, self.items.iter()).ok()?;
         if parsed.hour_mod_12().is_none() {

@@ -98,7 +98,13 @@ fn a_line_number_counts_the_breaks_inside_quotes() {
 #[test]
 fn data_above_a_row_that_looks_like_the_header_is_not_skipped() {
     let decoder = decoder(Format::Csv, &[SqlType::String, SqlType::String]);
-    let start = |text: &str| decoder.inspect("f", text.as_bytes(), true).unwrap().unwrap().1;
+    let start = |text: &str| {
+        decoder
+            .inspect("f", Sample { text: text.as_bytes(), is_whole: true, is_sink_file: false })
+            .unwrap()
+            .unwrap()
+            .1
+    };
     assert_eq!([start("x,y\na,b\n"), start("Title\n\nB, a\nx,y\n"), start("a,x\n")], [0, 12, 0]);
 }
 

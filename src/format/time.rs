@@ -37,7 +37,7 @@ impl TimeFormat {
     pub(super) fn hint(&self) -> &'static str {
         match self {
             Self::YearFirst => {
-                " (unless it starts with the year, set 'timestamp-format' to a pattern such as 'dd/MM/yyyy HH:mm', or to 'epoch-seconds' or 'epoch-millis')"
+                " (for a spelling other than 2026-01-31 10:00:00, set 'timestamp-format' to a pattern such as 'dd/MM/yyyy HH:mm', or to 'epoch-seconds' or 'epoch-millis')"
             }
             _ => " in the table's 'timestamp-format'",
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidegate_actors::operator::window::Windows;
+use tidegate_actors::operator::window::{WindowInput, Windows};
 
 use super::{AggregateNode, Node, Scalar, ScanNode, Step, StreamPlan};
 
@@ -95,6 +95,18 @@ impl Node {
 }
 
 impl StreamPlan {
+    /// A warning for each `HOP` that leaves time between its windows, which is mostly a slip.
+    pub(crate) fn gaps(&self) -> impl Iterator<Item = String> {
+        let all = self.root.steps().into_iter().filter_map(|step| match step {
+            Step::Expand(each, _) => Some(*each),
+            Step::Aggregate(aggregate) => {
+                Some(aggregate.panes.filter(|panes| matches!(panes.input, WindowInput::Time(_)))?.windows)
+            }
+            _ => None,
+        });
+        all.filter(|each| each.slide_ms > each.size_ms).map(|each| format!("{} has gaps, and rows in a gap count in no window. HOP takes the slide first, and then the size", windows(each)))
+    }
+
     /// The lines of `EXPLAIN`, under one that names the `sink`.
     pub(crate) fn explain(&self, sink: &str) -> Vec<String> {
         let mut lines = vec![format!("{sink} ({})", if self.updating { "updating" } else { "append-only" })];

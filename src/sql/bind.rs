@@ -131,6 +131,7 @@ pub(crate) struct Planner {
     pub(crate) state: SessionState,
     /// The rules that keep a flow's meaning. A batch query gets DataFusion's others later.
     optimizer: Optimizer,
+    expr_planners: Vec<Arc<dyn ExprPlanner>>,
     relation_planners: Vec<Arc<dyn RelationPlanner>>,
     system_tables: Vec<(&'static str, SchemaRef)>,
 }
@@ -168,10 +169,19 @@ impl Planner {
             Arc::new(CommonSubexprEliminate::new()),
             Arc::new(OptimizeProjections::new()),
         ]);
-        Ok(Self { state, optimizer, relation_planners: vec![Arc::new(WindowPlanner)], system_tables })
+        let expr_planners =
+            [&[Arc::new(rules::NamedArguments) as Arc<dyn ExprPlanner>], state.expr_planners()].concat();
+        Ok(Self {
+            state,
+            optimizer,
+            expr_planners,
+            relation_planners: vec![Arc::new(WindowPlanner)],
+            system_tables,
+        })
     }
 
     fn analyze(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        let plan = rules::check_casts(plan, self.state.config_options()).map_err(from_datafusion)?;
         self.state
             .analyzer()
             .execute_and_check(plan, self.state.config_options(), |_, _| {})
@@ -377,7 +387,7 @@ impl ContextProvider for Binder<'_> {
     }
 
     fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
-        self.planner.state.expr_planners()
+        &self.planner.expr_planners
     }
 
     fn get_relation_planners(&self) -> &[Arc<dyn RelationPlanner>] {

@@ -31,6 +31,18 @@ pub(super) fn unaliased(expr: &Expr) -> &Expr {
     if let Expr::Alias(alias) = expr { unaliased(&alias.expr) } else { expr }
 }
 
+/// Whether the top of an expression is a subquery, or a column of the query around one.
+pub(super) fn is_subquery(expr: &Expr) -> bool {
+    matches!(
+        expr,
+        Expr::Exists(_)
+            | Expr::InSubquery(_)
+            | Expr::ScalarSubquery(_)
+            | Expr::SetComparison(_)
+            | Expr::OuterReferenceColumn(..)
+    )
+}
+
 /// An expression as SQL, near to how it was written.
 pub(super) fn show(expr: &Expr) -> String {
     let text = |expr: &Expr| expr.human_display().to_string();

@@ -12,6 +12,7 @@ mod lower;
 mod parse;
 mod rules;
 mod statement;
+mod syntax;
 mod text;
 mod types;
 mod window;

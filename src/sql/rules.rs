@@ -1,30 +1,84 @@
-//! Rewrites that give DataFusion's arithmetic Flink's meaning, in flows and batch queries alike.
+//! Rewrites that give DataFusion's expressions Flink's meaning, in flows and batch queries alike.
 
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, ScalarValue, plan_err};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawAggregateExpr};
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, WindowFunctionDefinition, cast, lit,
+    BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, WindowFunctionDefinition, case,
+    cast, lit,
 };
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::resolve_grouping_function::ResolveGroupingFunction;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 
-use super::functions::{checked, exact_aggregate};
+use super::expression::is_subquery;
+use super::functions::{as_text, checked, checked_operator, divide_decimals, exact_aggregate};
+
+/// The most nodes in a condition that is repeated as a guard. Without a bound, a chain of guards would double at each.
+const MAX_GUARD_NODES: usize = 200;
 
 pub(super) fn analyzer_rules() -> Vec<Arc<dyn AnalyzerRule + Send + Sync>> {
     vec![
         Arc::new(EachExpression("floats_over_decimals", floats_over_decimals)),
+        Arc::new(EachExpression("decimal_division", decimal_division)),
         Arc::new(ResolveGroupingFunction::new()),
         Arc::new(TypeCoercion::new()),
         Arc::new(EachExpression("checked_arithmetic", checked_arithmetic)),
+        Arc::new(EachExpression("casts_to_text", casts_to_text)),
+        Arc::new(EachExpression("guards", guards)),
     ]
+}
+
+/// Refuses a cast between a number and a timestamp, whose unit nobody could guess. It runs before
+/// the other rules, which may add such casts of their own.
+pub(super) fn check_casts(plan: LogicalPlan, options: &ConfigOptions) -> Result<LogicalPlan> {
+    let check = |expr: Expr, schema: &DFSchema| {
+        if let Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) = &expr
+        {
+            match (value.get_type(schema).unwrap_or(DataType::Null), field.data_type()) {
+                (from, DataType::Timestamp(..)) if from.is_numeric() => {
+                    return plan_err!(
+                        "a number cannot be CAST to a timestamp; use TO_TIMESTAMP_LTZ(n, 0) for seconds, or 3 for milliseconds"
+                    );
+                }
+                (DataType::Timestamp(..), to) if to.is_numeric() => {
+                    return plan_err!(
+                        "a timestamp cannot be CAST to a number; use EXTRACT(EPOCH FROM ts) for seconds"
+                    );
+                }
+                _ => {}
+            }
+        }
+        Ok(Transformed::no(expr))
+    };
+    EachExpression("check_casts", check).analyze(plan, options)
+}
+
+/// Gives an aggregate's computed argument a name that is its own. DataFusion's leaves out casts and
+/// parentheses, and so takes `SUM((a + b) * c)` and `SUM(a + b * c)` for one column.
+#[derive(Debug)]
+pub(super) struct NamedArguments;
+
+impl ExprPlanner for NamedArguments {
+    fn plan_aggregate(&self, mut call: RawAggregateExpr) -> Result<PlannerResult<RawAggregateExpr>> {
+        for argument in call
+            .args
+            .iter_mut()
+            .chain(call.filter.as_deref_mut())
+            .filter(|argument| argument.any_column_refs() && !matches!(argument, Expr::Column(_)))
+        {
+            let name = argument.to_string();
+            *argument = std::mem::take(argument).alias(name);
+        }
+        Ok(PlannerResult::Original(call))
+    }
 }
 
 /// Applies a rewrite to every expression, from the leaves up, and keeps the columns' names.
@@ -86,17 +140,96 @@ fn floats_over_decimals(mut expr: Expr, schema: &DFSchema) -> Result<Transformed
     Ok(Transformed::new_transformed(expr, changed))
 }
 
+fn decimal_division(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Divide, right }) = &expr else {
+        return Ok(Transformed::no(expr));
+    };
+    let as_decimal = |operand: &Expr| {
+        let digits = match (operand, operand.get_type(schema).ok()?) {
+            (_, DataType::Decimal128(..)) => return Some((operand.clone(), true)),
+            (&Expr::Literal(ScalarValue::Int64(Some(value)), _), _) if i32::try_from(value).is_ok() => 10,
+            (_, DataType::Int8) => 3,
+            (_, DataType::Int16) => 5,
+            (_, DataType::Int32) => 10,
+            (_, DataType::Int64) => 19,
+            _ => return None,
+        };
+        Some((cast(operand.clone(), DataType::Decimal128(digits, 0)), false))
+    };
+    Ok(match as_decimal(left).zip(as_decimal(right)) {
+        Some(((dividend, left_was), (divisor, right_was))) if left_was || right_was => {
+            Transformed::yes(divide_decimals().call(vec![dividend, divisor]))
+        }
+        _ => Transformed::no(expr),
+    })
+}
+
+fn casts_to_text(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    if let Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) = &expr
+        && field.data_type().is_string()
+        && let Some(function) = value.get_type(schema).ok().as_ref().and_then(as_text)
+    {
+        return Ok(Transformed::yes(cast(function.call(vec![(**value).clone()]), field.data_type().clone())));
+    }
+    Ok(Transformed::no(expr))
+}
+
+/// In `b <> 0 AND a / b > 1`, DataFusion may divide in every row. This keeps a division, or a cast of
+/// a string, from the rows that the left side decides.
+fn guards(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) = &mut expr
+    else {
+        return Ok(Transformed::no(expr));
+    };
+    let may_fail = right.exists(|part| {
+        Ok(match part {
+            Expr::BinaryExpr(BinaryExpr { op: Operator::Divide | Operator::Modulo, right, .. }) => {
+                right.any_column_refs()
+            }
+            Expr::ScalarFunction(call) => checked_operator(call.name()) == Some(Operator::Divide),
+            Expr::Cast(cast) => {
+                cast.expr.any_column_refs()
+                    && !cast.field.data_type().is_string()
+                    && cast.expr.get_type(schema).is_ok_and(|from| from.is_string())
+            }
+            _ => false,
+        })
+    })?;
+    let mut nodes = 0;
+    let cannot_repeat = |part: &Expr| {
+        nodes += 1;
+        Ok(nodes > MAX_GUARD_NODES || part.is_volatile_node() || is_subquery(part))
+    };
+    if !may_fail
+        || matches!(&**right, Expr::Case(guarded) if guarded.expr.as_ref() == Some(left))
+        || left.exists(cannot_repeat)?
+        || right.exists(|part| Ok(is_subquery(part)))?
+    {
+        return Ok(Transformed::no(expr));
+    }
+    let decides = lit(*op == Operator::Or);
+    **right = case((**left).clone()).when(decides.clone(), decides).otherwise(std::mem::take(right))?;
+    Ok(Transformed::yes(expr))
+}
+
 /// DataFusion's integer `+`, `-`, `*`, negation and `SUM` wrap around. This runs before constant folding.
 fn checked_arithmetic(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     let integer_type = |expr: &Expr| expr.get_type(schema).ok().filter(DataType::is_integer);
+    let is_widest_decimal = matches!(expr, Expr::BinaryExpr(_))
+        && matches!(expr.get_type(schema), Ok(DataType::Decimal128(38, _)));
     let exact = |function: &_, arguments: &[Expr]| {
         exact_aggregate(function, &arguments.first()?.get_type(schema).ok()?)
     };
     match &mut expr {
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
+            let are_integers = integer_type(left).is_some() && integer_type(left) == integer_type(right);
+            // Below the greatest precision, a decimal result has room for any value.
+            let are_decimals = is_widest_decimal
+                && [&left, &right]
+                    .iter()
+                    .all(|operand| operand.get_type(schema).is_ok_and(|found| found.is_decimal()));
             if let Some(function) = checked(*op)
-                && integer_type(left).is_some()
-                && integer_type(left) == integer_type(right)
+                && (are_integers || are_decimals)
             {
                 return Ok(Transformed::yes(
                     function.call(vec![std::mem::take(left), std::mem::take(right)]),

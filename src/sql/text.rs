@@ -6,15 +6,14 @@
 use std::collections::HashMap;
 use std::ops::{ControlFlow, Range};
 
-use datafusion::sql::sqlparser::ast::{
-    self, CastKind, DataType, ExactNumberInfo, Expr, SetExpr, TableFactor, Value, VisitMut, VisitorMut,
-};
+use datafusion::sql::sqlparser::ast::{self, Expr, SetExpr, TableFactor, VisitMut, VisitorMut};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace};
 
 use super::dialect::Flink;
 use super::errors::{from_parser, place};
+use super::syntax;
 use crate::error::{Error, Result};
 
 /// The most tokens in one statement. Planning recurses over an expression, so its size needs a bound.
@@ -233,21 +232,6 @@ impl VisitorMut for Prepare {
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         self.depth -= 1;
         match expr {
-            // `1.5` is a decimal, and `1.5e0` a double.
-            Expr::Value(value) => {
-                if let Value::Number(digits, _) = &value.value
-                    && digits.contains(['e', 'E'])
-                {
-                    let text = Box::new(Expr::value(Value::SingleQuotedString(digits.clone())));
-                    *expr = Expr::Cast {
-                        kind: CastKind::Cast,
-                        expr: text,
-                        data_type: DataType::Double(ExactNumberInfo::None),
-                        array: false,
-                        format: None,
-                    };
-                }
-            }
             Expr::Function(function)
                 if ["tumble", "hop", "session"].contains(&&*function.name.to_string())
                     && !has_table_argument(function) =>
@@ -257,7 +241,11 @@ impl VisitorMut for Prepare {
                 );
                 return ControlFlow::Break(error.at(place(ast::Spanned::span(&function.name).start)));
             }
-            _ => {}
+            _ => match syntax::rewrite(expr) {
+                Ok(Some(rewritten)) => *expr = rewritten,
+                Ok(None) => {}
+                Err(error) => return ControlFlow::Break(error),
+            },
         }
         ControlFlow::Continue(())
     }

@@ -11,6 +11,7 @@ use super::faults::Trap;
 use crate::connector::manual::Instruments;
 use crate::engine::Config;
 use crate::error::Result;
+use crate::plan::Until;
 
 /// Makes a [`TestJob`]. Get one from [`TestJob::builder`].
 #[derive(Debug, Clone)]
@@ -61,6 +62,7 @@ impl TestJobBuilder {
             batch_rows: self.batch_rows.unwrap_or(default.batch_rows),
             memory_bytes: self.memory_bytes.unwrap_or(default.memory_bytes),
             checkpoint_interval: None,
+            until: Until::CaughtUp,
             instruments: Some(Arc::clone(&instruments)),
             commit_hook: Some(trap.hook()),
             ..default

@@ -266,3 +266,13 @@ fn a_statement_of_any_depth_runs_or_is_refused() {
     run(format!("SELECT v FROM t{}", " UNION ALL SELECT v FROM t".repeat(3000)))
         .assert_says(1, &["too deep"]);
 }
+
+#[test]
+fn a_limit_that_abandons_a_flow_holds_up_no_other() {
+    let script = "CREATE TABLE g (k BIGINT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts) WITH (
+          'connector' = 'datagen', 'number-of-rows' = '300000', 'fields.k.kind' = 'sequence', 'fields.ts.kind' = 'sequence');
+        SELECT COUNT(*) AS n FROM (
+          SELECT k FROM TABLE(HOP(TABLE g, DESCRIPTOR(ts), INTERVAL '1' MINUTE, INTERVAL '2' MINUTE)) GROUP BY window_start, window_end, k LIMIT 5
+        ) a JOIN g ON a.k = g.k";
+    assert_eq!(Folder::new().spawn(script, "--memory 32MiB --workers 2").wait().lines(), ["n", "5"]);
+}

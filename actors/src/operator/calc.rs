@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
+use arrow::compute::concat;
 
 use super::{Operator, Output};
 use crate::message::{Chunk, EventTime};
@@ -41,9 +42,16 @@ impl Calc {
             Ok(columns) => columns,
             Err(_) => {
                 let mut keep = vec![true; chunk.len()];
-                self.reject_failures(&chunk, 0, &mut keep, rejects)?;
+                let mut parts = Vec::new();
+                self.evaluate_by_halves(&chunk, 0, &mut keep, &mut parts, rejects)?;
                 chunk = chunk.filter(&BooleanArray::from(keep))?;
-                self.evaluate(chunk.batch())?
+                let join =
+                    |column: usize| Ok(concat(&parts.iter().map(|part| &*part[column]).collect::<Vec<_>>())?);
+                if parts.is_empty() {
+                    self.evaluate(chunk.batch())?
+                } else {
+                    (0..self.expressions.len()).map(join).collect::<Result<_>>()?
+                }
             }
         };
         if !self.is_filter {
@@ -59,27 +67,31 @@ impl Calc {
         self.expressions.iter().map(|expression| expression.evaluate(batch)).collect()
     }
 
-    /// Finds the failing rows among those of `keep`, which start at `offset`, by halving.
-    /// Kernels fail for a whole batch, and this keeps the path with no failure vectorized.
-    fn reject_failures(
+    /// Evaluates the rows of `keep`, which start at `offset`, in ever smaller `parts` until only single
+    /// rows fail. Kernels fail for a whole batch, and this keeps the path with no failure vectorized.
+    /// A batch can also fail where no row does, since `AND` and `OR` skip their right side only for some batches.
+    fn evaluate_by_halves(
         &self,
         chunk: &Chunk,
         offset: usize,
         keep: &mut [bool],
+        parts: &mut Vec<Vec<ArrayRef>>,
         rejects: &mut Rejects,
     ) -> Result<()> {
         match (self.evaluate(&chunk.batch().slice(offset, keep.len())), keep.len()) {
-            (Ok(_), _) | (_, 0) => Ok(()),
+            (Ok(columns), _) => parts.push(columns),
+            (Err(_), 0) => {}
             (Err(cause), 1) => {
                 keep[0] = false;
-                rejects.error(chunk, offset, &cause.to_string())
+                rejects.error(chunk, offset, &cause.to_string())?;
             }
             (Err(_), rows) => {
                 let (left, right) = keep.split_at_mut(rows / 2);
-                self.reject_failures(chunk, offset, left, rejects)?;
-                self.reject_failures(chunk, offset + rows / 2, right, rejects)
+                self.evaluate_by_halves(chunk, offset, left, parts, rejects)?;
+                self.evaluate_by_halves(chunk, offset + rows / 2, right, parts, rejects)?;
             }
         }
+        Ok(())
     }
 }
 

@@ -188,6 +188,8 @@ impl FlowActor {
                 return self.chain.accept(Message::Barrier(barrier)).map(|()| None);
             }
             if self.memory.must_pause() {
+                // Only a commit of its own is sure to end the pause.
+                self.link.send(Event::Paused);
                 return Ok(Some(Pause::Wait(Some(MEMORY_PAUSE))));
             }
         }

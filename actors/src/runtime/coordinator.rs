@@ -39,7 +39,10 @@ pub(super) enum Event {
     Drained,
     /// The back-off after a failure is over.
     Retry,
+    /// Dirty state nears its share of the budget.
     MemoryPressure,
+    /// A source waits for memory.
+    Paused,
     Wait(Waiter),
     Stop(oneshot::Sender<()>),
 }

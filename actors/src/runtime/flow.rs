@@ -146,6 +146,7 @@ impl Flow {
                 self.stoppers.push(reply);
                 self.cancel();
             }
+            Event::Paused => self.barrier_due |= self.is_between_epochs(),
             Event::MemoryPressure => {}
         }
         self.advance(services);
@@ -159,7 +160,7 @@ impl Flow {
         services.epoch = services.epoch.max(ledger.epoch);
         let environment = Environment {
             store: Arc::clone(&config.store),
-            memory: Arc::clone(&config.memory),
+            memory: config.memory.for_flow(),
             metrics: self.metrics.clone(),
             batch_rows: config.batch_rows,
         };

@@ -8,11 +8,28 @@ use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use rustix::buffer::spare_capacity;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// How many bytes at each end of the committed part of a file are checked.
 pub(super) const CHECKED_BYTES: usize = 4096;
+
+/// The least and the most bytes of the mark that is looked for in a file whose content may have shifted.
+const ENDING_BYTES: (usize, usize) = (16, 1024);
+
+/// Up to `bytes` from `offset`, without zeroing the buffer first.
+pub(super) fn read_at(file: &File, offset: u64, bytes: usize) -> std::io::Result<Vec<u8>> {
+    let mut text = Vec::with_capacity(bytes);
+    while text.len() < bytes {
+        let from = offset + text.len() as u64;
+        if rustix::io::retry_on_intr(|| rustix::io::pread(file, spare_capacity(&mut text), from))? == 0 {
+            break;
+        }
+    }
+    text.truncate(bytes);
+    Ok(text)
+}
 
 fn nanos(time: std::io::Result<SystemTime>) -> u64 {
     time.ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map_or(0, |since| since.as_nanos() as u64)
@@ -56,6 +73,17 @@ impl Mark {
         Self { offset, bytes: text.len(), xxh3: xxh3_64(text) }
     }
 
+    /// Whether it is within [`CHECKED_BYTES`] of its place, as after an edit further up.
+    fn is_near(&self, file: &File) -> std::io::Result<bool> {
+        let text = read_at(
+            file,
+            self.offset.saturating_sub(CHECKED_BYTES as u64),
+            2 * CHECKED_BYTES + ENDING_BYTES.1,
+        )?;
+        Ok(self.bytes >= ENDING_BYTES.0
+            && text.windows(self.bytes).any(|window| xxh3_64(window) == self.xxh3))
+    }
+
     fn is_in(&self, file: &File) -> std::io::Result<bool> {
         let mut text = vec![0; self.bytes.min(CHECKED_BYTES)];
         match file.read_exact_at(&mut text, self.offset) {
@@ -69,7 +97,7 @@ impl Mark {
 #[derive(Debug, PartialEq)]
 pub(super) enum Content {
     Same,
-    /// Its first or its last line that was read is still there, and something else is not.
+    /// The start or the end of what was read is still there, and something else is not.
     Changed,
     New,
 }
@@ -81,6 +109,8 @@ pub(super) struct Fingerprint {
     tail: Mark,
     first_line: Mark,
     last_line: Mark,
+    /// The last bytes, and at most half of all.
+    ending: Mark,
 }
 
 impl Fingerprint {
@@ -105,6 +135,7 @@ impl Fingerprint {
                 .filter(|line| line.bytes > 0)
                 .unwrap_or_else(first_line),
             last_line: mark(last_line.max(tail_start), text.len()),
+            ending: mark(text.len() - (text.len() / 2).min(ENDING_BYTES.1), text.len()),
         }
     }
 
@@ -113,11 +144,18 @@ impl Fingerprint {
         Mark::of(self.tail.offset, lookback) == self.tail
     }
 
+    /// Whether `file` starts with the same records.
+    pub(super) fn starts(&self, file: &File) -> std::io::Result<bool> {
+        Ok(self.first_line.bytes > 0 && self.head.is_in(file)?)
+    }
+
     pub(super) fn compare(&self, file: &File) -> std::io::Result<Content> {
         let has_records = self.first_line.bytes > 0;
         Ok(if self.head.is_in(file)? && self.tail.is_in(file)? {
             Content::Same
-        } else if has_records && (self.first_line.is_in(file)? || self.last_line.is_in(file)?) {
+        } else if has_records
+            && (self.first_line.is_in(file)? || self.last_line.is_in(file)? || self.ending.is_near(file)?)
+        {
             Content::Changed
         } else {
             Content::New

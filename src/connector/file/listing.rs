@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
 use tidegate_actors::{Error, IoContext, Result};
@@ -33,8 +33,28 @@ struct Walk {
     found: Vec<Listed>,
 }
 
-fn has_wildcard(text: &str) -> bool {
-    text.contains(['*', '?', '['])
+const GLOB: MatchOptions = MatchOptions {
+    case_sensitive: true,
+    require_literal_separator: true,
+    require_literal_leading_dot: false,
+};
+
+/// Whether `name` is `original` with a number or a date after it.
+pub(super) fn is_rotation_of(name: &str, original: &str) -> bool {
+    name.strip_prefix(original)
+        .is_some_and(|suffix| matches!(suffix.as_bytes(), [b'.' | b'-' | b'_', b'0'..=b'9', ..]))
+}
+
+/// `path` with no link or `..` in it. Its end need not exist.
+fn resolved(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut so_far, part| {
+        if part == Component::ParentDir {
+            _ = so_far.pop()
+        } else {
+            so_far.push(part)
+        }
+        fs::canonicalize(&so_far).unwrap_or(so_far)
+    })
 }
 
 fn is_hidden(name: &OsStr) -> bool {
@@ -59,21 +79,27 @@ impl Location {
         path.strip_prefix(&self.base_dir).unwrap_or(path).display().to_string()
     }
 
+    /// The file or folder that the path starts with, and the glob that follows it.
+    fn root(&self) -> Result<(PathBuf, Option<Pattern>)> {
+        let whole = self.base_dir.join(&self.written);
+        let Some(wildcard) = self.written.find(['*', '?', '[']).filter(|_| !whole.exists()) else {
+            return Ok((whole, None));
+        };
+        let (folder, glob) =
+            self.written.split_at(self.written[..wildcard].rfind('/').map_or(0, |slash| slash + 1));
+        let pattern = Pattern::new(glob.trim_end_matches('/')).map_err(|cause| {
+            Error::Input(format!("'path' = '{}' is not a valid glob: {}", self.written, cause.msg))
+        })?;
+        Ok((self.base_dir.join(folder), Some(pattern)))
+    }
+
     /// The files, by name. `None` if the path names nothing that exists.
     pub(super) fn list(&self) -> Result<Option<Vec<Listed>>> {
-        let mut root = self.base_dir.join(&self.written);
-        let mut patterns = None;
-        if !root.exists() && has_wildcard(&self.written) {
-            let wildcard = self.written.find(['*', '?', '[']).unwrap_or_default();
-            let (folder, glob) =
-                self.written.split_at(self.written[..wildcard].rfind('/').map_or(0, |slash| slash + 1));
-            let glob = glob.trim_end_matches('/');
-            let pattern = Pattern::new(glob).map_err(|cause| {
-                Error::Input(format!("'path' = '{}' is not a valid glob: {}", self.written, cause.msg))
-            })?;
-            root = self.base_dir.join(folder);
-            patterns = Some((pattern, (!glob.contains("**")).then(|| glob.split('/').count())));
-        }
+        let (root, pattern) = self.root()?;
+        let patterns = pattern.map(|pattern| {
+            let depth = (!pattern.as_str().contains("**")).then(|| pattern.as_str().split('/').count());
+            (pattern, depth)
+        });
         let Some(metadata) = unless_gone(fs::metadata(&root), &root)? else { return Ok(None) };
         if metadata.is_file() {
             let name = root.file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -89,10 +115,40 @@ impl Location {
         Ok(Some(walk.found))
     }
 
-    /// Whether the path names `folder`, something in it, or a folder that it is listed under.
-    pub(crate) fn reaches(&self, folder: &Path) -> bool {
-        let root = self.base_dir.join(&self.written);
-        root.starts_with(folder) || folder.strip_prefix(&root).is_ok_and(|below| !below.iter().any(is_hidden))
+    /// Whether a listing would find a file at `path`, if there were one.
+    pub(crate) fn would_list(&self, path: &Path) -> bool {
+        let Ok((root, pattern)) = self.root() else { return false };
+        let path = resolved(path);
+        let Ok(below) = path.strip_prefix(resolved(&root)) else { return false };
+        !below.iter().any(is_hidden)
+            && pattern
+                .is_none_or(|pattern| below.ancestors().any(|name| pattern.matches_path_with(name, GLOB)))
+    }
+
+    /// What log rotation may have made of the file `name`, such as `app.log.1`, whether or not the path covers it.
+    pub(super) fn rotations_of(&self, name: &str) -> Result<Vec<Listed>> {
+        let (root, pattern) = self.root()?;
+        let original = if pattern.is_none() { root } else { root.join(name) };
+        let Some((folder, stem)) = original.parent().zip(original.file_name()) else { return Ok(Vec::new()) };
+        let Some(entries) = unless_gone(fs::read_dir(folder), folder)? else { return Ok(Vec::new()) };
+        let rotated = entries
+            .flatten()
+            .filter(|entry| is_rotation_of(&entry.file_name().to_string_lossy(), &stem.to_string_lossy()));
+        Ok(rotated
+            .filter_map(|entry| {
+                Some(Listed { name: name.to_owned(), metadata: entry.metadata().ok()?, path: entry.path() })
+            })
+            .collect())
+    }
+
+    /// Whether the path is a whole folder, so that a file which is renamed within it stays in it.
+    pub(super) fn covers_rotations(&self) -> bool {
+        matches!(self.root(), Ok((root, None)) if root.is_dir())
+    }
+
+    /// The path, if it is a glob.
+    pub(super) fn glob(&self) -> Option<&str> {
+        matches!(self.root(), Ok((_, Some(_)))).then_some(&self.written)
     }
 
     pub(super) fn missing(&self) -> Error {
@@ -115,9 +171,9 @@ impl Walk {
         names.sort();
         for name in names {
             let (path, name) = (folder.join(&name), format!("{prefix}{}", name.to_string_lossy()));
-            let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+
             let glob = self.patterns.as_ref().filter(|_| !takes_all);
-            let is_taken = glob.is_none_or(|(pattern, _)| pattern.matches_with(&name, options));
+            let is_taken = glob.is_none_or(|(pattern, _)| pattern.matches_with(&name, GLOB));
             let may_hold_matches =
                 glob.is_some_and(|(_, depth)| depth.is_none_or(|depth| name.split('/').count() < depth));
             if !is_taken && !may_hold_matches {

@@ -1,5 +1,6 @@
 //! The `filesystem` connector.
 
+mod cursor;
 mod identity;
 mod listing;
 pub(super) mod sink;

@@ -44,6 +44,21 @@ pub(crate) struct FileSinkFolder {
     intents: StateTableId,
 }
 
+/// A name such as the files of a sink with these `options` have.
+pub(in crate::connector) fn typical_name(options: &FileOptions) -> String {
+    format!("{PART}{:016}-{:010}-000-{:08}.{}", 0, 0, 0, extension(options))
+}
+
+/// Whether a sink gave a file its name.
+pub(super) fn is_sink_file(name: &str) -> bool {
+    let fields = name.strip_prefix(PART).and_then(|rest| rest.split('.').next()).map(|stem| stem.split('-'));
+    fields.is_some_and(|fields| fields.map(str::len).eq([16, 10, 3, 8]))
+}
+
+fn extension(options: &FileOptions) -> &'static str {
+    if options.format.format == Format::Csv { "csv" } else { "json" }
+}
+
 fn sync_folder(path: &Path) -> Result<()> {
     File::open(path).and_then(|folder| folder.sync_all()).during("sync", path)
 }
@@ -75,15 +90,18 @@ impl FileSinkFolder {
         }
     }
 
-    /// Refuses a folder to which a new flow would add a second copy of the output.
-    pub(crate) fn check_is_free(&self) -> Result<()> {
+    /// Refuses a folder to which a flow would add a second copy of the output: one with files that have none of these `tokens`.
+    pub(crate) fn check_is_free(&self, tokens: &[&str]) -> Result<()> {
         if self.path.is_file() {
             return Err(Error::Input(format!(
                 "{} is a file, and a sink writes to a folder; change the table's 'path'",
                 self.path.display()
             )));
         }
-        match names_in(&self.path)?.into_iter().find(|name| !self.options.appends && name.starts_with(PART)) {
+        let is_foreign = |name: &String| {
+            name.strip_prefix(PART).is_some_and(|rest| !tokens.iter().any(|token| rest.starts_with(token)))
+        };
+        match names_in(&self.path)?.into_iter().find(|name| !self.options.appends && is_foreign(name)) {
             Some(name) => Err(Error::Input(format!(
                 "{} holds the files of another flow or run, such as {name}. Empty it, resume that run with its --state, or set 'sink.existing' = 'append'",
                 self.path.display()
@@ -209,7 +227,7 @@ struct FileSink {
 
 impl FileSink {
     fn create(&mut self) -> Result<Part> {
-        let extension = if self.folder.options.format.format == Format::Csv { "csv" } else { "json" };
+        let extension = extension(&self.folder.options);
         let name = format!("{}-{:08}.{extension}", self.stem, self.files_made);
         self.files_made += 1;
         let path = self.folder.hidden(&name);

@@ -1,22 +1,22 @@
 //! Reads files as partitions: a block of whole records at a time, from a stored byte offset.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::ErrorKind;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::buffer::Buffer;
-use rustix::buffer::spare_capacity;
-use serde::{Deserialize, Serialize};
+use parking_lot::Mutex;
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::{Error, IoContext, Result};
 
-use super::identity::{CHECKED_BYTES, Content, Fingerprint, Version};
-use super::listing::{Listed, Location};
-use crate::connector::scan::{Cursor, Decoded, Input, Read};
-use crate::format::{Decoder, Layout, TextBlock, count_lines};
+use super::cursor::{FileCursor, Matching, changed};
+use super::identity::{CHECKED_BYTES, Fingerprint, Version, read_at};
+use super::listing::Location;
+use super::sink::is_sink_file;
+use crate::connector::scan::{Decoded, Input, Read};
+use crate::format::{Decoder, Sample, TextBlock, count_lines};
 
 /// A block is this many bytes for each row of a batch. At the default it fits a core's cache.
 const BLOCK_BYTES_PER_ROW: usize = 96;
@@ -24,39 +24,15 @@ const MAX_BLOCK_BYTES: usize = 8 << 20;
 const MAX_RECORD_BYTES: usize = 64 << 20;
 /// How much of a file's start is searched for its header.
 const SAMPLE_BYTES: usize = 64 << 10;
-/// How long the position of a file that is gone is kept, in case it comes back.
-const REMEMBER_GONE_SECONDS: i64 = 7 * 86_400;
+/// How many different warnings one run gives. Each is remembered, so that no listing repeats it.
+const MAX_WARNINGS: usize = 1000;
 
-/// A position in a file.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct FileCursor {
-    name: String,
-    /// As it was last listed.
-    version: Version,
-    offset: u64,
-    /// The line breaks before `offset`.
-    lines: u64,
-    /// Absent until a record is read.
-    read: Option<(Layout, Fingerprint)>,
-    /// Its size, if all past `offset` was taken as final and held no record: a header, say.
-    exhausted_bytes: Option<u64>,
-    /// Since when, in seconds, no listing has found it.
-    gone_since: Option<i64>,
-    #[serde(skip)]
-    path: PathBuf,
-    /// How far this listing lets it read.
-    #[serde(skip)]
-    limit: u64,
-}
-
-impl Cursor for FileCursor {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn remaining(&self) -> u64 {
-        self.limit.saturating_sub(self.offset)
-    }
+/// What came of reading on until something was found.
+enum Attempt<T> {
+    Found(Vec<u8>, T),
+    /// The file ends first.
+    Unfinished(Vec<u8>),
+    Stale,
 }
 
 pub(crate) struct FileInput {
@@ -66,19 +42,7 @@ pub(crate) struct FileInput {
     /// Whether a last line with no line break is a whole record.
     is_final: bool,
     block_bytes: usize,
-}
-
-/// Up to `bytes` from `offset`, without zeroing the buffer first.
-fn read_at(file: &File, offset: u64, bytes: usize) -> std::io::Result<Vec<u8>> {
-    let mut text = Vec::with_capacity(bytes);
-    while text.len() < bytes {
-        let from = offset + text.len() as u64;
-        if rustix::io::retry_on_intr(|| rustix::io::pread(file, spare_capacity(&mut text), from))? == 0 {
-            break;
-        }
-    }
-    text.truncate(bytes);
-    Ok(text)
+    warned: Mutex<HashSet<String>>,
 }
 
 impl FileInput {
@@ -94,34 +58,29 @@ impl FileInput {
             decoder,
             monitor_interval,
             is_final,
+            warned: Mutex::default(),
             block_bytes: batch_rows.saturating_mul(BLOCK_BYTES_PER_ROW).min(MAX_BLOCK_BYTES),
         }
     }
 
-    fn changed(&self, path: &std::path::Path, lines: u64) -> Error {
-        Error::Input(format!(
-            "{} has changed within its first {} lines, which this flow has read already. Undo the change, or DROP the flow to start afresh",
-            self.location.show(path),
-            lines.max(1)
-        ))
+    fn warn_once(&self, warning: String) {
+        let mut warned = self.warned.lock();
+        if warned.len() < MAX_WARNINGS && !warned.contains(&warning) {
+            tracing::warn!("{warning}");
+            warned.insert(warning);
+        }
     }
 
-    /// Whether `file` is the one that `cursor` is in.
-    fn continues(&self, cursor: &FileCursor, file: &Listed) -> Result<bool> {
-        let Some((_, fingerprint)) =
-            cursor.read.as_ref().filter(|_| cursor.version != Version::of(&file.metadata))
-        else {
-            return Ok(true);
-        };
-        let content = match File::open(&file.path) {
-            // It moved a moment ago. Reading it will find that out, and list again.
-            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(true),
-            opened => opened.and_then(|opened| fingerprint.compare(&opened)).during("read", &file.path)?,
-        };
-        if content == Content::Changed {
-            Err(self.changed(&file.path, cursor.lines))
-        } else {
-            Ok(content == Content::Same)
+    /// Says why the `rest` of a file, which starts at `line` and holds no whole record, is not read now.
+    fn explain_rest(&self, name: &str, line: u64, rest: &[u8]) {
+        if rest.contains(&b'"') && rest.trim_ascii_start().contains(&b'\n') {
+            self.warn_once(format!(
+                "{name}, line {line}: a quote is not closed. The file is read no further until it is"
+            ));
+        } else if self.monitor_interval.is_none() && !rest.is_empty() && !rest.ends_with(b"\n") {
+            tracing::info!(
+                "{name} does not end in a line break. Its last line may be half written, so it is left for later"
+            );
         }
     }
 
@@ -134,23 +93,17 @@ impl FileInput {
         offset: u64,
         mut bytes: usize,
         mut accept: impl FnMut(&[u8], bool) -> Result<Option<T>>,
-    ) -> Result<Read<(Vec<u8>, T)>> {
+    ) -> Result<Attempt<T>> {
         loop {
             let wanted = (cursor.limit - offset).min(bytes as u64) as usize;
             let text = read_at(file, offset, wanted).during("read", &cursor.path)?;
             let at_limit = offset + wanted as u64 == cursor.limit;
             if text.len() < wanted {
-                return Ok(Read::Stale);
+                return Ok(Attempt::Stale);
             } else if let Some(found) = accept(&text, at_limit && self.is_final)? {
-                return Ok(Read::Block((text, found)));
+                return Ok(Attempt::Found(text, found));
             } else if at_limit {
-                if !self.is_final && self.monitor_interval.is_none() && !text.ends_with(b"\n") {
-                    tracing::info!(
-                        "{} does not end in a line break. Its last line may be half written, so it is left for later",
-                        self.location.show(&cursor.path)
-                    );
-                }
-                return Ok(Read::End);
+                return Ok(Attempt::Unfinished(text));
             } else if bytes >= MAX_RECORD_BYTES {
                 let name = self.location.show(&cursor.path);
                 return Err(Error::Input(format!(
@@ -168,13 +121,18 @@ impl FileInput {
         let (layout, offset, lines) = match &cursor.read {
             Some((layout, _)) => (layout.clone(), cursor.offset, cursor.lines),
             None => match self.read_until(file, cursor, 0, SAMPLE_BYTES, |sample, is_whole| {
-                self.decoder.inspect(&name, sample, is_whole)
+                let is_sink_file =
+                    cursor.path.file_name().is_some_and(|name| is_sink_file(&name.to_string_lossy()));
+                self.decoder.inspect(&name, Sample { text: sample, is_whole, is_sink_file })
             })? {
-                Read::Block((sample, (layout, start))) => {
+                Attempt::Found(sample, (layout, start)) => {
                     (layout, start as u64, count_lines(&sample[..start]))
                 }
-                Read::End => return Ok(Read::End),
-                Read::Stale => return Ok(Read::Stale),
+                Attempt::Unfinished(rest) => {
+                    self.explain_rest(&name, 1, &rest);
+                    return Ok(Read::End);
+                }
+                Attempt::Stale => return Ok(Read::Stale),
             },
         };
         // The bytes just before are read again, to see that the file goes on from what was read.
@@ -189,9 +147,12 @@ impl FileInput {
             .filter(|&length| length > 0))
         };
         let (text, length) = match self.read_until(file, cursor, start, lookback + self.block_bytes, frame)? {
-            Read::Block(found) => found,
-            Read::End => return Ok(Read::End),
-            Read::Stale => return Ok(Read::Stale),
+            Attempt::Found(text, length) => (text, length),
+            Attempt::Unfinished(text) => {
+                self.explain_rest(&name, lines + 1, &text[lookback..]);
+                return Ok(Read::End);
+            }
+            Attempt::Stale => return Ok(Read::Stale),
         };
         let earlier = cursor.read.as_ref().map(|(_, fingerprint)| fingerprint);
         if earlier.is_some_and(|earlier| !earlier.ends_in(&text[..lookback])) {
@@ -199,7 +160,7 @@ impl FileInput {
         } else if earlier.is_some() && text[lookback - 1] != b'\n' && !matches!(text[lookback], b'\r' | b'\n')
         {
             // A last line was taken as whole, and has grown since.
-            return Err(self.changed(&cursor.path, lines + 1));
+            return Err(changed(&name, lines + 1));
         }
         let fingerprint = Fingerprint::extended(earlier, start, &text[..lookback + length], lookback);
         let text = Buffer::from_vec(text).slice_with_length(lookback, length);
@@ -218,60 +179,10 @@ impl Input for FileInput {
             None if self.monitor_interval.is_none() => return Err(self.location.missing()),
             files => files.unwrap_or_default(),
         };
-        let present: HashSet<_> = files.iter().map(|file| Version::of(&file.metadata).id).collect();
-        // Of two cursors that share an inode or a name, the later one stands.
-        let mut by_id: HashMap<_, _> =
-            known.iter().map(|(&number, cursor)| (cursor.version.id, number)).collect();
-        let replaced = known
-            .iter()
-            .filter(|(_, cursor)| cursor.gone_since.is_none() && !present.contains(&cursor.version.id));
-        let mut by_name: HashMap<_, _> =
-            replaced.map(|(&number, cursor)| (cursor.name.clone(), number)).collect();
-        let (mut found, mut new) = (HashSet::new(), Vec::new());
-        for file in files {
-            let version = Version::of(&file.metadata);
-            let mut cursor = FileCursor {
-                name: file.name.clone(),
-                version,
-                offset: 0,
-                lines: 0,
-                read: None,
-                exhausted_bytes: None,
-                gone_since: None,
-                path: file.path.clone(),
-                limit: version.bytes,
-            };
-            let number = by_id.remove(&version.id).or_else(|| by_name.remove(&file.name));
-            match number.and_then(|number| Some((number, known.get_mut(&number)?))) {
-                Some((number, earlier)) if self.continues(earlier, &file)? => {
-                    // What is left of an unchanged file that was read to its limit is a half-written line.
-                    let is_unchanged = earlier.version == version
-                        && earlier.path == file.path
-                        && earlier.gone_since.is_none();
-                    cursor.exhausted_bytes = earlier.exhausted_bytes.filter(|&bytes| bytes == version.bytes);
-                    if (is_unchanged && earlier.remaining() == 0) || cursor.exhausted_bytes.is_some() {
-                        cursor.limit = earlier.offset;
-                    }
-                    *earlier = FileCursor {
-                        offset: earlier.offset,
-                        lines: earlier.lines,
-                        read: earlier.read.take(),
-                        ..cursor
-                    };
-                    found.insert(number);
-                }
-                _ => new.push(cursor),
-            }
+        if let Some(glob) = self.location.glob().filter(|_| files.is_empty() && known.is_empty()) {
+            self.warn_once(format!("no file matches '{glob}'"));
         }
-        let now = chrono::Utc::now().timestamp();
-        known.retain(|number, cursor| {
-            if !found.contains(number) {
-                cursor.limit = 0;
-                cursor.gone_since.get_or_insert(now);
-            }
-            cursor.gone_since.is_none_or(|since| now - since < REMEMBER_GONE_SECONDS)
-        });
-        Ok(new)
+        Matching { location: &self.location, known, warn: &|warning| self.warn_once(warning) }.update(files)
     }
 
     fn listing_interval(&self) -> Option<Duration> {
@@ -296,7 +207,7 @@ impl Input for FileInput {
             }
             // Listing again would find nothing new, and lead back here.
             Read::Stale if version().during("read", &cursor.path)? == cursor.version => {
-                return Err(self.changed(&cursor.path, cursor.lines));
+                return Err(changed(&self.location.show(&cursor.path), cursor.lines));
             }
             Read::Stale | Read::Block(_) => {}
         }

@@ -64,27 +64,25 @@ impl Session {
 
     pub(super) async fn query(&self, query: &Query) -> Result<Answer> {
         let (engine, bound, scope) = (&self.engine, self.bind(query)?, self.scope()?);
-        let changes =
-            as_flow(&engine.planner, &bound.plan).ok().filter(|plan| plan.updating && self.changelog);
+        let whole = as_flow(&engine.planner, &bound.plan).ok().filter(|plan| plan.updating);
         let split = Split::of(&scope, bound.plan)?;
         let follows = split.flows.iter().any(|plan| engine.follows(plan));
-        if follows && changes.is_none() {
-            if !split.streams() {
-                refuse!(
-                    "the input has no end, and this query would wait for it to sort, join or aggregate; add --until caught-up to read what is there now"
-                );
-            } else if split.flows.iter().any(|plan| plan.updating) {
-                refuse!(
-                    "the input has no end, so this result keeps changing; add --changelog to see each change, or --until caught-up for the result so far"
-                );
-            }
+        if follows && whole.is_some() && !self.changelog {
+            refuse!(
+                "the input has no end, so this result keeps changing; add --changelog to see each change, or --until caught-up for the result so far"
+            );
+        } else if follows && whole.is_none() && !split.streams() {
+            refuse!(
+                "the input has no end, and this query would wait for it to sort, join or aggregate; add --until caught-up to read what is there now"
+            );
         }
+        split.flows.iter().flat_map(|plan| plan.gaps()).for_each(|gap| tracing::warn!("{gap}"));
         if self.waits_for_flows {
             let mut failures = engine.settle().await?;
             let upstream = engine.upstream_of(&bound.sources.into_iter().collect::<Vec<_>>())?;
             upstream.iter().find_map(|flow| failures.remove(&flow.id)).map_or(Ok(()), Err)?;
         }
-        let chunks = match changes {
+        let chunks = match whole.filter(|_| self.changelog) {
             Some(plan) => scope.changes(Arc::new(plan)),
             None => {
                 let state = &engine.planner.state;

@@ -9,7 +9,7 @@ use futures::{FutureExt, StreamExt, TryFutureExt, stream};
 use parking_lot::Mutex;
 use tidegate_actors::catch_panic;
 use tidegate_actors::message::Chunk;
-use tidegate_actors::runtime::Ledger;
+use tidegate_actors::runtime::{FlowHandle, Ledger};
 use tidegate_actors::state::{RowCodec, StateTableId, Store, scan_committed};
 use tokio::sync::mpsc;
 
@@ -43,6 +43,15 @@ pub(super) struct Scope {
     flows: Mutex<Vec<Running>>,
 }
 
+/// Stops a flow whose rows are not wanted any more, as when a `LIMIT` is reached.
+struct StopOnDrop(FlowHandle);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        drop(self.0.stop());
+    }
+}
+
 impl Scope {
     pub(super) fn new(engine: &Arc<Engine>, max_rejected_rows: usize) -> Arc<Self> {
         Arc::new(Self { engine: Arc::clone(engine), max_rejected_rows, flows: Mutex::default() })
@@ -63,7 +72,9 @@ impl Scope {
         let start = async move {
             let (channel, receiver) = ResultChannel::new();
             let Running { handle, follows, .. } = scope.launch(plan, |_| Sink::Channel(channel.clone()));
+            let stopper = StopOnDrop(handle);
             let end = async move {
+                let StopOnDrop(handle) = &stopper;
                 if follows { Err(handle.failure().await) } else { handle.catch_up(true).await }
             }
             .boxed();

@@ -65,7 +65,8 @@ impl Split {
                     | LogicalPlan::TableScan(_)
             ))
         };
-        self.flows.len() == 1 && self.batch.exists(waits).is_ok_and(|waits| !waits)
+        matches!(&self.flows[..], [flow] if !flow.updating)
+            && self.batch.exists(waits).is_ok_and(|waits| !waits)
     }
 }
 
@@ -92,6 +93,8 @@ fn replace(
             (view.label(), types.clone(), Box::new(move || scope.stored_rows(table, types.clone())))
         }
         _ => match as_flow(&scope.engine.planner, plan) {
+            // Above an aggregate, an expression could fail on a total that is not the final one.
+            Ok(flow) if flow.updating && !matches!(plan, LogicalPlan::Aggregate(_)) => return Ok(None),
             Ok(flow) => {
                 let flow = Arc::new(flow);
                 flows.push(Arc::clone(&flow));
@@ -101,6 +104,9 @@ fn replace(
                     .scan_as(&format!("flow_{}", flows.len()), plan, None)
                     .map(Some)
                     .map_err(from_datafusion);
+            }
+            Err(refusal) if needs_flow(plan) && matches!(plan, LogicalPlan::Aggregate(_)) => {
+                return Err(refusal.about("the aggregate of a window runs as a flow"));
             }
             Err(refusal) if needs_flow(plan) => return Err(refusal),
             Err(_) => return Ok(None),

@@ -1,8 +1,11 @@
-//! Integer arithmetic that fails on overflow.
+//! Arithmetic on integers and decimals that fails on overflow.
 
+use arrow::array::AsArray;
 use arrow::compute::kernels::numeric;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Decimal128Type};
+use arrow::error::ArrowError;
 use datafusion::error::Result;
+use datafusion::logical_expr::binary::BinaryTypeCoercer;
 use datafusion::logical_expr::{
     ColumnarValue, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
@@ -22,7 +25,10 @@ pub(in crate::sql) fn checked(operator: Operator) -> Option<ScalarUDF> {
 
 /// The operator that a function is the checked form of.
 pub(in crate::sql) fn checked_operator(function: &str) -> Option<Operator> {
-    CHECKED.into_iter().find_map(|(operator, name)| (name == function).then_some(operator))
+    CHECKED
+        .into_iter()
+        .chain([(Operator::Divide, super::divide::NAME)])
+        .find_map(|(operator, name)| (name == function).then_some(operator))
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -42,7 +48,7 @@ impl ScalarUDFImpl for Checked {
     }
 
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        Ok(arguments[0].clone())
+        BinaryTypeCoercer::new(&arguments[0], &self.operator, &arguments[1]).get_result_type()
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
@@ -51,6 +57,18 @@ impl ScalarUDFImpl for Checked {
             Operator::Minus => numeric::sub,
             _ => numeric::mul,
         };
-        apply(&call.args[0], &call.args[1], kernel)
+        apply(&call.args[0], &call.args[1], |left, right| {
+            let results = kernel(left, right)?;
+            // Arrow checks only that a decimal fits 128 bits.
+            if let Some(decimals) = results.as_primitive_opt::<Decimal128Type>()
+                && decimals.validate_decimal_precision(decimals.precision()).is_err()
+            {
+                return Err(ArrowError::ArithmeticOverflow(format!(
+                    "the result has over {} digits",
+                    decimals.precision()
+                )));
+            }
+            Ok(results)
+        })
     }
 }

@@ -1,35 +1,60 @@
 //! Scalar functions under Flink's names and rules. All others are DataFusion's.
 
 mod arithmetic;
+mod calendar;
+mod divide;
 mod exact;
+mod pool;
+mod regexp;
+mod strict;
 mod strings;
+mod text;
 mod time;
 
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 pub(super) use arithmetic::{checked, checked_operator};
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::datatypes::{DataType, Int64Type};
-use datafusion::common::plan_err;
+use arrow::datatypes::{DataType, Field, FieldRef, Int64Type};
+use datafusion::common::{ScalarValue, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{
-    ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+    ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 pub(super) use exact::exact_aggregate;
+
+pub(super) use divide::divide_decimals;
+pub(super) use text::as_text;
 
 use crate::catalog::SqlType;
 
 pub(super) fn flink_functions() -> impl Iterator<Item = ScalarUDF> {
-    strings::functions().into_iter().chain(time::functions()).map(ScalarUDF::from)
+    let own = [strings::functions(), regexp::functions(), time::functions(), calendar::functions()];
+    own.into_iter().flatten().map(ScalarUDF::from).chain(strict::functions())
 }
 
 /// What an argument is cast to.
-#[derive(Debug, Clone, Copy)]
+#[derive(Clone, Copy)]
 enum Parameter {
+    Any,
     Text,
+    /// A string that, if it is a constant, is checked when it is planned.
+    Checked(fn(&str) -> Result<(), String>),
     Integer,
     /// A timestamp of any precision; a date or a string becomes one.
     Time,
+}
+
+impl Parameter {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Any => "a value",
+            Self::Text | Self::Checked(_) => "a string",
+            Self::Integer => "an integer",
+            Self::Time => "a timestamp",
+        }
+    }
 }
 
 /// The arguments of one call on one batch. A constant is an array of one value.
@@ -50,6 +75,20 @@ impl Arguments {
         self.places(array).map(|place| place.map(|place| array.value(place)))
     }
 
+    /// An integer argument that may be left out.
+    fn integers_or(&self, position: usize, default: i64) -> impl Iterator<Item = Option<i64>> {
+        let mut given = (position < self.arrays.len()).then(|| self.integers(position));
+        (0..self.rows).map(move |_| given.as_mut().map_or(Some(default), |given| given.next()?))
+    }
+
+    /// An argument, with a constant repeated for each row.
+    fn each_row(&self, position: usize) -> Result<ArrayRef> {
+        match &self.arrays[position] {
+            array if array.len() == self.rows => Ok(Arc::clone(array)),
+            constant => ScalarValue::try_from_array(constant, 0)?.to_array_of_size(self.rows),
+        }
+    }
+
     fn places(&self, array: &impl Array) -> impl Iterator<Item = Option<usize>> {
         let step = usize::from(array.len() > 1);
         (0..self.rows).map(move |row| Some(row * step).filter(|&place| array.is_valid(place)))
@@ -58,13 +97,14 @@ impl Arguments {
 
 type Body = Box<dyn Fn(&Arguments) -> Result<ArrayRef> + Send + Sync>;
 
-/// A function with fixed parameters and one result type.
+/// A function with fixed parameters.
 struct Function {
     name: &'static str,
     parameters: &'static [Parameter],
     /// How many of the last parameters may be left out.
     optional: usize,
-    returns: DataType,
+    /// Absent for the type of the last argument.
+    returns: Option<DataType>,
     signature: Signature,
     body: Body,
 }
@@ -82,7 +122,20 @@ impl Function {
         } else {
             Signature::user_defined(Volatility::Immutable)
         };
-        Self { name, parameters, optional: 0, returns, signature, body: Box::new(body) }
+        Self { name, parameters, optional: 0, returns: Some(returns), signature, body: Box::new(body) }
+    }
+
+    /// A function whose result has the type of its last argument.
+    fn like_last(
+        name: &'static str,
+        parameters: &'static [Parameter],
+        body: impl Fn(&Arguments) -> Result<ArrayRef> + Send + Sync + 'static,
+    ) -> Self {
+        Self { returns: None, ..Self::new(name, parameters, DataType::Null, body) }
+    }
+
+    fn optional(self, optional: usize) -> Self {
+        Self { optional, ..self }
     }
 }
 
@@ -115,14 +168,27 @@ impl ScalarUDFImpl for Function {
         &self.signature
     }
 
-    fn return_type(&self, _: &[DataType]) -> Result<DataType> {
-        Ok(self.returns.clone())
+    fn return_type(&self, given: &[DataType]) -> Result<DataType> {
+        Ok(self.returns.as_ref().or(given.last()).cloned().unwrap_or(DataType::Null))
+    }
+
+    fn return_field_from_args(&self, call: ReturnFieldArgs<'_>) -> Result<FieldRef> {
+        for (parameter, constant) in self.parameters.iter().zip(call.scalar_arguments) {
+            if let (Parameter::Checked(check), Some(text)) =
+                (parameter, constant.and_then(|constant| constant.try_as_str()?))
+            {
+                check(text).map_err(|why| plan_datafusion_err!("{}: {why}", self.name.to_uppercase()))?;
+            }
+        }
+        let given: Vec<_> = call.arg_fields.iter().map(|field| field.data_type().clone()).collect();
+        Ok(Arc::new(Field::new(self.name, self.return_type(&given)?, true)))
     }
 
     fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>> {
         let coerce = |(parameter, given): (&Parameter, &DataType)| match (parameter, SqlType::holding(given)?)
         {
-            (Parameter::Text, SqlType::String) => Some(DataType::Utf8View),
+            (Parameter::Any, _) => Some(given.clone()),
+            (Parameter::Text | Parameter::Checked(_), SqlType::String) => Some(DataType::Utf8View),
             (Parameter::Integer, _) if given.is_integer() || given.is_null() => Some(DataType::Int64),
             (Parameter::Time, time) if time.is_timestamp() => Some(given.clone()),
             (Parameter::Time, SqlType::Date | SqlType::String) => Some(SqlType::Timestamp(6).arrow()),
@@ -131,7 +197,11 @@ impl ScalarUDFImpl for Function {
         let counts = self.parameters.len() - self.optional..=self.parameters.len();
         match self.parameters.iter().zip(given).map(coerce).collect::<Option<Vec<_>>>() {
             Some(coerced) if counts.contains(&given.len()) => Ok(coerced),
-            _ => plan_err!("{} takes {:?}", self.name.to_uppercase(), self.parameters),
+            _ => plan_err!(
+                "{} takes {}",
+                self.name.to_uppercase(),
+                self.parameters.iter().map(Parameter::name).collect::<Vec<_>>().join(", ")
+            ),
         }
     }
 

@@ -2,29 +2,98 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringViewArray, StringViewBuilder};
+use arrow::array::{ArrayRef, Int64Array, StringViewArray};
 use arrow::datatypes::DataType;
-use datafusion::common::exec_datafusion_err;
+use datafusion::common::exec_err;
 use datafusion::error::Result;
-use parking_lot::Mutex;
-use regex::Regex;
 
 use super::Parameter::{Integer, Text};
 use super::{Arguments, Function};
 
-/// How many compiled patterns are kept between batches.
-const MAX_PATTERNS: usize = 32;
+/// The most characters that padding gives.
+const MAX_PADDED_CHARS: usize = 1 << 20;
 
-pub(super) fn functions() -> [Function; 2] {
-    let patterns = Mutex::new(Vec::new());
-    let extract =
-        Function::new("regexp_extract", &[Text, Text, Integer], DataType::Utf8View, move |arguments| {
-            regexp_extract(arguments, &patterns)
-        });
-    [
-        Function::new("split_index", &[Text, Text, Integer], DataType::Utf8View, split_index),
-        Function { optional: 1, ..extract },
+pub(super) fn functions() -> Vec<Function> {
+    let text = |name, parameters, body: fn(&Arguments) -> Result<ArrayRef>| {
+        Function::new(name, parameters, DataType::Utf8View, body)
+    };
+    vec![
+        text("split_index", &[Text, Text, Integer][..], split_index),
+        text("substring", &[Text, Integer, Integer], substring).optional(1),
+        text("left", &[Text, Integer], |arguments| end(arguments, |text, count| split_after(text, count).0)),
+        text("right", &[Text, Integer], |arguments| {
+            end(arguments, |text, count| split_after(text, text.chars().count().saturating_sub(count)).1)
+        }),
+        text("lpad", &[Text, Integer, Text], |arguments| pad(arguments, |text, padding| padding + text)),
+        text("rpad", &[Text, Integer, Text], |arguments| {
+            pad(arguments, |text, padding| text.to_owned() + &padding)
+        }),
+        Function::new("locate", &[Text, Text, Integer], DataType::Int64, locate).optional(1),
     ]
+}
+
+/// The first `count` characters, and the rest.
+fn split_after(text: &str, count: usize) -> (&str, &str) {
+    match text.get(..count) {
+        Some(start) if start.is_ascii() => text.split_at(count),
+        _ => text.split_at(text.char_indices().nth(count).map_or(text.len(), |(at, _)| at)),
+    }
+}
+
+/// Positions count from 1, or back from the end. 0 is as 1.
+fn substring(arguments: &Arguments) -> Result<ArrayRef> {
+    let parts = arguments.texts(0).zip(arguments.integers(1)).zip(arguments.integers_or(2, i64::MAX)).map(
+        |((text, from), length)| {
+            let (text, distance, length) =
+                (text?, from?.unsigned_abs() as usize, usize::try_from(length?).ok()?);
+            let skipped = if from? < 0 {
+                text.chars().count().checked_sub(distance)
+            } else {
+                Some(distance.saturating_sub(1))
+            };
+            Some(skipped.map_or("", |skipped| split_after(split_after(text, skipped).1, length).0))
+        },
+    );
+    Ok(Arc::new(parts.collect::<StringViewArray>()))
+}
+
+fn end(arguments: &Arguments, take: fn(&str, usize) -> &str) -> Result<ArrayRef> {
+    let ends = arguments
+        .texts(0)
+        .zip(arguments.integers(1))
+        .map(|(text, count)| Some(take(text?, count?.try_into().unwrap_or(0))));
+    Ok(Arc::new(ends.collect::<StringViewArray>()))
+}
+
+/// Cuts or pads to a length. NULL if that is negative, or the padding is empty.
+fn pad(arguments: &Arguments, join: fn(&str, String) -> String) -> Result<ArrayRef> {
+    let padded = arguments.texts(0).zip(arguments.integers(1)).zip(arguments.texts(2)).map(
+        |((text, length), padding)| match (
+            text,
+            length.and_then(|length| usize::try_from(length).ok()),
+            padding.filter(|padding| !padding.is_empty()),
+        ) {
+            (_, Some(MAX_PADDED_CHARS..), _) => exec_err!("the length must be below {MAX_PADDED_CHARS}"),
+            (Some(text), Some(length), Some(padding)) => {
+                let (text, _) = split_after(text, length);
+                Ok(Some(join(text, padding.chars().cycle().take(length - text.chars().count()).collect())))
+            }
+            _ => Ok(None),
+        },
+    );
+    Ok(Arc::new(padded.collect::<Result<StringViewArray>>()?))
+}
+
+/// Where the first argument starts in the second, from a position on; 0 if it does not.
+fn locate(arguments: &Arguments) -> Result<ArrayRef> {
+    let positions = arguments.texts(0).zip(arguments.texts(1)).zip(arguments.integers_or(2, 1)).map(
+        |((wanted, text), from)| {
+            let (text, skipped) = (text?, (from?.max(1) - 1) as usize);
+            let (before, rest) = split_after(text, skipped);
+            Some(rest.find(wanted?).map_or(0, |at| text[..before.len() + at].chars().count() as i64 + 1))
+        },
+    );
+    Ok(Arc::new(positions.collect::<Int64Array>()))
 }
 
 /// The part with a given number, from 0; NULL if there is none.
@@ -59,47 +128,4 @@ fn nth_between(
 ) -> Option<std::ops::Range<usize>> {
     let start = if index == 0 { 0 } else { separators.nth(index - 1)? + width };
     Some(start..separators.next().unwrap_or(length))
-}
-
-/// A group of the first match, or all of it; NULL if there is none.
-fn regexp_extract(arguments: &Arguments, idle: &Mutex<Vec<Regex>>) -> Result<ArrayRef> {
-    let mut groups = (arguments.arrays.len() > 2).then(|| arguments.integers(2));
-    let mut parts = StringViewBuilder::with_capacity(arguments.rows);
-    // A pattern is taken out of the pool while it is used, so workers do not share its scratch space.
-    let give_back = |regex: Regex| {
-        let mut idle = idle.lock();
-        if idle.len() == MAX_PATTERNS {
-            idle.remove(0);
-        }
-        idle.push(regex);
-    };
-    let mut current: Option<(Regex, regex::CaptureLocations)> = None;
-    for (text, pattern) in arguments.texts(0).zip(arguments.texts(1)) {
-        let group = groups.as_mut().map_or(Some(0), |groups| usize::try_from(groups.next()??).ok());
-        let (Some(text), Some(pattern), Some(group)) = (text, pattern, group) else {
-            parts.append_null();
-            continue;
-        };
-        let (regex, locations) = match &mut current {
-            Some((regex, locations)) if regex.as_str() == pattern => (&*regex, locations),
-            current => {
-                current.take().into_iter().for_each(|(regex, _)| give_back(regex));
-                let pooled = idle.lock().extract_if(.., |regex| regex.as_str() == pattern).next();
-                let regex = pooled
-                    .map_or_else(|| Regex::new(pattern), Ok)
-                    .map_err(|cause| exec_datafusion_err!("{cause}"))?;
-                let locations = regex.capture_locations();
-                let (regex, locations) = current.insert((regex, locations));
-                (&*regex, locations)
-            }
-        };
-        parts.append_option(
-            regex
-                .captures_read(locations, text)
-                .and_then(|_| locations.get(group))
-                .map(|(start, end)| &text[start..end]),
-        );
-    }
-    current.into_iter().for_each(|(regex, _)| give_back(regex));
-    Ok(Arc::new(parts.finish()))
 }

@@ -8,23 +8,30 @@ use arrow::datatypes::{DataType, Int32Type, Int64Type, TimeUnit};
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::Result;
 
-use super::Parameter::{Integer, Text, Time};
-use super::{Arguments, Function};
+use super::Parameter::{Checked, Integer, Time};
+use super::{Arguments, Function, Parameter};
 use crate::catalog::SqlType;
 use crate::format::Pattern;
+
+pub(super) const PATTERN: Parameter = Checked(|pattern| Pattern::parse(pattern).map(drop));
 
 pub(super) fn functions() -> Vec<Function> {
     let instant = SqlType::TimestampLtz(3).arrow();
     let mut functions = vec![
-        Function::new("date_format", &[Time, Text], DataType::Utf8View, date_format),
-        Function {
-            optional: 1,
-            ..Function::new("to_timestamp_ltz", &[Integer, Integer], instant.clone(), to_timestamp_ltz)
-        },
+        Function::new("date_format", &[Time, PATTERN], DataType::Utf8View, date_format),
+        Function::new("to_timestamp_ltz", &[Integer, Integer], instant.clone(), to_timestamp_ltz).optional(1),
+        Function::new("epoch_seconds", &[Time], DataType::Int64, |arguments| {
+            let (ticks, per_second) = ticks(arguments, 0)?;
+            Ok(Arc::new(ticks.unary::<_, Int64Type>(|tick| tick.div_euclid(per_second))))
+        }),
+        Function::new("millisecond", &[Time], DataType::Int64, |arguments| {
+            let (ticks, per_second) = ticks(arguments, 0)?;
+            Ok(Arc::new(ticks.unary::<_, Int64Type>(|tick| tick.rem_euclid(per_second) * 1000 / per_second)))
+        }),
     ];
     for (name, seconds, count) in [("hour", 3600, 24), ("minute", 60, 60), ("second", 1, 60)] {
         functions.push(Function::new(name, &[Time], DataType::Int64, move |arguments| {
-            let (ticks, per_second) = ticks(arguments)?;
+            let (ticks, per_second) = ticks(arguments, 0)?;
             Ok(Arc::new(
                 ticks.unary::<_, Int64Type>(|tick| tick.div_euclid(per_second * seconds).rem_euclid(count)),
             ))
@@ -42,7 +49,7 @@ pub(super) fn functions() -> Vec<Function> {
     for (name, part) in parts {
         functions.push(Function::new(name, &[Time], DataType::Int64, move |arguments| {
             let first = i64::from(part == DatePart::DayOfWeekSunday0);
-            let values = date_part(&each_row(arguments)?, part)?;
+            let values = date_part(&arguments.each_row(0)?, part)?;
             Ok(Arc::new(
                 values.as_primitive::<Int32Type>().unary::<_, Int64Type>(|value| i64::from(value) + first),
             ))
@@ -67,28 +74,19 @@ pub(super) fn functions() -> Vec<Function> {
     functions
 }
 
-/// The first argument, with a constant repeated for each row.
-fn each_row(arguments: &Arguments) -> Result<ArrayRef> {
-    let array = &arguments.arrays[0];
-    if array.len() == arguments.rows {
-        return Ok(Arc::clone(array));
-    }
-    datafusion::common::ScalarValue::try_from_array(array, 0)?.to_array_of_size(arguments.rows)
-}
-
-/// The first argument as ticks since 1970, and the ticks in a second.
-fn ticks(arguments: &Arguments) -> Result<(Int64Array, i64)> {
-    let per_second = match arguments.arrays[0].data_type() {
+/// An argument as ticks since 1970, and the ticks in a second.
+pub(super) fn ticks(arguments: &Arguments, position: usize) -> Result<(Int64Array, i64)> {
+    let per_second = match arguments.arrays[position].data_type() {
         DataType::Timestamp(TimeUnit::Second, _) => 1,
         DataType::Timestamp(TimeUnit::Millisecond, _) => 1000,
         DataType::Timestamp(TimeUnit::Microsecond, _) => 1_000_000,
         _ => 1_000_000_000,
     };
-    Ok((cast(&each_row(arguments)?, &DataType::Int64)?.as_primitive().clone(), per_second))
+    Ok((cast(&arguments.each_row(position)?, &DataType::Int64)?.as_primitive().clone(), per_second))
 }
 
-fn date_format(arguments: &Arguments) -> Result<ArrayRef> {
-    let (ticks, per_second) = ticks(arguments)?;
+pub(super) fn date_format(arguments: &Arguments) -> Result<ArrayRef> {
+    let (ticks, per_second) = ticks(arguments, 0)?;
     let mut texts = StringViewBuilder::with_capacity(arguments.rows);
     let mut compiled: Option<(&str, Pattern)> = None;
     // Formatting is slow, and neighbouring rows mostly look alike: this text holds for this span of ticks.
@@ -125,10 +123,7 @@ fn date_format(arguments: &Arguments) -> Result<ArrayRef> {
 
 /// An epoch number in seconds (precision 0) or milliseconds (3, the default).
 fn to_timestamp_ltz(arguments: &Arguments) -> Result<ArrayRef> {
-    let mut precisions = (arguments.arrays.len() > 1).then(|| arguments.integers(1));
-    let millis = |epoch: Option<i64>| match epoch
-        .zip(precisions.as_mut().map_or(Some(3), |precisions| precisions.next()?))
-    {
+    let millis = |(epoch, precision): (Option<i64>, Option<i64>)| match epoch.zip(precision) {
         None => Ok(None),
         Some((millis, 3)) => Ok(Some(millis)),
         Some((seconds, 0)) => seconds
@@ -139,6 +134,10 @@ fn to_timestamp_ltz(arguments: &Arguments) -> Result<ArrayRef> {
             exec_err!("the precision is {precision}; use 0 for seconds or 3 for milliseconds")
         }
     };
-    let times = arguments.integers(0).map(millis).collect::<Result<TimestampMillisecondArray>>()?;
+    let times = arguments
+        .integers(0)
+        .zip(arguments.integers_or(1, 3))
+        .map(millis)
+        .collect::<Result<TimestampMillisecondArray>>()?;
     Ok(Arc::new(times.with_data_type(SqlType::TimestampLtz(3).arrow())))
 }

@@ -13,7 +13,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
 use tidegate_actors::operator::window::Windows;
 
 use super::errors::from_datafusion;
-use super::expression::{compile, conform, pick, unaliased};
+use super::expression::{compile, conform, is_subquery, pick, unaliased};
 use super::window::{BOUND_COLUMNS, WindowNode};
 use super::{Planner, Relation};
 use crate::catalog::{Column, SqlType, TableKind};
@@ -205,17 +205,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn scalar(&self, expr: &Expr, schema: &DFSchema, input: &Stream) -> Result<Scalar> {
-        let is_subquery = |expr: &Expr| {
-            Ok(matches!(
-                expr,
-                Expr::Exists(_)
-                    | Expr::InSubquery(_)
-                    | Expr::ScalarSubquery(_)
-                    | Expr::SetComparison(_)
-                    | Expr::OuterReferenceColumn(..)
-            ))
-        };
-        if expr.exists(is_subquery).map_err(from_datafusion)? {
+        if expr.exists(|part| Ok(is_subquery(part))).map_err(from_datafusion)? {
             refuse!(
                 "a flow cannot run subqueries in expressions yet; a SELECT can run them on tables and materialized views"
             );

@@ -241,6 +241,9 @@ impl Script<'_> {
     }
 
     fn insert(&mut self) -> Result<InsertStatement> {
+        if self.sees("INSERT OVERWRITE") {
+            return Err(self.refusal("INSERT OVERWRITE is not supported, since published files are never removed; empty the folder, and use INSERT INTO"));
+        }
         self.needs("INSERT INTO")?;
         Ok(InsertStatement { table: self.name()?, columns: self.column_names()?, query: self.query()? })
     }

@@ -51,6 +51,11 @@ impl Script<'_> {
             );
         }
         let options = self.options()?;
+        if self.sees("LIKE") {
+            return Err(
+                self.refusal("LIKE is not supported yet; list the columns, which SHOW CREATE TABLE prints")
+            );
+        }
         match (self.sees("AS"), elements.columns.is_empty()) {
             (true, true) => return Ok(Action::CreateTableAs { name, options, query: self.as_query()? }),
             (true, false) => return Err(self.refusal(

@@ -1,0 +1,236 @@
+//! A position in a file, and the matching of the files that a listing finds to the positions that are known.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use tidegate_actors::{Error, IoContext, Result};
+
+use super::identity::{Content, Fingerprint, Version};
+use super::listing::{Listed, Location, is_rotation_of};
+use crate::connector::scan::Cursor;
+use crate::format::Layout;
+
+/// How long the position of a file that is gone is kept, in case it comes back.
+const REMEMBER_GONE_SECONDS: i64 = 7 * 86_400;
+
+/// A position in a file.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct FileCursor {
+    name: String,
+    /// As it was last listed.
+    pub(super) version: Version,
+    pub(super) offset: u64,
+    /// The line breaks before `offset`.
+    pub(super) lines: u64,
+    /// Absent until a record is read.
+    pub(super) read: Option<(Layout, Fingerprint)>,
+    /// Its size, if all past `offset` was taken as final and held no record: a header, say.
+    pub(super) exhausted_bytes: Option<u64>,
+    /// Since when, in seconds, no listing has found it.
+    gone_since: Option<i64>,
+    #[serde(skip)]
+    pub(super) path: PathBuf,
+    /// How far this listing lets it read.
+    #[serde(skip)]
+    pub(super) limit: u64,
+}
+
+impl Cursor for FileCursor {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn remaining(&self) -> u64 {
+        self.limit.saturating_sub(self.offset)
+    }
+}
+
+pub(super) fn changed(name: &str, lines: u64) -> Error {
+    Error::Input(format!(
+        "{name} has changed within its first {} lines, which this flow has read already. Undo the change, or DROP the flow to start afresh",
+        lines.max(1)
+    ))
+}
+
+/// The result of `look` at a file, or `None` if that moved a moment ago.
+fn look_at<T>(file: &Listed, look: impl FnOnce(&File) -> io::Result<T>) -> Result<Option<T>> {
+    match File::open(&file.path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        opened => opened.and_then(|opened| look(&opened)).map(Some).during("read", &file.path),
+    }
+}
+
+impl FileCursor {
+    fn at_start(file: Listed) -> Self {
+        let version = Version::of(&file.metadata);
+        Self {
+            name: file.name,
+            version,
+            offset: 0,
+            lines: 0,
+            read: None,
+            exhausted_bytes: None,
+            gone_since: None,
+            path: file.path,
+            limit: version.bytes,
+        }
+    }
+
+    fn compare(&self, file: &Listed) -> Result<Content> {
+        match &self.read {
+            // Should it have moved, reading will find that out, and list again.
+            Some((_, fingerprint)) if self.version != Version::of(&file.metadata) => {
+                Ok(look_at(file, |file| fingerprint.compare(file))?.unwrap_or(Content::Same))
+            }
+            _ => Ok(Content::Same),
+        }
+    }
+
+    /// Goes on in `file`.
+    fn resume(&mut self, file: Listed) {
+        let mut listed = Self::at_start(file);
+        // What is left of an unchanged file that was read to its limit is a half-written line.
+        let is_unchanged =
+            self.version == listed.version && self.path == listed.path && self.gone_since.is_none();
+        listed.exhausted_bytes = self.exhausted_bytes.filter(|&bytes| bytes == listed.version.bytes);
+        if (is_unchanged && self.remaining() == 0) || listed.exhausted_bytes.is_some() {
+            listed.limit = self.offset;
+        }
+        *self = Self { offset: self.offset, lines: self.lines, read: self.read.take(), ..listed };
+    }
+}
+
+/// One listing's matching of files to cursors.
+pub(super) struct Matching<'a> {
+    pub(super) location: &'a Location,
+    pub(super) known: &'a mut BTreeMap<u64, FileCursor>,
+    pub(super) warn: &'a dyn Fn(String),
+}
+
+impl Matching<'_> {
+    /// Updates or forgets the known cursors, and returns new ones for the rest of `files`.
+    pub(super) fn update(mut self, mut files: Vec<Listed>) -> Result<Vec<FileCursor>> {
+        files.extend(self.rotated_away(&files)?);
+        let present: HashSet<_> = files.iter().map(|file| Version::of(&file.metadata).id).collect();
+        let mut found = BTreeSet::new();
+
+        // Of two cursors that share an inode or a name, the later one stands.
+        let begun = || self.known.iter().filter(|(_, cursor)| cursor.read.is_some());
+        let by_id: HashMap<_, _> = begun().map(|(&number, cursor)| (cursor.version.id, number)).collect();
+        let by_name: HashMap<_, _> = begun()
+            .filter(|(_, cursor)| !present.contains(&cursor.version.id))
+            .map(|(&number, cursor)| (cursor.name.clone(), number))
+            .collect();
+        let files =
+            self.resume(files, &mut found, |file| by_id.get(&Version::of(&file.metadata).id).copied())?;
+        let files = self.resume(files, &mut found, |file| by_name.get(&file.name).copied())?;
+        let files = self.without_copies(files, &mut found)?;
+        let unread: HashMap<_, _> = self
+            .known
+            .iter()
+            .filter(|(_, cursor)| cursor.read.is_none())
+            .map(|(&number, cursor)| (cursor.version.id, number))
+            .collect();
+        let files =
+            self.resume(files, &mut found, |file| unread.get(&Version::of(&file.metadata).id).copied())?;
+
+        let now = chrono::Utc::now().timestamp();
+        self.known.retain(|number, cursor| {
+            if !found.contains(number) {
+                cursor.limit = 0;
+                cursor.gone_since.get_or_insert(now);
+            }
+            cursor.gone_since.is_none_or(|since| cursor.read.is_some() && now - since < REMEMBER_GONE_SECONDS)
+        });
+        Ok(files.into_iter().map(FileCursor::at_start).collect())
+    }
+
+    /// The known files that log rotation renamed out of the path. Their last lines may be unread.
+    fn rotated_away(&self, files: &[Listed]) -> Result<Vec<Listed>> {
+        let present: HashSet<_> = files.iter().map(|file| Version::of(&file.metadata).id).collect();
+        let mut rotated = Vec::new();
+        if self.location.covers_rotations() {
+            return Ok(rotated);
+        }
+        for cursor in self
+            .known
+            .values()
+            .filter(|cursor| cursor.gone_since.is_none() && !present.contains(&cursor.version.id))
+        {
+            rotated.extend(
+                self.location
+                    .rotations_of(&cursor.name)?
+                    .into_iter()
+                    .find(|file| Version::of(&file.metadata).id == cursor.version.id),
+            );
+        }
+        Ok(rotated)
+    }
+
+    /// Resumes each file whose `candidate` cursor it continues, and returns the others.
+    fn resume(
+        &mut self,
+        files: Vec<Listed>,
+        found: &mut BTreeSet<u64>,
+        candidate: impl Fn(&Listed) -> Option<u64>,
+    ) -> Result<Vec<Listed>> {
+        let mut others = Vec::new();
+        for file in files {
+            let number = candidate(&file).filter(|number| !found.contains(number));
+            let Some((number, cursor)) =
+                number.and_then(|number| Some((number, self.known.get_mut(&number)?)))
+            else {
+                others.push(file);
+                continue;
+            };
+            match cursor.compare(&file)? {
+                Content::Same => {
+                    cursor.resume(file);
+                    found.insert(number);
+                }
+                Content::Changed if cursor.gone_since.is_none() => {
+                    return Err(changed(&self.location.show(&file.path), cursor.lines));
+                }
+                Content::Changed | Content::New => others.push(file),
+            }
+        }
+        Ok(others)
+    }
+
+    /// Rotation by `copytruncate` copies a log and then empties it. The copy waits while the log is
+    /// whole, and then takes over its cursor.
+    fn without_copies(&mut self, files: Vec<Listed>, found: &mut BTreeSet<u64>) -> Result<Vec<Listed>> {
+        let live = self.known.iter().filter(|(_, cursor)| cursor.gone_since.is_none());
+        let by_name: HashMap<_, _> = live.map(|(&number, cursor)| (cursor.name.clone(), number)).collect();
+        let mut others = Vec::new();
+        for file in files {
+            let stems = file.name.match_indices(['.', '-', '_']).map(|(at, _)| &file.name[..at]);
+            let number = stems
+                .filter(|stem| is_rotation_of(&file.name, stem))
+                .find_map(|stem| by_name.get(stem).copied());
+            if let Some(number) = number
+                && let Some(log) = self.known.get_mut(&number)
+                && let Some((_, fingerprint)) = &log.read
+                && look_at(&file, |file| fingerprint.starts(file))? == Some(true)
+            {
+                if found.contains(&number) {
+                    (self.warn)(format!(
+                        "{} is a copy of {}, and is not read",
+                        self.location.show(&file.path),
+                        log.name
+                    ));
+                } else {
+                    // Lines that were read after the copy was made are not in it, so it may end before the cursor.
+                    log.resume(file);
+                    found.insert(number);
+                }
+            } else {
+                others.push(file);
+            }
+        }
+        Ok(others)
+    }
+}

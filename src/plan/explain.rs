@@ -14,9 +14,10 @@ fn duration(millis: i64) -> String {
     )
 }
 
-fn windows(Windows { size_ms, slide_ms, offset_ms }: Windows) -> String {
+fn windows(Windows { size_ms, slide_ms, offset_ms, cumulates }: Windows) -> String {
     let offset = if offset_ms == 0 { String::new() } else { format!(", offset {}", duration(offset_ms)) };
     match size_ms == slide_ms {
+        _ if cumulates => format!("CUMULATE {} by {}{offset}", duration(size_ms), duration(slide_ms)),
         true => format!("TUMBLE {}{offset}", duration(size_ms)),
         false => format!("HOP {} every {}{offset}", duration(size_ms), duration(slide_ms)),
     }

@@ -113,7 +113,8 @@ impl StreamPlan {
             .collect();
         for AggregateNode { aggregation, panes, state, .. } in self.aggregates() {
             let windows = panes.map_or_else(String::new, |PaneAssigner { windows, .. }| {
-                format!("windows({}, {}, {}) ", windows.size_ms, windows.slide_ms, windows.offset_ms)
+                let kind = if windows.cumulates { "cumulating" } else { "windows" };
+                format!("{kind}({}, {}, {}) ", windows.size_ms, windows.slide_ms, windows.offset_ms)
             });
             let calls = aggregation
                 .calls

@@ -8,6 +8,7 @@ mod dialect;
 mod errors;
 mod expression;
 mod functions;
+mod group_window;
 mod lower;
 mod parse;
 mod rules;

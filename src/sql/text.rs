@@ -13,7 +13,7 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Toke
 
 use super::dialect::Flink;
 use super::errors::{from_parser, place};
-use super::syntax;
+use super::{group_window, syntax};
 use crate::error::{Error, Result};
 
 /// The most tokens in one statement. Planning recurses over an expression, so its size needs a bound.
@@ -202,7 +202,8 @@ impl VisitorMut for Prepare {
         let chain = std::iter::successors(Some(&*query.body), |body| {
             if let SetExpr::SetOperation { left, .. } = body { Some(left) } else { None }
         });
-        within_limit(chain.count(), "queries in one set operation", "split it with views")
+        within_limit(chain.count(), "queries in one set operation", "split it with views")?;
+        group_window::rewrite(query).map_or_else(ControlFlow::Break, ControlFlow::Continue)
     }
 
     fn pre_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<Error> {
@@ -232,13 +233,11 @@ impl VisitorMut for Prepare {
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         self.depth -= 1;
         match expr {
-            Expr::Function(function)
-                if ["tumble", "hop", "session"].contains(&&*function.name.to_string())
-                    && !has_table_argument(function) =>
-            {
-                let error = Error::invalid(
-                    "this spelling of a window is not supported yet; write FROM TABLE(TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '1' HOUR)) GROUP BY window_start, window_end",
-                );
+            Expr::Function(function) if group_window::is_group_window(function) => {
+                let name = function.name.to_string().to_uppercase();
+                let error = Error::invalid(format!(
+                    "{name} is out of place: a SELECT has one window in its GROUP BY, and that window's _START, _END and _ROWTIME repeat its arguments"
+                ));
                 return ControlFlow::Break(error.at(place(ast::Spanned::span(&function.name).start)));
             }
             _ => match syntax::rewrite(expr) {
@@ -249,11 +248,4 @@ impl VisitorMut for Prepare {
         }
         ControlFlow::Continue(())
     }
-}
-
-fn has_table_argument(function: &ast::Function) -> bool {
-    ast::visit_expressions(&function.args, |expr| {
-        if matches!(expr, Expr::Subquery(_)) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    })
-    .is_break()
 }

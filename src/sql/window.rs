@@ -1,4 +1,4 @@
-//! The table functions `TUMBLE` and `HOP`, as a node of DataFusion's logical plan.
+//! The table functions `TUMBLE`, `HOP` and `CUMULATE`, as a node of DataFusion's logical plan.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -192,8 +192,12 @@ fn plan_window(
             &["data", "timecol", "slide", "size", "offset"],
             "HOP(TABLE t, DESCRIPTOR(ts), slide, size [, offset])",
         ),
+        "cumulate" => (
+            &["data", "timecol", "step", "size", "offset"],
+            "CUMULATE(TABLE t, DESCRIPTOR(ts), step, size [, offset])",
+        ),
         _ => refuse!(
-            "the table function {} is not supported; there are TUMBLE and HOP",
+            "the table function {} is not supported; there are TUMBLE, HOP and CUMULATE",
             function.to_uppercase()
         ),
     };
@@ -211,9 +215,12 @@ fn plan_window(
         slide_ms: intervals[0],
         size_ms: intervals[1],
         offset_ms: intervals.get(2).copied().unwrap_or(0),
+        cumulates: function == "cumulate",
     };
     if windows.size_ms <= 0 || windows.slide_ms <= 0 {
         refuse!("a window's size and slide must be above zero");
+    } else if windows.cumulates && windows.size_ms % windows.slide_ms != 0 {
+        refuse!("the size must be a multiple of the step, which comes before it");
     } else if windows.size_ms / windows.slide_ms > MAX_WINDOWS_PER_ROW {
         refuse!(
             "each row would be in over {MAX_WINDOWS_PER_ROW} windows; lengthen the slide, which comes before the size"

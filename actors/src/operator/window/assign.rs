@@ -100,13 +100,11 @@ impl PaneAssigner {
             return times.iter().map(|&end| Pane::of_window(end)).collect();
         }
         // Neighbouring rows mostly share a pane, which saves two divisions for each.
-        let Windows { size_ms, slide_ms, .. } = self.windows;
         let (mut pane, mut span) = (Pane::of_window(0), 0..0);
         let pane_of = |&time: &i64| {
             if !span.contains(&time) {
                 pane = self.windows.pane(time);
-                let last_start = pane.last_end - size_ms;
-                span = last_start.max(pane.first_end - slide_ms)..pane.first_end.min(last_start + slide_ms);
+                span = self.windows.times_of(pane);
             }
             pane
         };

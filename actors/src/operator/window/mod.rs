@@ -1,4 +1,4 @@
-//! Tumbling and hopping windows. A window is `[start, end)` and closes when the watermark reaches `end`.
+//! Tumbling, hopping and cumulating windows. A window is `[start, end)` and closes when the watermark reaches `end`.
 //!
 //! A row is aggregated once, into the **pane** of all rows that count for the same run of windows.
 //! A window's result is the merge of the panes that it is in, so hopping windows share their work.
@@ -9,10 +9,11 @@ mod expand;
 mod panes;
 mod spilled;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub use aggregate::WindowAggregate;
-use arrow::array::{ArrayRef, Int64Array, TimestampMillisecondArray};
+use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, TimeUnit, TimestampMillisecondType};
 pub use assign::{PaneAssigner, WindowInput};
 pub use expand::Expand;
@@ -21,15 +22,17 @@ pub use panes::{Pane, count_open_windows};
 /// The type of `window_start`, `window_end` and `window_time`.
 pub const BOUND_TYPE: DataType = DataType::Timestamp(TimeUnit::Millisecond, None);
 
-/// Windows of one size that start every `slide_ms`, one of them `offset_ms` after 1970-01-01.
+/// Windows that end every `slide_ms`. One of them starts `offset_ms` after 1970-01-01.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Hash)]
 pub struct Windows {
-    /// A window's length; positive.
+    /// A window's greatest length; positive.
     pub size_ms: i64,
-    /// The time between two starts; positive. It equals the size for tumbling windows.
+    /// The time between two ends; positive. It equals the size for tumbling windows.
     pub slide_ms: i64,
     /// The shift of all windows.
     pub offset_ms: i64,
+    /// Whether windows grow from a shared start until they have the size, which is a multiple of the slide.
+    pub cumulates: bool,
 }
 
 impl Windows {
@@ -42,21 +45,40 @@ impl Windows {
         time + self.slide_ms - (time - self.offset_ms - self.size_ms).rem_euclid(self.slide_ms)
     }
 
+    /// The start of the window that ends at `end`.
+    fn start(&self, end: i64) -> i64 {
+        if self.cumulates {
+            end - 1 - (end - 1 - self.offset_ms).rem_euclid(self.size_ms)
+        } else {
+            end - self.size_ms
+        }
+    }
+
     /// The windows that hold `time`. There are none in a gap, where the slide exceeds the size.
     pub fn pane(&self, time: i64) -> Pane {
-        Pane {
-            first_end: self.first_end_after(time),
-            last_end: self.first_end_after(time + self.size_ms) - self.slide_ms,
+        let first_end = self.first_end_after(time);
+        let last_end = if self.cumulates {
+            self.start(first_end) + self.size_ms
+        } else {
+            self.first_end_after(time + self.size_ms) - self.slide_ms
+        };
+        Pane { first_end, last_end }
+    }
+
+    /// The times that have `pane`.
+    fn times_of(&self, Pane { first_end, last_end }: Pane) -> Range<i64> {
+        let (step, last_start) = (first_end - self.slide_ms..first_end, last_end - self.size_ms);
+        if self.cumulates {
+            step
+        } else {
+            step.start.max(last_start)..step.end.min(last_start + self.slide_ms)
         }
     }
 
     /// The columns `window_start`, `window_end` and `window_time` of the windows that end at `ends`.
     fn bounds(&self, ends: &Int64Array) -> [ArrayRef; 3] {
-        [self.size_ms, 0, 1].map(|before| {
-            let times: TimestampMillisecondArray =
-                ends.unary::<_, TimestampMillisecondType>(|end| end - before);
-            Arc::new(times) as ArrayRef
-        })
+        let starts = ends.unary::<_, TimestampMillisecondType>(|end| self.start(end));
+        [starts, ends.reinterpret_cast(), ends.unary(|end| end - 1)].map(|times| Arc::new(times) as ArrayRef)
     }
 }
 

@@ -55,15 +55,22 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 proptest! {
-    #![proptest_config(seeded(128))]
+    #![proptest_config(seeded(192))]
 
     #[test]
     fn windows_close_once_with_the_rows_that_were_in_time(
-        (size_ms, slide_ms, offset_ms) in (1..12i64, 1..8i64, -3..4i64),
+        (size_ms, slide_ms, offset_ms, cumulates) in (1..12i64, 1..8i64, -3..4i64, prop::bool::weighted(0.3)),
         (evict, expand, batch_rows) in (any::<bool>(), any::<bool>(), 1..9usize),
         steps in prop::collection::vec(step(), 0..30),
     ) {
-        let windows = Windows { size_ms, slide_ms, offset_ms };
+        let size_ms = if cumulates { slide_ms * (1 + size_ms / 3) } else { size_ms };
+        let windows = Windows { size_ms, slide_ms, offset_ms, cumulates };
+        // Every window that holds a time, as its start and its end.
+        let holding = |time: i64| {
+            let (period, shortest) = if cumulates { (size_ms, slide_ms) } else { (slide_ms, size_ms) };
+            let starts = (time - size_ms + 1..=time).filter(move |start| (start - offset_ms) % period == 0);
+            starts.flat_map(move |start| (start + shortest..=start + size_ms).step_by(slide_ms as usize).map(move |end| (start, end))).filter(move |&(_, end)| end > time)
+        };
         let (environment, _folder) = environment(if evict { 0 } else { 1 << 30 }, batch_rows);
         let mut running = operators(&environment, windows, expand);
         let mut checkpoint = Checkpoint::new(0);
@@ -75,8 +82,7 @@ proptest! {
                 Step::Rows(input) => {
                     let input: Vec<Row> = input.iter().map(|row| vec![row[0], row[1], row[2], row[3].map(|time| time + watermark)]).collect();
                     for row in &input {
-                        let starts = row[3].into_iter().flat_map(|time| time - size_ms + 1..=time).filter(|start| (start - offset_ms) % slide_ms == 0);
-                        let (missed, counted): (Vec<_>, Vec<_>) = starts.map(|start| start + size_ms).partition(|&end| end <= watermark);
+                        let (missed, counted): (Vec<_>, Vec<_>) = row[3].into_iter().flat_map(holding).map(|(_, end)| end).partition(|&end| end <= watermark);
                         rejected += u64::from(row[3].is_none() || !missed.is_empty());
                         counted.into_iter().for_each(|end| open.entry((end, row[0])).or_default().push(row.clone()));
                     }
@@ -93,7 +99,7 @@ proptest! {
             let mut emitted: Vec<Row> = chunks.iter().flat_map(|chunk| rows(chunk, 10)).collect();
             emitted.sort_by_key(|row| (row[8], row[0]));
             let closed = open.extract_if(.., |&(end, _), _| end <= watermark);
-            let expected = closed.map(|((end, _), group)| [sample::expected(&group), vec![Some(end - size_ms), Some(end), Some(end - 1)]].concat());
+            let expected = closed.map(|((end, _), group)| [sample::expected(&group), vec![holding(end - 1).find(|window| window.1 == end).map(|(start, _)| start), Some(end), Some(end - 1)]].concat());
             prop_assert_eq!(emitted, expected.collect::<Vec<_>>());
             prop_assert_eq!(checkpoint.rejects.counts().total(), rejected);
 

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tidegate_actors::operator::aggregate::{GroupAggregate, PartialAggregate};
 use tidegate_actors::operator::window::{Expand, Pane, WindowAggregate};
-use tidegate_actors::operator::{Calc, Materialize, Operator};
+use tidegate_actors::operator::{Calc, Materialize, MaterializeAppends, Operator};
 use tidegate_actors::runtime::{ActorSetup, Exchange, FragmentId, Graph};
-use tidegate_actors::state::{Cleaning, StateTableId};
+use tidegate_actors::state::{AppendTable, Cleaning, StateTableId};
 use tidegate_actors::{Error, Result};
 
 use super::{AggregateNode, Node, SINK_STATE, Scalar, ScanNode, Step, StreamPlan};
@@ -165,8 +165,12 @@ impl Builder<'_> {
         let types: Vec<_> = plan.columns.iter().map(|column| column.sql_type.arrow()).collect();
         type Make<'a> = Box<dyn Fn(&ActorSetup<'_>) -> Result<Box<dyn Operator>> + 'a>;
         let make: Make<'_> = match sink {
+            Sink::Materialized(table) if plan.updating => {
+                Box::new(|actor| Ok(Box::new(Materialize::new(actor.open_table(*table, None)?, &types)?)))
+            }
             Sink::Materialized(table) => Box::new(|actor| {
-                Ok(Box::new(Materialize::new(actor.open_table(*table, None)?, &types, start)?))
+                let table = AppendTable::open(actor.environment, *table, &actor.vnodes, start)?;
+                Ok(Box::new(MaterializeAppends::new(table, &types)?))
             }),
             Sink::Channel(channel) => Box::new(|actor| Ok(Box::new(ChannelSink::new(channel, actor.waker)))),
             Sink::Connector { connector, token } => match &connector.kind {

@@ -83,3 +83,26 @@ fn state_beyond_the_budget_is_evicted_and_read_back() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn rows_that_a_view_stores_ahead_of_their_commit_are_unseen_and_gone_after_a_crash() -> Result<()> {
+    const KEYS: u32 = 20_000;
+    let mut job = TestJob::builder().workers(3).memory_bytes(64 << 20).start(
+        "CREATE TABLE e (k INT, ts TIMESTAMP(3)) WITH ('connector' = 'datagen');
+         CREATE MATERIALIZED VIEW wide AS SELECT k, REPEAT('x', 1000 + k % 2) AS filler FROM e",
+    )?;
+    job.push("e", &keys(1, "00:00:00"))?;
+    job.barrier()?;
+    job.push("e", &keys(KEYS, "00:00:01"))?;
+    assert!(job.metric("tidegate_state_memory_bytes")? < f64::from(KEYS) * 1000.0 / 4.0);
+    assert_eq!(job.metric("tidegate_barriers_total")?, 1.0);
+    assert_eq!(job.query("SELECT COUNT(*) FROM wide")?, ["1"]);
+
+    for workers in [1, 2] {
+        job.restart_with_workers(workers)?;
+        assert_eq!(job.query("SELECT COUNT(*) FROM wide")?, ["1"]);
+    }
+    job.barrier()?;
+    assert_eq!(job.query("SELECT COUNT(*), COUNT(DISTINCT k) FROM wide")?, [format!("{},{KEYS}", KEYS + 1)]);
+    Ok(())
+}

@@ -11,7 +11,7 @@ pub mod window;
 use std::sync::Arc;
 
 pub use calc::{Calc, Expression};
-pub use materialize::Materialize;
+pub use materialize::{Materialize, MaterializeAppends};
 
 use crate::Result;
 use crate::checkpoint::Checkpoint;

@@ -1,5 +1,6 @@
 //! State: tables that are a write-back cache in front of one RocksDB store.
 
+mod append;
 mod cache;
 mod cleaning;
 mod codec;
@@ -9,6 +10,7 @@ mod rows;
 mod store;
 mod table;
 
+pub use append::{AppendTable, scan_values};
 pub use cache::{CachedKey, StateCache, StateCacheFiller, StateTableWatermarkCache, TopNStateCache};
 pub use cleaning::Cleaning;
 pub use codec::{RowCodec, TIME_BYTES, decode_time, encode_time};

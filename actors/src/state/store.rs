@@ -1,6 +1,6 @@
 //! The RocksDB store: one instance, one block cache, one write-buffer budget.
 //!
-//! It holds whole epochs only, so recovery is opening it.
+//! Each epoch is committed in one write, so recovery is opening it.
 
 use std::path::{Path, PathBuf};
 
@@ -190,11 +190,13 @@ impl Store {
 
     /// Applies `writes` atomically.
     pub fn write(&self, family: Family, writes: &[Write]) -> Result<()> {
-        self.with(family, |db, family| {
+        let written = self.with(family, |db, family| {
             let mut batch = WriteBatch::default();
             writes.iter().for_each(|write| write.add_to(&mut batch, family));
             self.apply(db, batch)
-        })
+        });
+        // Should that fail too, the store stays closed, and the next start of a flow tries again.
+        written.inspect_err(|_| drop(self.reopen()))
     }
 
     /// Writes `checkpoints`, in order, as one batch.

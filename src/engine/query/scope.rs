@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tidegate_actors::catch_panic;
 use tidegate_actors::message::Chunk;
 use tidegate_actors::runtime::{FlowHandle, Ledger};
-use tidegate_actors::state::{RowCodec, StateTableId, Store, scan_committed};
+use tidegate_actors::state::{RowCodec, StateTableId, Store, scan_values};
 use tokio::sync::mpsc;
 
 use super::{Chunks, QUERY_FLOW};
@@ -183,7 +183,7 @@ fn scan(
         Ok(chunk.is_empty() || take(chunk))
     };
     let (mut bytes, mut ends) = (Vec::new(), Vec::new());
-    scan_committed(store, table, |_, value| {
+    scan_values(store, table, |value| {
         bytes.extend_from_slice(value);
         ends.push(bytes.len());
         if ends.len() < batch_rows && bytes.len() < CHUNK_BYTES {

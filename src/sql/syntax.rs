@@ -9,11 +9,12 @@ use datafusion::sql::sqlparser::ast::{
 
 use crate::error::{Result, refuse};
 
+/// A name in capitals is one that SQL text cannot call, since that is folded to lower case.
 pub(super) fn call(name: &str, arguments: impl IntoIterator<Item = Expr>) -> Expr {
     let args =
         arguments.into_iter().map(|argument| FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))).collect();
     Expr::Function(Function {
-        name: Ident::new(name).into(),
+        name: if name.contains(' ') { Ident::with_quote('`', name) } else { Ident::new(name) }.into(),
         uses_odbc_syntax: false,
         parameters: FunctionArguments::None,
         args: FunctionArguments::List(FunctionArgumentList {
@@ -73,7 +74,7 @@ pub(super) fn rewrite(expr: &Expr) -> Result<Option<Expr>> {
             refuse!("SIMILAR TO takes no ESCAPE; put the character in brackets, as in [%]")
         }
         Expr::SimilarTo { negated, expr, pattern, .. } => {
-            match call("similar_to", [(**expr).clone(), (**pattern).clone()]) {
+            match call("SIMILAR TO", [(**expr).clone(), (**pattern).clone()]) {
                 matches if *negated => Expr::UnaryOp { op: UnaryOperator::Not, expr: Box::new(matches) },
                 matches => matches,
             }
@@ -86,18 +87,18 @@ pub(super) fn rewrite(expr: &Expr) -> Result<Option<Expr>> {
         Expr::Floor { expr, field: CeilFloorKind::DateTimeField(unit) }
             if *unit != DateTimeField::NoDateTime =>
         {
-            call("floor_to", [text(unit), (**expr).clone()])
+            call("FLOOR TO", [text(unit), (**expr).clone()])
         }
         Expr::Ceil { expr, field: CeilFloorKind::DateTimeField(unit) }
             if *unit != DateTimeField::NoDateTime =>
         {
-            call("ceil_to", [text(unit), (**expr).clone()])
+            call("CEIL TO", [text(unit), (**expr).clone()])
         }
         Expr::Extract { field: DateTimeField::Dow, expr, .. } => call("dayofweek", [(**expr).clone()]),
         Expr::Extract { field: DateTimeField::Millisecond, expr, .. } => {
-            call("millisecond", [(**expr).clone()])
+            call("EXTRACT MILLISECOND", [(**expr).clone()])
         }
-        Expr::Extract { field: DateTimeField::Epoch, expr, .. } => call("epoch_seconds", [(**expr).clone()]),
+        Expr::Extract { field: DateTimeField::Epoch, expr, .. } => call("EXTRACT EPOCH", [(**expr).clone()]),
         Expr::Function(function) => return Ok(rewrite_call(function)),
         _ => return Ok(None),
     }))
@@ -121,7 +122,7 @@ fn rewrite_call(function: &Function) -> Option<Expr> {
             call("power", [double(base.clone()), double(exponent.clone())])
         }
         ("truncate", arguments) => call("trunc", arguments.iter().copied().cloned()),
-        ("unix_timestamp", []) => call("epoch_seconds", [call("now", [])]),
+        ("unix_timestamp", []) => call("EXTRACT EPOCH", [call("now", [])]),
         ("timestampadd" | "timestampdiff", &[Expr::Identifier(unit), first, second]) => {
             call(&name, [text(&unit.value), first.clone(), second.clone()])
         }

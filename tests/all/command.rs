@@ -202,15 +202,7 @@ fn a_job_moves_with_its_folder() {
     folder.write("old/job.sql", format!("{FOLLOWED}{COPY}"));
     folder.write("old/in/0.csv", "a,1\n");
     folder.tidegate("run old/job.sql --state old/state --until caught-up").assert_says(0, &["1 row in"]);
-    // A copy, as to another disk, gives every file a new inode.
-    assert!(
-        std::process::Command::new("cp")
-            .args(["-R", "old", "new"])
-            .current_dir(folder.path(""))
-            .status()
-            .unwrap()
-            .success()
-    );
+    folder.copy(&folder.path("old"), "new");
     fs::remove_dir_all(folder.path("old")).unwrap();
     folder.append("new/in/0.csv", "a,2\n");
     folder.tidegate("run new/job.sql --state new/state --until caught-up").assert_says(0, &["1 row in"]);

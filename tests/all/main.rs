@@ -3,6 +3,7 @@
 mod barriers;
 mod cases;
 mod command;
+mod formats;
 mod functions;
 mod kills;
 mod metrics;

@@ -100,6 +100,11 @@ impl Folder {
         fs::File::options().append(true).open(self.path(name)).unwrap().write_all(content.as_ref()).unwrap();
     }
 
+    /// Copies a folder to `name`. Each file gets a new inode, as on another disk.
+    pub fn copy(&self, from: &Path, name: &str) {
+        assert!(Command::new("cp").arg("-R").arg(from).arg(self.path(name)).status().unwrap().success());
+    }
+
     fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
         command

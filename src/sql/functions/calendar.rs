@@ -191,10 +191,10 @@ pub(super) fn functions() -> Vec<Function> {
         Function::like_last("timestampadd", &[UNIT, Integer, Time], |arguments| {
             map_times(arguments, arguments.integers(1), Unit::add)
         }),
-        Function::like_last("floor_to", &[UNIT, Time], move |arguments| {
+        Function::like_last("FLOOR TO", &[UNIT, Time], move |arguments| {
             map_times(arguments, always(), |unit, _, time| unit.floor(time))
         }),
-        Function::like_last("ceil_to", &[UNIT, Time], move |arguments| {
+        Function::like_last("CEIL TO", &[UNIT, Time], move |arguments| {
             map_times(arguments, always(), |unit, _, time| unit.ceil(time))
         }),
     ]

@@ -46,7 +46,7 @@ pub(super) fn functions() -> Vec<Function> {
         };
     vec![
         pooled("regexp", &[Text, REGEX][..], DataType::Boolean, compile as fn(&str) -> _, matches),
-        pooled("similar_to", &[Text, SIMILAR], DataType::Boolean, compile_similar, matches),
+        pooled("SIMILAR TO", &[Text, SIMILAR], DataType::Boolean, compile_similar, matches),
         pooled("regexp_replace", &[Text, REGEX, Text], DataType::Utf8View, compile, replace),
         pooled("regexp_extract", &[Text, REGEX, Integer], DataType::Utf8View, compile, extract).optional(1),
     ]

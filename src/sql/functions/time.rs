@@ -20,11 +20,11 @@ pub(super) fn functions() -> Vec<Function> {
     let mut functions = vec![
         Function::new("date_format", &[Time, PATTERN], DataType::Utf8View, date_format),
         Function::new("to_timestamp_ltz", &[Integer, Integer], instant.clone(), to_timestamp_ltz).optional(1),
-        Function::new("epoch_seconds", &[Time], DataType::Int64, |arguments| {
+        Function::new("EXTRACT EPOCH", &[Time], DataType::Int64, |arguments| {
             let (ticks, per_second) = ticks(arguments, 0)?;
             Ok(Arc::new(ticks.unary::<_, Int64Type>(|tick| tick.div_euclid(per_second))))
         }),
-        Function::new("millisecond", &[Time], DataType::Int64, |arguments| {
+        Function::new("EXTRACT MILLISECOND", &[Time], DataType::Int64, |arguments| {
             let (ticks, per_second) = ticks(arguments, 0)?;
             Ok(Arc::new(ticks.unary::<_, Int64Type>(|tick| tick.rem_euclid(per_second) * 1000 / per_second)))
         }),

@@ -1,0 +1,31 @@
+//! State that earlier releases wrote.
+
+use std::path::Path;
+
+use crate::process::Folder;
+
+#[test]
+fn state_in_format_1_resumes_whole() {
+    let folder = Folder::new();
+    folder.copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1"), "job");
+    folder.append("job/in/0.csv", "a,8,5.00,4.0,2026-01-01 00:01:20\n");
+    folder.append(
+        "job/job.sql",
+        "SELECT * FROM ever ORDER BY k; SELECT * FROM hops ORDER BY window_end;
+         SELECT flow, `position`, reason FROM system.rejected_rows",
+    );
+    let run = folder.tidegate("run job/job.sql --state job/state --until end --format csv --workers 3");
+    let expected = [
+        "k,c,n,d,f,ts",
+        "a,3,13,3.000000,7.0,2026-01-01T00:01:20",
+        "b,1,2,2.000000,1.5,2026-01-01T00:01:10",
+        "window_end,k,n",
+        "2026-01-01T00:01:00,a,1",
+        "2026-01-01T00:02:00,a,15",
+        "2026-01-01T00:03:00,a,10",
+        "flow,position,reason",
+        "hops,\"in/0.csv, line 4\",late",
+    ];
+    assert_eq!(run.lines(), expected);
+    run.assert_says(0, &["flow `ever`: 1 row in", "flow `hops`: 1 row in"]);
+}

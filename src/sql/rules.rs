@@ -7,6 +7,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, ScalarValue, plan_err};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
+use datafusion::logical_expr::binary::BinaryTypeCoercer;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawAggregateExpr};
 use datafusion::logical_expr::utils::merge_schema;
@@ -215,22 +216,21 @@ fn guards(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
 /// DataFusion's integer `+`, `-`, `*`, negation and `SUM` wrap around. This runs before constant folding.
 fn checked_arithmetic(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     let integer_type = |expr: &Expr| expr.get_type(schema).ok().filter(DataType::is_integer);
-    let is_widest_decimal = matches!(expr, Expr::BinaryExpr(_))
-        && matches!(expr.get_type(schema), Ok(DataType::Decimal128(38, _)));
     let exact = |function: &_, arguments: &[Expr]| {
         exact_aggregate(function, &arguments.first()?.get_type(schema).ok()?)
     };
     match &mut expr {
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
-            let are_integers = integer_type(left).is_some() && integer_type(left) == integer_type(right);
-            // Below the greatest precision, a decimal result has room for any value.
-            let are_decimals = is_widest_decimal
-                && [&left, &right]
-                    .iter()
-                    .all(|operand| operand.get_type(schema).is_ok_and(|found| found.is_decimal()));
-            if let Some(function) = checked(*op)
-                && (are_integers || are_decimals)
-            {
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) if let Some(function) = checked(*op) => {
+            let may_overflow = match (left.get_type(schema), right.get_type(schema)) {
+                // Below the greatest precision, a decimal result has room for any value.
+                (Ok(left), Ok(right)) if left.is_decimal() && right.is_decimal() => matches!(
+                    BinaryTypeCoercer::new(&left, op, &right).get_result_type()?,
+                    DataType::Decimal128(38, _)
+                ),
+                (Ok(left), Ok(right)) => left.is_integer() && left == right,
+                _ => false,
+            };
+            if may_overflow {
                 return Ok(Transformed::yes(
                     function.call(vec![std::mem::take(left), std::mem::take(right)]),
                 ));

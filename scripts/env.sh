@@ -55,7 +55,7 @@ tidegate_prepare() {
     fi
   fi
   if [ -z "${ROCKSDB_LIB_DIR:-}" ]; then
-    echo "note: with no prebuilt RocksDB (micromamba or conda can fetch one), the first build compiles it, which takes about 15 minutes on two cores." >&2
+    echo "note: with no prebuilt RocksDB (micromamba or conda can fetch one), the first build compiles it, which takes about 20 minutes on two cores." >&2
     return 0
   fi
   tidegate_rpath="-C link-arg=-Wl,-rpath,$ROCKSDB_LIB_DIR"

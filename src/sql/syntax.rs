@@ -9,7 +9,7 @@ use datafusion::sql::sqlparser::ast::{
 
 use crate::error::{Result, refuse};
 
-/// A name in capitals is one that SQL text cannot call, since that is folded to lower case.
+/// A helper's name is several words in capitals. SQL text is folded to lower case, so it cannot call one.
 pub(super) fn call(name: &str, arguments: impl IntoIterator<Item = Expr>) -> Expr {
     let args =
         arguments.into_iter().map(|argument| FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))).collect();

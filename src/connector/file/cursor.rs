@@ -150,11 +150,11 @@ impl Matching<'_> {
 
     /// The known files that log rotation renamed out of the path. Their last lines may be unread.
     fn rotated_away(&self, files: &[Listed]) -> Result<Vec<Listed>> {
-        let present: HashSet<_> = files.iter().map(|file| Version::of(&file.metadata).id).collect();
         let mut rotated = Vec::new();
         if self.location.covers_rotations() {
             return Ok(rotated);
         }
+        let present: HashSet<_> = files.iter().map(|file| Version::of(&file.metadata).id).collect();
         for cursor in self
             .known
             .values()

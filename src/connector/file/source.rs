@@ -179,7 +179,10 @@ impl Input for FileInput {
             None if self.monitor_interval.is_none() => return Err(self.location.missing()),
             files => files.unwrap_or_default(),
         };
-        if let Some(glob) = self.location.glob().filter(|_| files.is_empty() && known.is_empty()) {
+        if files.is_empty()
+            && known.is_empty()
+            && let Some(glob) = self.location.glob()
+        {
             self.warn_once(format!("no file matches '{glob}'"));
         }
         Matching { location: &self.location, known, warn: &|warning| self.warn_once(warning) }.update(files)

@@ -11,7 +11,7 @@ use datafusion::error::Result;
 
 use super::Parameter::{Checked, Integer, Text, Time};
 use super::pool::Pool;
-use super::time::{PATTERN, date_format, ticks};
+use super::time::{PATTERN, date_format, ticks, ticks_per_second};
 use super::{Arguments, Function, Parameter};
 use crate::catalog::SqlType;
 use crate::format::{Pattern, parse_event_time};
@@ -125,7 +125,7 @@ fn map_times(
     change: fn(Unit, i64, NaiveDateTime) -> Option<NaiveDateTime>,
 ) -> Result<ArrayRef> {
     let (unit, last) = (unit(arguments)?, arguments.arrays.len() - 1);
-    let (_, per_second) = ticks(arguments, last)?;
+    let per_second = ticks_per_second(&arguments.arrays[last]);
     let tick = |time: NaiveDateTime| {
         time.and_utc()
             .timestamp()

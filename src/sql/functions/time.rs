@@ -74,14 +74,18 @@ pub(super) fn functions() -> Vec<Function> {
     functions
 }
 
-/// An argument as ticks since 1970, and the ticks in a second.
-pub(super) fn ticks(arguments: &Arguments, position: usize) -> Result<(Int64Array, i64)> {
-    let per_second = match arguments.arrays[position].data_type() {
+pub(super) fn ticks_per_second(times: &ArrayRef) -> i64 {
+    match times.data_type() {
         DataType::Timestamp(TimeUnit::Second, _) => 1,
         DataType::Timestamp(TimeUnit::Millisecond, _) => 1000,
         DataType::Timestamp(TimeUnit::Microsecond, _) => 1_000_000,
         _ => 1_000_000_000,
-    };
+    }
+}
+
+/// An argument as ticks since 1970, and the ticks in a second.
+pub(super) fn ticks(arguments: &Arguments, position: usize) -> Result<(Int64Array, i64)> {
+    let per_second = ticks_per_second(&arguments.arrays[position]);
     Ok((cast(&arguments.each_row(position)?, &DataType::Int64)?.as_primitive().clone(), per_second))
 }
 

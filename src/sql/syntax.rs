@@ -99,7 +99,14 @@ pub(super) fn rewrite(expr: &Expr) -> Result<Option<Expr>> {
             call("EXTRACT MILLISECOND", [(**expr).clone()])
         }
         Expr::Extract { field: DateTimeField::Epoch, expr, .. } => call("EXTRACT EPOCH", [(**expr).clone()]),
-        Expr::Function(function) => return Ok(rewrite_call(function)),
+        Expr::Function(function) => match rewrite_call(function) {
+            None if ["timestampadd", "timestampdiff"].contains(&&*function.name.to_string()) => {
+                refuse!(
+                    "TIMESTAMPADD and TIMESTAMPDIFF take a unit as a bare word, such as DAY, and two values"
+                )
+            }
+            rewritten => return Ok(rewritten),
+        },
         _ => return Ok(None),
     }))
 }

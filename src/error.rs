@@ -107,7 +107,7 @@ impl From<tidegate_actors::Error> for Error {
         let kind = match &cause {
             Input(_) | Arrow(_) => ErrorKind::Data,
             Store(_) if !cause.is_transient() => ErrorKind::Unreadable,
-            Io { .. } | Store(_) | StoreClosed | Crashed | Stopped => ErrorKind::Unavailable,
+            Io { .. } | Unavailable(_) | Store(_) | StoreClosed | Crashed | Stopped => ErrorKind::Unavailable,
             Corrupt(_) => ErrorKind::Unreadable,
             Internal(_) => ErrorKind::Internal,
         };

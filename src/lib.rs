@@ -1,12 +1,14 @@
 //! Tidegate is a stream processor that you embed: Flink-style SQL on every core, with state that
 //! outgrows memory and survives `kill -9` with no row lost or doubled.
 //!
-//! The `tidegate` binary runs jobs. This library gives [`testing`], which drives a real job by hand.
+//! Start with [`Engine`], or with its twin in [`blocking`]. [`extend`] adds functions, operators, sources and sinks, and
+//! [`testing`] drives a real job by hand. The `tidegate` binary runs jobs with no Rust at all.
 
-// Dependencies point one way: cli, testing -> engine -> sql -> plan -> connector -> format -> catalog.
+// Dependencies point one way: cli -> testing -> api -> engine -> sql -> plan -> connector -> format -> catalog.
 // Without the binary, the parts of the engine that only it calls are unused.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
+mod api;
 mod catalog;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -19,7 +21,15 @@ mod plan;
 mod sql;
 pub mod testing;
 
+pub use api::{
+    ChangeKind, Changes, Engine, EngineBuilder, Epoch, Execute, IntoRows, Parameter, Query, Rows, Subscribe,
+    Subscription, Table, blocking, extend,
+};
+/// The release of Arrow that rows are in.
+pub use arrow;
 pub use error::{Error, ErrorKind, Result};
+/// The release of `metrics` that a [recorder](EngineBuilder::recorder) is from.
+pub use metrics;
 
 /// Runs the manual's example as a test.
 #[cfg(doctest)]

@@ -20,6 +20,8 @@ pub struct Checkpoint {
     pub(crate) writes: Vec<Write>,
     pub(crate) prepares: Vec<Task>,
     pub(crate) publishes: Vec<Task>,
+    /// Whether those may take long. It is the same for all epochs of a run.
+    pub(crate) publishes_slowly: bool,
     pub(crate) rejects: Rejects,
     pub(crate) rows_in: BTreeMap<String, u64>,
     pub(crate) rows_out: u64,
@@ -56,6 +58,7 @@ impl Checkpoint {
         self.writes.append(&mut other.writes);
         self.prepares.append(&mut other.prepares);
         self.publishes.append(&mut other.publishes);
+        self.publishes_slowly |= other.publishes_slowly;
         self.rejects.absorb(&mut other.rejects);
         for (source, rows) in other.rows_in {
             *self.rows_in.entry(source).or_default() += rows;

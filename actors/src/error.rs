@@ -1,7 +1,7 @@
 //! Why a flow stops, and whether starting it again can help.
 
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -26,6 +26,9 @@ pub enum Error {
         /// What the system said.
         cause: Arc<io::Error>,
     },
+    /// A user's source or sink failed, and may not the next time.
+    #[error("{0}")]
+    Unavailable(String),
     /// RocksDB failed.
     #[error("the state store failed: {0}")]
     Store(#[from] rocksdb::Error),
@@ -54,7 +57,7 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Store(cause) => cause.kind() != rocksdb::ErrorKind::Corruption,
-            Self::Io { .. } | Self::StoreClosed => true,
+            Self::Io { .. } | Self::Unavailable(_) | Self::StoreClosed => true,
             _ => false,
         }
     }
@@ -83,11 +86,24 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
 }
 
+fn panic_text(payload: &(dyn std::any::Any + Send)) -> &str {
+    let owned = payload.downcast_ref::<String>().map(String::as_str);
+    owned.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("a panic with no message")
+}
+
+/// Runs a user's code. A panic in it goes on as one that names `culprit`, so that it is neither set aside as a bad row nor taken for ours.
+pub fn blame_panic<T>(culprit: &str, work: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        resume_unwind(Box::new(Error::Input(format!("{culprit} panicked: {}", panic_text(&*panic)))))
+    })
+}
+
 impl Error {
     /// The error for a caught panic's payload.
     pub fn from_panic(payload: &(dyn std::any::Any + Send)) -> Self {
-        let owned = payload.downcast_ref::<String>().map(String::as_str);
-        let text = owned.or_else(|| payload.downcast_ref::<&str>().copied());
-        Self::Internal(text.unwrap_or("a panic with no message").to_owned())
+        payload
+            .downcast_ref::<Self>()
+            .cloned()
+            .unwrap_or_else(|| Self::Internal(panic_text(payload).to_owned()))
     }
 }

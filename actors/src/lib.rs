@@ -8,6 +8,7 @@
 //! - [`runtime`]: the actors that run operators, their edges, the coordinator and the commit.
 
 pub mod checkpoint;
+pub mod clock;
 mod error;
 pub mod memory;
 pub mod message;
@@ -19,4 +20,4 @@ pub mod state;
 #[cfg(test)]
 mod test_support;
 
-pub use error::{Error, IoContext, Result, catch_panic};
+pub use error::{Error, IoContext, Result, blame_panic, catch_panic};

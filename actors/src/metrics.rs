@@ -34,6 +34,8 @@ metrics! {
     STATE_STORE "tidegate_state_store_bytes" "The size of RocksDB's table files and memtables."
     STATE_READS "tidegate_state_reads_total" "Keys that missed in memory and were looked up in RocksDB."
     STATE_EVICTIONS "tidegate_state_evictions_total" "Clean entries evicted to keep the memory budget."
+    STATE_EXPIRATIONS "tidegate_state_expirations_total" "Keys, or rows of a join, that the state's time to live removed."
+    UNMATCHED_RETRACTIONS "tidegate_unmatched_retractions_total" "Retractions of rows that were not in the state, which are ignored."
     RANGE_DELETES "tidegate_state_range_deletes_total" "Commits of a state table that deleted the range below its watermark."
     RANGE_DELETES_SKIPPED "tidegate_state_range_deletes_skipped_total" "Commits of a state table at which the watermark cache proved that range empty."
     RANGE_TOMBSTONES "tidegate_state_range_tombstones_total" "RocksDB range tombstones that range deletes wrote."

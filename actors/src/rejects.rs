@@ -12,7 +12,7 @@ const MAX_RAW_BYTES: usize = 4096;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
-    /// A window had closed.
+    /// The watermark had passed it.
     Late,
     /// The record could not be decoded.
     Malformed,
@@ -124,6 +124,13 @@ impl Rejects {
         let shortfall_ms = watermark.0.saturating_sub(end.0).saturating_add(1);
         self.row(chunk, row, Reason::Late, shortfall_ms, || {
             format!("its window ended at {end}, and the watermark had reached {watermark}")
+        })
+    }
+
+    /// Records a row whose `time` is before the watermark.
+    pub fn behind(&mut self, chunk: &Chunk, row: usize, time: EventTime, watermark: EventTime) -> Result<()> {
+        self.row(chunk, row, Reason::Late, watermark.0.saturating_sub(time.0), || {
+            format!("its time is {time}, and the watermark had reached {watermark}")
         })
     }
 

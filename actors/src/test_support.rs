@@ -13,7 +13,7 @@ use crate::memory::MemoryBudget;
 use crate::message::{Barrier, Chunk, Epoch, Message, Origin, Provenance, SourcePolicy};
 use crate::metrics::Metrics;
 use crate::operator::{Environment, Operator, Output};
-use crate::state::{StateTableId, Store};
+use crate::state::{StateSpace, StateTableId, Store, VirtualNodes};
 
 pub(crate) const TABLE: StateTableId = StateTableId { owner: 7, number: 1 };
 
@@ -27,8 +27,14 @@ pub(crate) fn environment(memory_bytes: usize, batch_rows: usize) -> (Environmen
         memory: MemoryBudget::new(memory_bytes),
         metrics: Metrics::new(Arc::new(metrics::NoopRecorder)),
         batch_rows,
+        clock: Default::default(),
+        resumed_from: Epoch::default(),
     };
     (environment, folder)
+}
+
+pub(crate) fn space(environment: &Environment) -> StateSpace<'_> {
+    StateSpace { environment, id: TABLE, vnodes: VirtualNodes::ALL, ttl_ms: None }
 }
 
 #[derive(Debug)]
@@ -114,11 +120,12 @@ pub(crate) mod sample {
 
     pub(crate) fn aggregation() -> Aggregation {
         let call = |function, has_argument: bool, filter| Call {
-            function,
-            argument: has_argument.then_some((1, DataType::Int64)),
             filter,
-            output: DataType::Int64,
-            name: String::new(),
+            ..Call::new(
+                function,
+                Vec::from_iter(has_argument.then_some((1, DataType::Int64))),
+                DataType::Int64,
+            )
         };
         let mut calls = vec![call(Function::Count, false, None)];
         calls.extend(
@@ -126,7 +133,7 @@ pub(crate) mod sample {
                 .map(|function| call(function, true, None)),
         );
         calls.push(call(Function::Sum, true, Some(2)));
-        Aggregation { key_types: vec![DataType::Int64], calls }
+        Aggregation { key_types: vec![DataType::Int64], calls, lasting: Vec::new() }
     }
 
     /// The key and results of one group, worked out naively.

@@ -56,6 +56,10 @@ impl FlowMetadataManager {
         self.names.get(&name_key(catalog, name))?.map(|id| self.get(id.flow_id)).transpose()
     }
 
+    pub(crate) fn find_id(&self, flow_id: u32) -> Result<Option<FlowInfo>> {
+        self.infos.get(&FlowInfoKey { flow_id })
+    }
+
     pub(crate) fn get(&self, flow_id: u32) -> Result<FlowInfo> {
         let missing = || {
             Error::new(
@@ -63,7 +67,7 @@ impl FlowMetadataManager {
                 format!("the catalog names flow {flow_id}, and does not hold it"),
             )
         };
-        self.infos.get(&FlowInfoKey { flow_id })?.ok_or_else(missing)
+        self.find_id(flow_id)?.ok_or_else(missing)
     }
 
     fn get_each(&self, ids: impl Iterator<Item = u32>) -> Result<Vec<FlowInfo>> {

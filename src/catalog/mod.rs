@@ -19,7 +19,8 @@ pub(crate) use kv::{KeyValue, RocksDbKeyValue, Transaction};
 pub(crate) use tables::TableMetadataManager;
 pub(crate) use types::SqlType;
 pub(crate) use values::{
-    Column, FlowInfo, Insert, Options, StoredQuery, TableInfo, TableKind, ViewInfo, WatermarkSpec, quoted,
+    Column, FlowInfo, Insert, Options, StateSlot, StoredQuery, TableInfo, TableKind, ViewInfo, WatermarkSpec,
+    quoted,
 };
 
 use self::keys::SequenceKey;

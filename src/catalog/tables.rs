@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::keys::{CatalogNameKey, DatanodeTableKey, SchemaNameKey, TableInfoKey, ViewInfoKey};
+use super::keys::{CatalogNameKey, DatanodeTableKey, Key, SchemaNameKey, TableInfoKey, ViewInfoKey};
 use super::manager::KeyManager;
 use super::values::{DatanodeTable, Marker, TableId};
-use super::{DEFAULT_SCHEMA, KeyValue, LOCAL_NODE, TableInfo, TableKind, TableName, Transaction, ViewInfo};
+use super::{DEFAULT_SCHEMA, KeyValue, LOCAL_NODE, TableInfo, TableName, Transaction, ViewInfo};
 use crate::error::{Error, ErrorKind, Result, refuse};
 
 /// The key families of tables. Methods that take a [`Transaction`] change nothing until it is applied.
@@ -146,7 +146,7 @@ impl TableMetadataManager {
         if let Some(view) = view {
             return self.views.create(transaction, &ViewInfoKey { view_id: table_id }, view);
         }
-        let regions = if table.kind == TableKind::MaterializedView { vec![0] } else { Vec::new() };
+        let regions = if table.keeping.is_some() { vec![0] } else { Vec::new() };
         self.datanodes.create(
             transaction,
             &DatanodeTableKey { datanode_id: LOCAL_NODE, table_id },
@@ -172,6 +172,29 @@ impl TableMetadataManager {
             self.claim_name(transaction, &next)?;
         }
         self.infos.put(transaction, &key, &next)
+    }
+
+    /// Gives a view another query.
+    pub(crate) fn update_view(
+        &self,
+        transaction: &mut Transaction,
+        view_id: u32,
+        view: &ViewInfo,
+    ) -> Result<()> {
+        self.views.put(transaction, &ViewInfoKey { view_id }, view)
+    }
+
+    /// Puts a table with another id in the place of the one that has its name.
+    pub(crate) fn supplant(
+        &self,
+        transaction: &mut Transaction,
+        old_id: u32,
+        table: &TableInfo,
+    ) -> Result<()> {
+        self.drop(transaction, old_id)?;
+        self.create(transaction, table, None)?;
+        transaction.expected.remove(&table.name.encode());
+        Ok(())
     }
 
     pub(crate) fn drop(&self, transaction: &mut Transaction, table_id: u32) -> Result<()> {

@@ -1,12 +1,13 @@
 //! Column types, and their Arrow forms.
 
 use std::fmt;
+use std::sync::Arc;
 
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::{DataType, Field, TimeUnit};
 use serde::{Deserialize, Serialize};
 
 /// A type that a column can be declared with or stored as.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum SqlType {
     Boolean,
@@ -24,6 +25,11 @@ pub(crate) enum SqlType {
     /// Digits after the second.
     Timestamp(u8),
     TimestampLtz(u8),
+    Bytes,
+    Array(Box<Self>),
+    Map(Box<Self>, Box<Self>),
+    /// Its fields' names are as they were written.
+    Row(Vec<(String, Self)>),
 }
 
 fn unit(digits: u8) -> TimeUnit {
@@ -36,8 +42,17 @@ fn unit(digits: u8) -> TimeUnit {
 }
 
 impl SqlType {
-    pub(crate) fn arrow(self) -> DataType {
-        match self {
+    pub(crate) fn arrow(&self) -> DataType {
+        match *self {
+            Self::Bytes => DataType::Binary,
+            Self::Array(ref element) => DataType::new_list(element.arrow(), true),
+            Self::Map(ref key, ref value) => {
+                let entry = [Field::new("key", key.arrow(), false), Field::new("value", value.arrow(), true)];
+                DataType::Map(Arc::new(Field::new_struct("entries", entry.to_vec(), false)), false)
+            }
+            Self::Row(ref fields) => DataType::Struct(
+                fields.iter().map(|(name, field)| Field::new(name, field.arrow(), true)).collect(),
+            ),
             Self::Boolean => DataType::Boolean,
             Self::TinyInt => DataType::Int8,
             Self::SmallInt => DataType::Int16,
@@ -79,6 +94,18 @@ impl SqlType {
                 };
                 if zone.is_some() { Self::TimestampLtz(digits) } else { Self::Timestamp(digits) }
             }
+            Binary | LargeBinary | BinaryView => Self::Bytes,
+            List(element) | LargeList(element) => Self::Array(Box::new(Self::holding(element.data_type())?)),
+            Struct(fields) if !fields.is_empty() => Self::Row(
+                fields
+                    .iter()
+                    .map(|field| Some((field.name().clone(), Self::holding(field.data_type())?)))
+                    .collect::<Option<_>>()?,
+            ),
+            Map(entry, _) if let Struct(parts) = entry.data_type() => Self::Map(
+                Box::new(Self::holding(parts.first()?.data_type())?),
+                Box::new(Self::holding(parts.last()?.data_type())?),
+            ),
             _ => return None,
         })
     }
@@ -88,7 +115,27 @@ impl SqlType {
         Self::holding(data_type).map_or_else(|| data_type.to_string(), |sql_type| sql_type.to_string())
     }
 
-    pub(crate) fn is_timestamp(self) -> bool {
+    /// Whether a value of the type `given` can be written to a column of this one.
+    pub(crate) fn takes(&self, given: &DataType) -> bool {
+        use DataType::{LargeList, List, Map, Struct};
+        match (self, given) {
+            (Self::Array(element), List(given) | LargeList(given)) => element.takes(given.data_type()),
+            (Self::Map(key, value), Map(entry, _)) => {
+                Self::Row([key, value].map(|part| (String::new(), (**part).clone())).to_vec())
+                    .takes(entry.data_type())
+            }
+            (Self::Row(fields), Struct(given)) => {
+                fields.len() == given.len()
+                    && fields.iter().zip(given).all(|((_, field), given)| field.takes(given.data_type()))
+            }
+            _ if given.is_null() || (given.is_numeric() && self.arrow().is_numeric()) => true,
+            _ => Self::holding(given).is_some_and(|given| {
+                given == *self || (self.is_timestamp() && (given.is_timestamp() || given == Self::Date))
+            }),
+        }
+    }
+
+    pub(crate) fn is_timestamp(&self) -> bool {
         matches!(self, Self::Timestamp(_) | Self::TimestampLtz(_))
     }
 }
@@ -99,6 +146,13 @@ impl fmt::Display for SqlType {
             Self::Decimal(precision, scale) => write!(f, "DECIMAL({precision}, {scale})"),
             Self::Timestamp(digits) => write!(f, "TIMESTAMP({digits})"),
             Self::TimestampLtz(digits) => write!(f, "TIMESTAMP_LTZ({digits})"),
+            Self::Array(element) => write!(f, "ARRAY<{element}>"),
+            Self::Map(key, value) => write!(f, "MAP<{key}, {value}>"),
+            Self::Row(fields) => {
+                let fields: Vec<_> =
+                    fields.iter().map(|(name, field)| format!("{} {field}", super::quoted(name))).collect();
+                write!(f, "ROW<{}>", fields.join(", "))
+            }
             plain => f.write_str(&format!("{plain:?}").to_uppercase()),
         }
     }

@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use tidegate_actors::state::shared::Keeping;
+
 use super::{SqlType, TableName};
 
 /// `WITH` options or session settings.
@@ -45,6 +47,7 @@ pub(crate) struct DatanodeTable {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum TableKind {
     Connector,
+    Stored,
     View,
     MaterializedView,
 }
@@ -52,7 +55,7 @@ pub(crate) enum TableKind {
 impl TableKind {
     pub(crate) fn name(self) -> &'static str {
         match self {
-            Self::Connector => "table",
+            Self::Connector | Self::Stored => "table",
             Self::View => "view",
             Self::MaterializedView => "materialized view",
         }
@@ -121,9 +124,24 @@ pub(crate) struct TableInfo {
     pub(crate) primary_key: Vec<usize>,
     pub(crate) watermark: Option<WatermarkSpec>,
     pub(crate) options: Options,
+    /// How a stored table or a materialized view holds its rows.
+    pub(crate) keeping: Option<Keeping>,
 }
 
 impl TableInfo {
+    /// The places of its primary key among its physical columns.
+    pub(crate) fn physical_key(&self) -> Vec<usize> {
+        self.primary_key
+            .iter()
+            .map(|&key| self.columns[..key].iter().filter(|column| column.computed.is_none()).count())
+            .collect()
+    }
+
+    /// The Arrow types of its physical columns.
+    pub(crate) fn physical_types(&self) -> Vec<arrow::datatypes::DataType> {
+        self.physical_columns().iter().map(|column| column.sql_type.arrow()).collect()
+    }
+
     /// The name to show.
     pub(crate) fn label(&self) -> String {
         TableName { table: self.spelling.clone(), ..self.name.clone() }.to_string()
@@ -158,6 +176,8 @@ pub(crate) struct StoredQuery {
 pub(crate) struct ViewInfo {
     /// The source of truth: a view is planned from this text each time it is used.
     pub(crate) query: StoredQuery,
+    /// What that query called its columns then, to tell if a `*` in it has come to mean others.
+    pub(crate) columns: Vec<String>,
     /// The logical plan at its creation, in DataFusion's text form.
     pub(crate) plan: String,
 }
@@ -170,7 +190,22 @@ pub(crate) struct Insert {
     pub(crate) query: StoredQuery,
 }
 
+/// The state of one operator of a flow, or of its sink.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StateSlot {
+    /// The number of its first state table.
+    pub(crate) number: u32,
+    /// As `EXPLAIN` names it.
+    pub(crate) operator: String,
+    /// What its tables hold, to check that a later plan of the same SQL fits them.
+    pub(crate) layout: String,
+    /// What it computes, to check that a plan of other SQL does.
+    pub(crate) meaning: String,
+    /// For a scan, what it reads.
+    pub(crate) table: Option<u32>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct FlowInfo {
     pub(crate) id: u32,
     /// Counts its changes.
@@ -185,8 +220,12 @@ pub(crate) struct FlowInfo {
     pub(crate) options: Options,
     /// The node of each partition.
     pub(crate) partitions: Vec<u32>,
-    /// The layout of each state table, to check that a later plan of the same SQL fits it.
-    pub(crate) state: Vec<String>,
+    /// Its operators' state, inputs first, and then its sink's.
+    pub(crate) state: Vec<StateSlot>,
+    /// The greatest number that a state table of it has ever had.
+    pub(crate) last_state: u32,
+    /// Whether something that it reads was replaced since its state was matched with its plan.
+    pub(crate) is_stale: bool,
     /// Random, and in the name of each file that it writes.
     pub(crate) token: String,
 }

@@ -76,11 +76,10 @@ impl Console {
     pub(super) fn fail(&self, script: Option<&Script>, errors: &[Error]) -> ExitCode {
         for error in errors {
             match script.zip(error.place()) {
-                Some((script, place)) => self.tell(&format!(
-                    "error: {}, {error}{}",
-                    script.path.display(),
-                    excerpt(&script.text, place)
-                )),
+                Some((Script { path, text }, place)) => {
+                    let file = path.as_ref().map_or_else(String::new, |path| format!("{}, ", path.display()));
+                    self.tell(&format!("error: {file}{error}{}", excerpt(text, place)))
+                }
                 None => self.tell(&format!("error: {error}")),
             }
         }

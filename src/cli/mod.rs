@@ -3,9 +3,11 @@
 mod args;
 mod console;
 mod listen;
+mod prompt;
 mod results;
 mod run;
 mod summary;
+mod test;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,13 +18,13 @@ use tidegate_actors::IoContext;
 
 use self::args::{Args, Command};
 use self::console::Console;
-use crate::engine::{Config, Engine, PLANNING_STACK_BYTES, Session};
+use crate::engine::{Access, Config, Engine, PLANNING_STACK_BYTES, Session};
 use crate::error::{Error, Result, refuse};
 use crate::sql::{Action, Statement, parse_script};
 
-/// A job's file.
+/// A job's file, or statements that have none.
 struct Script {
-    path: PathBuf,
+    path: Option<PathBuf>,
     text: String,
 }
 
@@ -31,7 +33,7 @@ impl Script {
         let Ok(text) = String::from_utf8(fs::read(path).during("read", path)?) else {
             refuse!("{} is not UTF-8 text; save the script as UTF-8", path.display())
         };
-        Ok(Self { path: path.to_owned(), text })
+        Ok(Self { path: Some(path.to_owned()), text })
     }
 
     fn statements(&self) -> Result<Vec<Statement>> {
@@ -40,11 +42,10 @@ impl Script {
 
     /// Where relative paths start: its folder, or the working folder if it came through a pipe.
     fn base_dir(&self) -> Result<PathBuf> {
-        let is_file = self.path.is_file() && !self.path.starts_with("/dev");
-        let folder = self
-            .path
-            .parent()
-            .filter(|folder| is_file && !folder.as_os_str().is_empty())
+        let file = self.path.as_deref().filter(|path| path.is_file() && !path.starts_with("/dev"));
+        let folder = file
+            .and_then(Path::parent)
+            .filter(|folder| !folder.as_os_str().is_empty())
             .unwrap_or(Path::new("."));
         Ok(fs::canonicalize(folder).during("find", folder)?)
     }
@@ -54,24 +55,52 @@ impl Script {
 pub fn main() -> ExitCode {
     let command = Args::parse().command;
     let console = Console::install();
-    let script = match Script::read(command.job()) {
+    let is_prompt =
+        matches!(&command, Command::Sql(sql) if sql.command.is_none() && prompt::is_interactive());
+    let script = match &command {
+        Command::Test { files } => return test::test(files, &console),
+        Command::Run(job) | Command::Explain(job) => Script::read(&job.path),
+        Command::Sql(sql) if sql.command.is_none() && !is_prompt => {
+            Script::read(Path::new("/dev/stdin")).map(|script| Script { path: None, ..script })
+        }
+        Command::Sql(sql) => Ok(Script { path: None, text: sql.command.clone().unwrap_or_default() }),
+    };
+    let script = match script {
         Ok(script) => script,
         Err(error) => return console.fail(None, &[error]),
     };
     let work = || {
-        let config = command.config(script.base_dir()?);
-        if let Err(error) = config.check() {
-            Args::command().error(clap::error::ErrorKind::ValueValidation, error).exit();
-        }
+        let checked = |config: Config| match config.check() {
+            Ok(()) => config,
+            Err(error) => Args::command().error(clap::error::ErrorKind::ValueValidation, error).exit(),
+        };
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name("tidegate-io")
             .enable_all()
             .build();
-        let runtime = runtime.during("start the thread", Path::new("tidegate-io"))?;
+        let (runtime, base_dir) =
+            (runtime.during("start the thread", Path::new("tidegate-io"))?, script.base_dir()?);
         match &command {
-            Command::Run(flags) => runtime.block_on(run::run(&script, flags, config, &console)),
-            Command::Explain(_) => runtime.block_on(explain(&script, config, &console)).map(|()| Vec::new()),
+            Command::Run(job) => runtime.block_on(run::run(
+                &script,
+                &job.shared,
+                checked(job.config(base_dir, Access::Owner)),
+                &console,
+            )),
+            Command::Sql(sql) if is_prompt => {
+                runtime.block_on(prompt::prompt(&sql.shared, checked(sql.config(base_dir, true)), &console))
+            }
+            Command::Sql(sql) => runtime.block_on(run::run(
+                &script,
+                &sql.shared,
+                checked(sql.config(base_dir, false)),
+                &console,
+            )),
+            Command::Explain(job) => runtime
+                .block_on(explain(&script, checked(job.config(base_dir, Access::DryRun)), &console))
+                .map(|()| Vec::new()),
+            Command::Test { .. } => Ok(Vec::new()),
         }
     };
     let errors = std::thread::scope(|scope| {
@@ -97,10 +126,11 @@ async fn explain(script: &Script, config: Config, console: &Console) -> Result<(
         if !plan.is_empty() {
             console.print(format!("-- line {}\n{}\n\n", statement.place.line, plan.join("\n")).as_bytes())?;
         }
-        if !matches!(statement.action, Action::Query(_)) {
+        if !matches!(statement.action, Action::Query(_) | Action::Change { .. }) {
             session.execute(statement).await?;
         }
     }
+    session.refit_stale().await?;
     if has_state {
         let others = session
             .unmentioned_flows()?

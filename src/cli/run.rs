@@ -1,4 +1,4 @@
-//! `tidegate run`.
+//! `tidegate run`, and `tidegate sql` with a script.
 
 use std::path::Path;
 use std::sync::{Arc, Weak};
@@ -8,10 +8,10 @@ use tidegate_actors::IoContext;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-use super::args::Flags;
+use super::args::Shared;
 use super::console::Console;
 use super::{Script, listen, results, summary};
-use crate::engine::{Config, Engine, Session};
+use crate::engine::{Config, Engine, Session, UPKEEP_INTERVAL};
 use crate::error::{Error, Result};
 use crate::sql::Statement;
 
@@ -20,7 +20,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// Runs a script and prints its summary. Returns the errors of its statement and its flows.
 pub(super) async fn run(
     script: &Script,
-    flags: &Flags,
+    flags: &Shared,
     config: Config,
     console: &Console,
 ) -> Result<Vec<Error>> {
@@ -30,10 +30,10 @@ pub(super) async fn run(
     if let Some(address) = flags.listen {
         listen::serve_metrics(address, &engine).await?;
     }
-    let ticks = tokio::spawn(tick(Arc::downgrade(&engine), console.clone()));
+    let ticks = tokio::spawn(tick(Arc::downgrade(&engine), Some(console.clone())));
     let mut unfinished = &statements[..];
     let outcome = tokio::select! {
-        outcome = run_to_its_end(&mut unfinished, flags, &engine, console) => Some(outcome),
+        outcome = run_to_its_end(&mut unfinished, script.path.is_some(), flags, &engine, console) => Some(outcome),
         _ = interrupted => None,
     };
     if let (None, [statement, ..]) = (&outcome, unfinished) {
@@ -53,16 +53,21 @@ pub(super) async fn run(
         errors.insert(0, error);
     }
     match engine.reports() {
-        Ok(reports) => summary::lines(&reports, &ending).iter().for_each(|line| console.tell(line)),
+        Ok(mut reports) => {
+            // Beside a few statements, a flow that had nothing to do is not worth a line.
+            reports.retain(|report| script.path.is_some() || report.status.totals.all_rows_in() > 0);
+            summary::lines(&reports, &ending).iter().for_each(|line| console.tell(line))
+        }
         Err(error) => errors.push(error),
     }
     Ok(errors)
 }
 
-/// Runs the `statements`, taking each off once it is done, and then the flows.
+/// Runs the `statements`, taking each off once it is done, and then the flows. A job's script should mention them all.
 async fn run_to_its_end(
     statements: &mut &[Statement],
-    flags: &Flags,
+    is_job: bool,
+    flags: &Shared,
     engine: &Arc<Engine>,
     console: &Console,
 ) -> Result<()> {
@@ -76,7 +81,8 @@ async fn run_to_its_end(
         }
         *statements = rest;
     }
-    for flow in session.unmentioned_flows()? {
+    session.refit_stale().await?;
+    for flow in session.unmentioned_flows()?.into_iter().filter(|_| is_job) {
         tracing::warn!(
             "flow `{flow}` is in the state and not in the script. It runs too; DROP FLOW removes it"
         );
@@ -101,11 +107,18 @@ fn watch_signals(console: &Console) -> Result<oneshot::Receiver<()>> {
     Ok(interrupted)
 }
 
-async fn tick(engine: Weak<Engine>, console: Console) {
+/// Does the engine's upkeep, and shows its progress on a `console`.
+pub(super) async fn tick(engine: Weak<Engine>, console: Option<Console>) {
+    let mut last_upkeep = Instant::now();
     loop {
         tokio::time::sleep(PROGRESS_INTERVAL).await;
         let Some(engine) = engine.upgrade() else { return };
-        engine.fold_metrics();
-        console.show_progress(engine.progress());
+        console.iter().for_each(|console| console.show_progress(engine.progress()));
+        if last_upkeep.elapsed() >= UPKEEP_INTERVAL {
+            last_upkeep = Instant::now();
+            engine
+                .upkeep()
+                .unwrap_or_else(|error| tracing::warn!("upkeep failed, and is tried again: {error}"));
+        }
     }
 }

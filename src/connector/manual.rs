@@ -10,13 +10,14 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tidegate_actors::Result;
 use tidegate_actors::checkpoint::Checkpoint;
-use tidegate_actors::message::{Barrier, Chunk, Epoch, EventTime};
+use tidegate_actors::message::{Barrier, ChangeKind, Chunk, Epoch, EventTime, SourcePolicy};
 use tidegate_actors::operator::{Operator, Output};
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::{Gate, Waker};
 
 use super::scan::{Cursor, Decoded, Input, Read};
-use crate::format::{Decoder, Layout, TextBlock, count_lines};
+use crate::catalog::TableInfo;
+use crate::format::{Decoder, Format, FormatOptions, Layout, TextBlock, count_lines};
 
 /// The feeds and taps of one job, by table id and by flow id.
 #[derive(Default)]
@@ -49,8 +50,8 @@ impl Instruments {
     }
 }
 
-/// CSV lines, and then perhaps a watermark.
-type Entry = (Buffer, Option<EventTime>);
+/// CSV lines that are all of one kind, and then perhaps a watermark.
+type Entry = (Buffer, ChangeKind, Option<EventTime>);
 
 /// All that a test has pushed to one table: one partition, which can be read again.
 #[derive(Default)]
@@ -60,8 +61,8 @@ pub(crate) struct Feed {
 }
 
 impl Feed {
-    pub(crate) fn push(&self, lines: String, watermark: Option<EventTime>) {
-        self.entries.lock().push((Buffer::from_vec(lines.into_bytes()), watermark));
+    pub(crate) fn push(&self, lines: String, kind: ChangeKind, watermark: Option<EventTime>) {
+        self.entries.lock().push((Buffer::from_vec(lines.into_bytes()), kind, watermark));
     }
 }
 
@@ -90,7 +91,7 @@ pub(super) struct ManualInput {
 
 impl Input for ManualInput {
     type Cursor = FeedCursor;
-    type Block = (TextBlock, Option<EventTime>);
+    type Block = (TextBlock, ChangeKind, Option<EventTime>);
 
     fn list(&self, known: &mut BTreeMap<u64, FeedCursor>) -> Result<Vec<FeedCursor>> {
         let listed = self.feed.entries.lock().len();
@@ -103,17 +104,46 @@ impl Input for ManualInput {
     }
 
     fn read(&self, cursor: &mut FeedCursor) -> Result<Read<Self::Block>> {
-        let (text, watermark) = self.feed.entries.lock()[cursor.entry].clone();
+        let (text, kind, watermark) = self.feed.entries.lock()[cursor.entry].clone();
         let first_line = cursor.lines + 1;
         cursor.entry += 1;
         cursor.lines += count_lines(&text);
         let layout = Arc::new(Layout::by_position(b',', self.decoder.columns.len()));
-        Ok(Read::Block((TextBlock { text, layout, name: cursor.name().to_owned(), first_line }, watermark)))
+        Ok(Read::Block((
+            TextBlock { text, layout, name: cursor.name().to_owned(), first_line },
+            kind,
+            watermark,
+        )))
     }
 
-    fn decode(&self, (block, watermark): Self::Block, rejects: &mut Rejects) -> Result<Decoded> {
-        Ok(Decoded { chunk: self.decoder.decode(block, rejects)?, watermark })
+    fn decode(&self, (block, kind, watermark): Self::Block, rejects: &mut Rejects) -> Result<Decoded> {
+        let chunk = self.decoder.decode(block, rejects)?;
+        let kinds = vec![kind; chunk.len()];
+        Ok(Decoded { watermark, ..Decoded::of(chunk.with_kinds(kinds)) })
     }
+}
+
+/// Pushed lines as rows of `table`.
+pub(crate) fn decode_lines(table: &TableInfo, lines: String) -> Result<Chunk> {
+    let (columns, source) =
+        (table.physical_columns(), Arc::new(SourcePolicy { name: table.label(), ..SourcePolicy::default() }));
+    let layout = Arc::new(Layout::by_position(b',', columns.len()));
+    let decoder = Decoder {
+        options: FormatOptions::plain(Format::Csv),
+        wanted: (0..columns.len()).collect(),
+        columns,
+        has_key: false,
+        source,
+    };
+    decoder.decode(
+        TextBlock {
+            text: Buffer::from_vec(lines.into_bytes()),
+            layout,
+            name: "pushed rows".to_owned(),
+            first_line: 1,
+        },
+        &mut Rejects::default(),
+    )
 }
 
 /// What one flow handed to its sink.

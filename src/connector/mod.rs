@@ -3,29 +3,38 @@
 //! [`Connector::of`] checks a table's options. Every source is an [`scan::Input`] read through a
 //! [`scan::Scan`], which gives it parallel decoding, watermarks and a position in the checkpoint.
 
+mod custom;
 mod datagen;
 mod file;
 pub(crate) mod manual;
 pub(crate) mod options;
+mod rows;
 pub(crate) mod scan;
 mod sinks;
+mod table;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use custom::{CustomConnectors, CustomSink, CustomSource};
 pub(crate) use file::sink::FileSinkFolder;
+pub(crate) use rows::ValuesSource;
 pub(crate) use sinks::{Blackhole, ChannelSink, PrintSink, ResultChannel};
+pub(crate) use table::epoch_read;
 use tidegate_actors::message::SourcePolicy;
 use tidegate_actors::runtime::{FragmentId, Graph};
+use tidegate_actors::state::{RowCodec, Store};
 
+use self::custom::{CustomInput, CustomOptions};
 use self::datagen::Datagen;
 use self::file::source::FileInput;
 use self::file::{FileOptions, Location};
 use self::manual::{Feed, ManualInput};
 use self::options::Reader;
 use self::scan::{Scan, ScanSetup};
-use crate::catalog::TableInfo;
+use self::table::{TableInput, TableOptions};
+use crate::catalog::{TableInfo, TableKind};
 use crate::error::{Result, did_you_mean, refuse};
 use crate::format::{Decoder, Format, FormatOptions};
 
@@ -39,6 +48,8 @@ pub(crate) struct SourceOptions {
     pub(crate) unsorted: bool,
     /// A row dated further than this past the wall clock does not move the watermark.
     pub(crate) max_future: Duration,
+    /// With no row for this long, it holds no other source back.
+    pub(crate) idle_timeout: Option<Duration>,
 }
 
 #[derive(Debug, Clone)]
@@ -48,9 +59,25 @@ pub(crate) enum Kind {
     /// With the text that starts each line.
     Print(Option<String>),
     Blackhole,
+    Custom(CustomOptions),
+    /// A stored table or a materialized view.
+    Table(TableOptions),
 }
 
-/// A connector table's checked options.
+/// What a flow wants of a table.
+pub(crate) struct SourceRequest<'a> {
+    pub(crate) table: &'a TableInfo,
+    /// Its physical columns that are used.
+    pub(crate) wanted: &'a [usize],
+    pub(crate) base_dir: &'a Path,
+    /// What stands in for its connector in a test.
+    pub(crate) feed: Option<Arc<Feed>>,
+    pub(crate) custom: &'a CustomConnectors,
+    /// Where it is, if it holds its rows.
+    pub(crate) store: &'a Arc<Store>,
+}
+
+/// A table's checked options.
 #[derive(Debug, Clone)]
 pub(crate) struct Connector {
     pub(crate) kind: Kind,
@@ -77,17 +104,26 @@ impl Connector {
 
     fn read(table: &TableInfo) -> Result<Self> {
         let options = Reader(&table.options);
-        let Some(name) = options.text("connector") else {
-            let near = did_you_mean("connector", table.options.keys())
-                .replace("did you mean", "it has")
-                .replace('?', "");
-            refuse!(
-                "it needs WITH ('connector' = ...), one of {}{near}. Stored tables, which have none, are not supported yet",
-                CONNECTORS.join(", ")
-            );
-        };
         let (kind, ignored);
-        match name {
+        match options.text("connector").unwrap_or_default() {
+            _ if table.kind != TableKind::Connector => {
+                let own = if table.kind == TableKind::Stored { &table::STORED_OPTIONS[..] } else { &[] };
+                ignored =
+                    options.check_names(&[&table::LOG_OPTIONS[..], own].concat()).map_err(
+                        |error| match table.kind {
+                            TableKind::Stored => error.about("with no 'connector' it is a stored table"),
+                            _ => error,
+                        },
+                    )?;
+                kind = Kind::Table(TableOptions::read(&options)?);
+            }
+            name if let Some(name) = name.strip_prefix(custom::PREFIX) => {
+                ignored = options.check_names(&[&options::SOURCE[..], &custom::OPTIONS].concat())?;
+                let monitor_interval = options
+                    .duration("source.monitor-interval")?
+                    .map(|interval| interval.max(Duration::from_millis(1)));
+                kind = Kind::Custom(CustomOptions { name: name.to_owned(), monitor_interval });
+            }
             "filesystem" => {
                 ignored = options.check_names(&[&options::SOURCE[..], &file::OPTIONS].concat())?;
                 kind = Kind::Filesystem(FileOptions::read(&options)?);
@@ -104,7 +140,7 @@ impl Connector {
                 kind = Kind::Print(options.text("print-identifier").map(str::to_owned));
             }
             "blackhole" => (ignored, kind) = (options.check_names(&[])?, Kind::Blackhole),
-            _ => refuse!(
+            name => refuse!(
                 "there is no connector '{name}', only {}{}",
                 CONNECTORS.join(", "),
                 did_you_mean(name, CONNECTORS)
@@ -119,6 +155,9 @@ impl Connector {
             policy: Arc::new(policy),
             unsorted: options.is("scan.order", "unsorted", "sorted")?,
             max_future: options.duration("watermark.max-future")?.unwrap_or(Duration::from_secs(86_400)),
+            idle_timeout: options
+                .duration("scan.watermark.idle-timeout")?
+                .filter(|timeout| !timeout.is_zero()),
         };
         Ok(Self { kind, source, ignored })
     }
@@ -145,11 +184,13 @@ impl Connector {
     pub(crate) fn unreadable(&self) -> Option<&'static str> {
         match &self.kind {
             Kind::Print(_) | Kind::Blackhole => Some("its connector is a sink"),
-            Kind::Filesystem(file) if file.format.format == Format::DebeziumJson => {
-                Some("reading 'debezium-json' is not supported yet; read the files as 'json'")
-            }
-            Kind::Filesystem(_) | Kind::Datagen(_) => None,
+            _ => None,
         }
+    }
+
+    /// Whether it is read as a changelog.
+    pub(crate) fn is_changelog(&self) -> bool {
+        matches!(&self.kind, Kind::Filesystem(file) if file.format.format == Format::DebeziumJson)
     }
 
     /// Why a flow cannot write the table, if it cannot.
@@ -158,7 +199,7 @@ impl Connector {
             Kind::Datagen(_) => Some("its connector is a source"),
             Kind::Filesystem(file) if updating && file.format.format != Format::DebeziumJson => Some(
                 "the query updates rows that it has written, and this format can only add rows. Group by a window's window_start and window_end, \
-                 or use a sink that takes updates: a materialized view, 'format' = 'debezium-json', 'print' or 'blackhole'",
+                 or use a sink that takes updates: a materialized view, a stored table with a PRIMARY KEY, 'format' = 'debezium-json', 'print' or 'blackhole'",
             ),
             _ => None,
         }
@@ -169,24 +210,24 @@ impl Connector {
         match &self.kind {
             Kind::Filesystem(file) => file.monitor_interval.is_some(),
             Kind::Datagen(datagen) => datagen.is_unbounded(),
-            Kind::Print(_) | Kind::Blackhole => false,
+            Kind::Custom(custom) => custom.monitor_interval.is_some(),
+            Kind::Print(_) | Kind::Blackhole | Kind::Table(_) => false,
         }
     }
 
-    /// Adds a fragment that reads the `wanted` physical columns of `table`, or of the `feed` that stands in for it.
+    /// Adds a fragment that reads a table.
     pub(crate) fn add_source(
         &self,
         graph: &mut Graph,
-        table: &TableInfo,
-        wanted: &[usize],
-        base_dir: &Path,
-        feed: Option<Arc<Feed>>,
+        request: SourceRequest<'_>,
         setup: ScanSetup,
     ) -> tidegate_actors::Result<FragmentId> {
+        let SourceRequest { table, wanted, base_dir, feed, custom, store } = request;
         let decoder = |options| Decoder {
             options,
             columns: table.physical_columns(),
             wanted: wanted.to_vec(),
+            has_key: !table.primary_key.is_empty(),
             source: Arc::clone(&self.source.policy),
         };
         let batch_rows = graph.environment.batch_rows;
@@ -216,7 +257,30 @@ impl Connector {
                 setup,
                 None,
             ),
-            (Kind::Print(_) | Kind::Blackhole, None) => {
+            (Kind::Table(_), None) if let Some(shared) = table.shared(store) => {
+                let input = TableInput {
+                    table: shared,
+                    codec: RowCodec::for_values(&table.physical_types())?,
+                    wanted: wanted.to_vec(),
+                    source: Arc::clone(&self.source.policy),
+                    updating: setup.is_changelog,
+                    is_keyed: !table.primary_key.is_empty(),
+                    batch_rows,
+                };
+                Scan::add_to(graph, input, setup, None)
+            }
+            (Kind::Custom(options), None) => {
+                let input = CustomInput {
+                    source: options.find(&custom.sources, "source")?,
+                    monitor_interval: options.monitor_interval,
+                    columns: table.physical_columns(),
+                    wanted: wanted.to_vec(),
+                    policy: Arc::clone(&self.source.policy),
+                    batch_rows,
+                };
+                Scan::add_to(graph, input, setup, None)
+            }
+            (Kind::Print(_) | Kind::Blackhole | Kind::Table(_), None) => {
                 Err(tidegate_actors::Error::Internal("a sink was planned as a source".to_owned()))
             }
         }

@@ -7,7 +7,8 @@ use crate::catalog::Options;
 use crate::error::{Error, Result, did_you_mean, refuse};
 
 /// The options of every source.
-pub(super) const SOURCE: [&str; 4] = ["on-error", "on-late", "scan.order", "watermark.max-future"];
+pub(super) const SOURCE: [&str; 5] =
+    ["on-error", "on-late", "scan.order", "scan.watermark.idle-timeout", "watermark.max-future"];
 
 /// Options that only tune Flink, by how they start.
 const FLINK_TUNING: [&str; 8] = [
@@ -25,7 +26,10 @@ const FLINK_TUNING: [&str; 8] = [
 const UNSUPPORTED: [(&str, &str); 3] = [
     ("csv.ignore-parse-errors", "use 'on-error' = 'reject', which keeps a record of what it sets aside"),
     ("json.ignore-parse-errors", "use 'on-error' = 'reject', which keeps a record of what it sets aside"),
-    ("scan.watermark.idle-timeout", "remove it: a file that is read to its end holds no other file back"),
+    (
+        "debezium-json.ignore-parse-errors",
+        "use 'on-error' = 'reject', which keeps a record of what it sets aside",
+    ),
 ];
 
 /// The longest duration that an option takes, so that adding one to a time cannot overflow.
@@ -34,8 +38,17 @@ const MAX_DURATION: Duration = Duration::from_secs(1000 * 365 * 86_400);
 /// Whether an option may change while flows hold state that was built under it: it says where the
 /// data is, what to do about errors, or how to tune. All others are part of a table's definition.
 pub(crate) fn may_change(name: &str) -> bool {
-    ["path", "on-error", "on-late", "source.monitor-interval", "rows-per-second", "print-identifier"]
-        .contains(&name)
+    [
+        "path",
+        "on-error",
+        "on-late",
+        "source.monitor-interval",
+        "rows-per-second",
+        "print-identifier",
+        "log.retention",
+        "log.max-size",
+    ]
+    .contains(&name)
         || name.starts_with("sink.")
         || is_flink_tuning(name)
 }
@@ -101,12 +114,12 @@ impl Reader<'_> {
         self.parsed(name, |value| value.trim().parse().map_err(|_| "expected a number in range".to_owned()))
     }
 
-    pub(super) fn duration(&self, name: &str) -> Result<Option<Duration>> {
+    pub(crate) fn duration(&self, name: &str) -> Result<Option<Duration>> {
         self.parsed(name, parse_duration)
     }
 
     /// Whether an option with two values has the value `yes`. `no` is its default.
-    pub(super) fn is(&self, name: &str, yes: &str, no: &str) -> Result<bool> {
+    pub(crate) fn is(&self, name: &str, yes: &str, no: &str) -> Result<bool> {
         let parse = |value: &str| {
             if value == yes || value == no {
                 Ok(value == yes)

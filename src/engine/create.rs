@@ -2,12 +2,14 @@
 //!
 //! Creating what exists with the same definition succeeds, so that a script can run again.
 
+use tidegate_actors::state::shared::Keeping;
+
 use super::Session;
 use crate::catalog::{Column, Options, StoredQuery, TableInfo, TableKind, TableName, ViewInfo};
 use crate::connector::Connector;
 use crate::connector::options::may_change;
 use crate::error::{Error, Result, refuse};
-use crate::sql::{Name, Query, SYSTEM_SCHEMA, TableDefinition, same_sql};
+use crate::sql::{Conflict, Name, Query, SYSTEM_SCHEMA, TableDefinition, same_sql};
 
 /// How two queries differ, if they do.
 pub(super) fn query_difference(stored: &StoredQuery, wanted: &StoredQuery) -> Option<String> {
@@ -26,7 +28,7 @@ fn same_column(a: &Column, b: &Column) -> bool {
         (Some(a), Some(b)) => same_sql(a, b),
         (a, b) => a == b,
     };
-    same_value && (a.folded_name(), a.sql_type, a.nullable) == (b.folded_name(), b.sql_type, b.nullable)
+    same_value && (a.folded_name(), &a.sql_type, a.nullable) == (b.folded_name(), &b.sql_type, b.nullable)
 }
 
 /// The first way in which two definitions differ, options that may change aside.
@@ -36,7 +38,10 @@ pub(super) fn table_difference(stored: &TableInfo, wanted: &TableInfo) -> Option
     };
     let mut options = stored.options.keys().chain(wanted.options.keys());
     Some(if stored.kind != wanted.kind {
-        format!("it is a {}", stored.kind.name())
+        format!(
+            "it is a {}",
+            if stored.kind == TableKind::Stored { "stored table" } else { stored.kind.name() }
+        )
     } else if let Some((was, is)) =
         stored.columns.iter().zip(&wanted.columns).find(|(was, is)| !same_column(was, is))
     {
@@ -60,7 +65,7 @@ pub(super) fn redefinition(stored: &TableInfo, difference: &str) -> Error {
     let (kind, name) = (stored.kind.name(), stored.label());
     let drop = format!("DROP {} {name} CASCADE", kind.to_uppercase());
     Error::invalid(format!(
-        "{kind} `{name}` exists with another definition: {difference}. Nothing was changed. Restore the definition, or start it afresh with {drop}"
+        "{kind} `{name}` exists with another definition: {difference}. Nothing was changed. Restore the definition, change it with CREATE OR REPLACE or --replace, or start it afresh with {drop}"
     ))
 }
 
@@ -102,7 +107,13 @@ impl Session {
         columns: Vec<Column>,
         options: &Options,
     ) -> Result<TableInfo> {
+        let kind = if kind == TableKind::Connector && !options.contains_key("connector") {
+            TableKind::Stored
+        } else {
+            kind
+        };
         Ok(TableInfo {
+            keeping: (kind == TableKind::Stored).then_some(Keeping::Direct),
             id: 0,
             version: 0,
             name: self.new_table_name(name)?,
@@ -120,7 +131,7 @@ impl Session {
         name: &Name,
         definition: &TableDefinition,
         options: &Options,
-        conditional: bool,
+        conflict: Conflict,
     ) -> Result<()> {
         let draft = self.draft_table(
             name,
@@ -128,16 +139,27 @@ impl Session {
             self.engine.planner.table_columns(definition)?,
             options,
         )?;
-        let wanted = TableInfo {
+        let mut wanted = TableInfo {
             primary_key: definition.primary_key.clone(),
             watermark: definition.watermark,
             ..draft
         };
+        for &key in wanted.primary_key.iter().filter(|_| wanted.kind == TableKind::Stored) {
+            let column = &mut wanted.columns[key];
+            if column.computed.is_some() {
+                refuse!(
+                    "`{}` is computed, so it cannot be in a stored table's PRIMARY KEY; store it",
+                    column.name
+                );
+            }
+            column.nullable = false;
+        }
         Connector::of(&wanted)?.warn_of_ignored_options();
         match self.engine.catalog.tables.find(&wanted.name)? {
             None => self.store_table(wanted, None),
-            Some(_) if conditional => Ok(()),
+            Some(_) if conflict == Conflict::Ignore => Ok(()),
             Some(stored) => match table_difference(&stored, &wanted) {
+                Some(_) if conflict == Conflict::Replace => self.replace_table(&stored, wanted, None).await,
                 Some(difference) => Err(redefinition(&stored, &difference)),
                 None => self.change_options(&stored, options).await,
             },
@@ -152,50 +174,66 @@ impl Session {
         Ok(())
     }
 
-    /// Gives a table `options` that differ only where they may. Its flows take them up when they next start.
-    pub(super) async fn change_options(&mut self, stored: &TableInfo, options: &Options) -> Result<()> {
-        if stored.options == *options {
-            return Ok(());
-        }
+    /// Stops the flows of a table that is about to be `changed`. If its path changes, they leave their folder.
+    pub(super) async fn move_sink(&self, stored: &TableInfo, changed: &TableInfo) -> Result<()> {
         let (engine, catalog) = (&self.engine, &self.engine.catalog);
         let writers = catalog.flows.writing(stored.id)?;
         for flow in catalog.flows.reading(stored.id)?.iter().chain(&writers) {
             engine.stop_flow(flow.id).await;
         }
-        let changed = TableInfo { options: options.clone(), ..stored.clone() };
-        if stored.options.get("path") != options.get("path") {
+        if ["path", "connector", "format"]
+            .iter()
+            .any(|name| stored.options.get(*name) != changed.options.get(*name))
+            || stored.columns != changed.columns
+        {
             let tokens: Vec<_> = writers.iter().map(|flow| flow.token.as_str()).collect();
             for flow in &writers {
-                engine.sink_folder(flow, &changed)?.map_or(Ok(()), |folder| folder.check_is_free(&tokens))?;
+                engine.sink_folder(flow, changed)?.map_or(Ok(()), |folder| folder.check_is_free(&tokens))?;
                 engine.release_sink(flow)?;
             }
         }
+        Ok(())
+    }
+
+    /// Gives a table `options` that differ only where they may. Its flows take them up when they next start.
+    pub(super) async fn change_options(&mut self, stored: &TableInfo, options: &Options) -> Result<()> {
+        if stored.options == *options {
+            return Ok(());
+        }
+        let (catalog, changed) =
+            (&self.engine.catalog, TableInfo { options: options.clone(), ..stored.clone() });
+        self.move_sink(stored, &changed).await?;
         catalog.change(|transaction| catalog.tables.update(transaction, stored, changed))?;
         self.changes
             .push(format!("changes the options of table `{}`, and keeps its flows' state", stored.label()));
         Ok(())
     }
 
-    pub(super) fn create_view(
+    pub(super) async fn create_view(
         &mut self,
         name: &Name,
         columns: &[String],
         query: &Query,
-        conditional: bool,
+        conflict: Conflict,
     ) -> Result<()> {
         let (tables, bound) = (&self.engine.catalog.tables, self.bind(query)?);
         let wanted = self.draft_table(name, TableKind::View, bound.columns(columns)?, &Options::new())?;
-        let Some(stored) = tables.find(&wanted.name)? else {
-            let plan = bound.plan.display_indent().to_string();
-            return self.store_table(wanted, Some(&ViewInfo { query: bound.stored, plan }));
-        };
+        let columns = bound.names.iter().map(|name| name.to_lowercase()).collect();
+        let view = ViewInfo { query: bound.stored, columns, plan: bound.plan.display_indent().to_string() };
+        let Some(stored) = tables.find(&wanted.name)? else { return self.store_table(wanted, Some(&view)) };
         let query = (stored.kind == TableKind::View).then(|| tables.view(stored.id)).transpose()?;
-        match query
-            .and_then(|view| query_difference(&view.query, &bound.stored))
-            .or_else(|| table_difference(&stored, &wanted))
-        {
-            Some(difference) if !conditional => Err(redefinition(&stored, &difference)),
-            _ => Ok(()),
+        match (
+            query
+                .and_then(|old| query_difference(&old.query, &view.query))
+                .or_else(|| table_difference(&stored, &wanted)),
+            conflict,
+        ) {
+            (None, _) | (_, Conflict::Ignore) => Ok(()),
+            (Some(difference), Conflict::Refuse) => Err(redefinition(&stored, &difference)),
+            _ if bound.sources.contains(&stored.id) => {
+                refuse!("view `{}` would read itself; give the new one another name", stored.label())
+            }
+            _ => self.replace_table(&stored, wanted, Some(&view)).await,
         }
     }
 }

@@ -1,13 +1,18 @@
 //! Starts, waits for and stops the stored flows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use futures::future::{join_all, select_all};
+use tidegate_actors::catch_panic;
+use tidegate_actors::message::Epoch;
+use tidegate_actors::operator::Audience;
 use tidegate_actors::runtime::{FlowHandle, FlowSpec, FlowState};
 use tidegate_actors::state::StateTableId;
+use tidegate_actors::state::shared::Keeping;
 
-use super::{Engine, settings};
+use super::{Access, Engine, settings};
 use crate::catalog::{FlowInfo, LOCAL_NODE, TableInfo, TableKind};
 use crate::connector::scan::Progress;
 use crate::connector::{Connector, FileSinkFolder, Kind};
@@ -38,11 +43,6 @@ impl Running {
 /// A stored flow in this engine, or why it could not start.
 pub(super) type Slot = Result<Running>;
 
-/// Where a materialized view keeps its rows.
-pub(super) fn rows_of(view: u32) -> StateTableId {
-    StateTableId { owner: view, number: 0 }
-}
-
 impl Engine {
     pub(super) fn follows(&self, plan: &StreamPlan) -> bool {
         plan.is_unbounded() && self.config.until != Until::CaughtUp
@@ -67,6 +67,8 @@ impl Engine {
             base_dir: self.config.base_dir.clone(),
             progress: Arc::clone(&progress),
             instruments: self.config.instruments.clone(),
+            custom: self.config.connectors.clone(),
+            store: Arc::clone(&self.store),
         };
         // A query has handed out rows that a restart would repeat.
         let max_restarts = if is_temporary { Some(0) } else { (!follows).then_some(MAX_BOUNDED_RESTARTS) };
@@ -82,60 +84,120 @@ impl Engine {
         Running { id, name, handle, plan, progress, follows }
     }
 
-    fn start(&self, flow: &FlowInfo) -> Slot {
-        let table = self.catalog.tables.get(flow.sink)?;
-        let sink = match table.kind {
-            TableKind::Connector => {
+    fn start(&self, mut flow: FlowInfo) -> Slot {
+        if flow.is_stale {
+            self.refit(self.plan_stale(flow.clone())?)?;
+            flow = self.catalog.flows.get(flow.id)?;
+        }
+        let (table, plan) = (self.catalog.tables.get(flow.sink)?, Arc::new(self.replan(&flow)?));
+        self.remove_unused_state(&flow)?;
+        let sink = match (self.drain(flow.id, &table)?, table.shared(&self.store)) {
+            (Some(drain), _) => Sink::Table(drain.log.clone(), Some(Arc::new(drain))),
+            (None, Some(rows)) => Sink::Table(rows, Some(self.tables.channel(table.id))),
+            (None, None) => {
                 Sink::Connector { connector: Box::new(Connector::of(&table)?), token: flow.token.clone() }
             }
-            _ => Sink::Materialized(rows_of(table.id)),
         };
-        Ok(self.launch(
-            flow.id,
-            flow.label(),
-            Arc::new(self.replan(flow)?),
-            sink,
-            settings::max_rejected_rows(&flow.options)?,
-        ))
-    }
-
-    /// Starts a flow unless it was started already, or reads the output of the flow `failed`.
-    fn ensure_started(&self, flow: &FlowInfo, failed: Option<&FlowInfo>) -> Slot {
-        let mut flows = self.flows.lock();
-        if let Some(Ok(running)) = flows.get(&flow.id) {
-            return Ok(running.clone());
+        let running =
+            self.launch(flow.id, flow.label(), plan, sink, settings::max_rejected_rows(&flow.options)?);
+        // In a test, a flow reads and commits when it is told to.
+        for (scan, _) in running
+            .plan
+            .scans()
+            .filter(|(scan, _)| scan.table.keeping.is_some() && self.config.instruments.is_none())
+        {
+            self.tables.add_reader(scan.table.id, flow.id, running.handle.clone());
+            running.handle.nudge(false);
         }
-        let slot = match failed {
-            Some(failed) => Err(Error::new(
-                ErrorKind::Unavailable,
-                format!("not started, since it reads the output of flow `{}`, which failed", failed.label()),
-            )),
-            None => self.start(flow),
-        };
-        let slot = slot.map_err(|error| error.about(format_args!("flow `{}`", flow.label())));
-        flows.insert(flow.id, slot.clone());
-        slot
+        Ok(running)
     }
 
-    /// Starts every flow of this node at once, and returns their handles.
-    pub(crate) fn start_flows(&self) -> Result<Vec<FlowHandle>> {
-        self.catalog
-            .flows
-            .on_node(LOCAL_NODE)?
-            .iter()
-            .map(|flow| Ok(self.ensure_started(flow, None)?.handle))
-            .collect()
+    /// Starts a flow unless it was started already, or reads the output of the flow `failed`. Nothing if it has been dropped.
+    async fn ensure_started(&self, id: u32, failed: Option<&FlowInfo>) -> Option<Slot> {
+        let _definitions = self.definitions.read().await;
+        let mut flows = self.flows.lock();
+        if let Some(Ok(running)) = flows.get(&id) {
+            return Some(Ok(running.clone()));
+        }
+        let flow = self.catalog.flows.find_id(id).transpose()?;
+        let slot = flow.and_then(|flow| {
+            let (label, slot) = (
+                flow.label(),
+                match failed {
+                    Some(failed) => Err(Error::new(
+                        ErrorKind::Unavailable,
+                        format!(
+                            "not started, since it reads the output of flow `{}`, which failed",
+                            failed.label()
+                        ),
+                    )),
+                    None => self.start(flow),
+                },
+            );
+            slot.map_err(|error| error.about(format_args!("flow `{label}`")))
+        });
+        flows.insert(id, slot.clone());
+        Some(slot)
+    }
+
+    /// Starts every flow of this node at once, and returns their handles or why they could not start.
+    pub(crate) async fn start_flows(&self) -> Result<Vec<Result<FlowHandle>>> {
+        let mut started = Vec::new();
+        for flow in self.runnable()? {
+            started.extend(self.ensure_started(flow.id, None).await.map(|slot| Ok(slot?.handle)));
+        }
+        Ok(started)
+    }
+
+    fn runnable(&self) -> Result<Vec<FlowInfo>> {
+        if self.config.access == Access::Owner {
+            self.catalog.flows.on_node(LOCAL_NODE)
+        } else {
+            Ok(Vec::new())
+        }
+    }
+
+    /// Starts every flow, and waits for none unless it must: a flow must not take files for the end of its input while another writes them.
+    pub(crate) async fn resume(&self) -> Result<()> {
+        for flow in self.runnable()?.iter().filter(|_| self.config.until == Until::End) {
+            let mut writers = self.upstream_of(&flow.sources)?;
+            writers.retain(|writer| {
+                self.catalog.tables.get(writer.sink).is_ok_and(|sink| sink.kind == TableKind::Connector)
+            });
+            if !writers.is_empty() {
+                return self.settle().await.map(drop);
+            }
+        }
+        self.start_flows().await.map(drop)
     }
 
     /// Runs every flow of this node until it has committed and shown what its input holds now.
-    /// One that reads another's output goes after it. Returns the errors of those that failed, by id.
+    /// Returns the errors of those that failed, by id.
     pub(crate) async fn settle(&self) -> Result<BTreeMap<u32, Error>> {
-        let flows = self
-            .catalog
-            .flows
-            .on_node(LOCAL_NODE)?
-            .into_iter()
-            .map(|flow| Ok((self.upstream_of(&flow.sources)?, flow)));
+        let failures = self.settle_flows(self.runnable()?, true).await?;
+        self.upkeep().map(|()| failures)
+    }
+
+    /// Settles the flows that `tables` depend on, and fails if one does.
+    pub(super) async fn settle_upstream(&self, tables: &BTreeSet<u32>) -> Result<()> {
+        let flows = self.all_upstream_of(&tables.iter().copied().collect::<Vec<_>>())?;
+        self.settle_flows(flows, false).await?.into_values().next().map_or(Ok(()), Err)
+    }
+
+    /// Waits until `tables` hold the results of the writes up to `epoch`.
+    pub(super) async fn catch_up_with(&self, epoch: Epoch, tables: &BTreeSet<u32>) -> Result<()> {
+        let channels: Vec<_> = tables.iter().map(|&table| self.tables.channel(table)).collect();
+        if channels.iter().any(|channel| channel.fresh_through.load(SeqCst) < epoch.0) {
+            let written = self.tables.written();
+            self.settle_upstream(tables).await?;
+            channels.iter().for_each(|channel| _ = channel.fresh_through.fetch_max(written.0, SeqCst));
+        }
+        Ok(())
+    }
+
+    /// A flow that reads another's output goes after it. With `flush`, sinks show all they have.
+    async fn settle_flows(&self, flows: Vec<FlowInfo>, flush: bool) -> Result<BTreeMap<u32, Error>> {
+        let flows = flows.into_iter().map(|flow| Ok((self.upstream_of(&flow.sources)?, flow)));
         let (mut waiting, mut failures) = (flows.collect::<Result<Vec<_>>>()?, BTreeMap::new());
         while !waiting.is_empty() {
             let unsettled: Vec<_> = waiting.iter().map(|(_, flow)| flow.id).collect();
@@ -149,20 +211,60 @@ impl Engine {
                     names.join(", ")
                 )));
             }
-            let waits = ready.iter().map(|(upstream, flow)| {
-                let slot =
-                    self.ensure_started(flow, upstream.iter().find(|flow| failures.contains_key(&flow.id)));
-                async move {
-                    let running = slot?;
-                    running.handle.catch_up(true).await.map_err(|error| running.explain_failure(error))
-                }
-            });
+            let mut waits = Vec::new();
+            for (upstream, flow) in &ready {
+                let writes_files =
+                    self.catalog.tables.get(flow.sink).is_ok_and(|sink| sink.kind == TableKind::Connector);
+                waits.push(self.settle_flow(
+                    flow.id,
+                    upstream.iter().find(|flow| failures.contains_key(&flow.id)),
+                    flush || writes_files,
+                ));
+            }
             let outcomes = join_all(waits).await;
             failures.extend(
                 ready.iter().zip(outcomes).filter_map(|((_, flow), outcome)| Some((flow.id, outcome.err()?))),
             );
         }
         Ok(failures)
+    }
+
+    async fn settle_flow(&self, id: u32, failed: Option<&FlowInfo>, flush: bool) -> Result<()> {
+        while let Some(running) = self.ensure_started(id, failed).await.transpose()? {
+            match running.handle.catch_up(flush).await {
+                // A statement has stopped it meanwhile, to change it.
+                Err(tidegate_actors::Error::Stopped)
+                    if !self.flows.lock().get(&id).is_some_and(|slot| {
+                        slot.as_ref().is_ok_and(|now| Arc::ptr_eq(&now.plan, &running.plan))
+                    }) => {}
+                outcome => return outcome.map(drop).map_err(|error| running.explain_failure(error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if a flow that `tables` depend on has failed for good. Else returns the running ones' handles.
+    pub(crate) fn check_upstream(&self, tables: &[u32]) -> Result<Vec<FlowHandle>> {
+        let (upstream, flows) = (self.all_upstream_of(tables)?, self.flows.lock());
+        let check = |slot: &Slot| {
+            let running = slot.as_ref().map_err(Error::clone)?;
+            if let FlowState::Failed(error) = running.handle.status().state {
+                Err(running.explain_failure(error))
+            } else {
+                Ok(running.handle.clone())
+            }
+        };
+        upstream.iter().filter_map(|flow| flows.get(&flow.id)).map(check).collect()
+    }
+
+    /// Whether some changes to a view come out only at a barrier, or wait for another flow's commit.
+    pub(crate) fn waits_for_barriers(&self, view: u32) -> Result<bool> {
+        let upstream = self.all_upstream_of(&[view])?;
+        let has_state =
+            |flow: &FlowInfo| flow.state.iter().any(|slot| slot.table.is_none() && slot.number != SINK_STATE);
+        Ok(upstream.len() > 1
+            || upstream.iter().any(has_state)
+            || self.catalog.tables.get(view)?.keeping != Some(Keeping::Appended))
     }
 
     pub(super) fn running(&self) -> Vec<Running> {
@@ -197,6 +299,7 @@ impl Engine {
     /// Stops a flow at its last commit. The next [`Self::settle`] starts it again, as it is then defined.
     pub(super) async fn stop_flow(&self, id: u32) {
         let slot = self.flows.lock().remove(&id);
+        self.tables.remove_reader(id);
         if let Some(Ok(running)) = slot {
             running.handle.stop().await;
             self.past.lock().remember(&running);
@@ -205,7 +308,7 @@ impl Engine {
 
     /// A flow's part of its sink's folder, if it has one that this engine may touch.
     pub(super) fn sink_folder(&self, flow: &FlowInfo, sink: &TableInfo) -> Result<Option<FileSinkFolder>> {
-        if sink.kind != TableKind::Connector || self.config.dry_run {
+        if sink.kind != TableKind::Connector || self.config.access != Access::Owner {
             return Ok(None);
         }
         let Kind::Filesystem(options) = Connector::of(sink)?.kind else { return Ok(None) };
@@ -218,10 +321,20 @@ impl Engine {
         )))
     }
 
-    /// Shows what a stopped flow has committed to its sink's folder, before it leaves that folder for good.
+    /// Shows what a stopped flow has committed to its sink, before it leaves that for good.
     pub(super) fn release_sink(&self, flow: &FlowInfo) -> Result<()> {
-        let folder =
-            self.sink_folder(flow, &self.catalog.tables.get(flow.sink)?)?.filter(FileSinkFolder::exists);
+        let sink = self.catalog.tables.get(flow.sink)?;
+        if let Err(error) = self
+            .drain(flow.id, &sink)
+            .and_then(|drain| Ok(drain.map_or(Ok(()), |drain| catch_panic(|| drain.on_commit()))?))
+        {
+            tracing::warn!(
+                "flow `{}` may have committed rows that `{}` did not get: {error}",
+                flow.label(),
+                sink.label()
+            );
+        }
+        let folder = self.sink_folder(flow, &sink)?.filter(FileSinkFolder::exists);
         match folder.map_or(Ok(()), |folder| folder.recover()) {
             // Files that are lost must not stand in the way of starting afresh.
             Err(tidegate_actors::Error::Input(lost)) => {

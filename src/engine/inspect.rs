@@ -19,6 +19,8 @@ use super::flows::Running;
 use crate::catalog::{FIRST_TEMPORARY_ID, FlowInfo};
 use crate::error::Result;
 
+const MAX_PAST_REPORTS: usize = 1000;
+
 /// What a flow, or a query's temporary flow, has done in this engine.
 #[derive(Clone)]
 pub(crate) struct FlowReport {
@@ -34,8 +36,11 @@ pub(crate) struct FlowReport {
 
 impl FlowReport {
     fn of(flow: &Running, open_windows: u64) -> Self {
-        let delays_ms =
-            flow.plan.scans().filter_map(|scan| Some((scan.table.label(), scan.time?.delay_ms))).collect();
+        let delays_ms = flow
+            .plan
+            .scans()
+            .filter_map(|(scan, _)| Some((scan.table.label(), scan.time?.delay_ms?)))
+            .collect();
         Self {
             name: (flow.id < FIRST_TEMPORARY_ID).then(|| flow.name.clone()),
             status: flow.handle.status(),
@@ -44,8 +49,8 @@ impl FlowReport {
             unsorted: flow
                 .plan
                 .scans()
-                .filter(|scan| scan.connector.source.unsorted)
-                .map(|scan| scan.table.label())
+                .filter(|(scan, _)| scan.connector.source.unsorted)
+                .map(|(scan, _)| scan.table.label())
                 .collect(),
         }
     }
@@ -54,7 +59,7 @@ impl FlowReport {
 /// What is kept of the flows and queries that have stopped.
 #[derive(Default)]
 pub(super) struct Past {
-    reports: Vec<FlowReport>,
+    reports: VecDeque<FlowReport>,
     /// The latest rows that queries rejected.
     pub(super) rejected: VecDeque<RejectedRow>,
 }
@@ -63,7 +68,8 @@ impl Past {
     pub(super) fn remember(&mut self, flow: &Running) {
         let report = FlowReport::of(flow, 0);
         if report.name.is_some() || report.status.totals.rejects.total() > 0 {
-            self.reports.push(report);
+            self.reports.push_back(report);
+            self.reports.drain(..self.reports.len().saturating_sub(MAX_PAST_REPORTS));
         }
     }
 }
@@ -71,7 +77,7 @@ impl Past {
 impl Engine {
     /// A report for each flow that has run, and for each query that rejected rows.
     pub(crate) fn reports(&self) -> Result<Vec<FlowReport>> {
-        let mut reports = self.past.lock().reports.clone();
+        let mut reports = Vec::from(self.past.lock().reports.clone());
         for flow in self.running() {
             reports.push(FlowReport::of(&flow, self.open_windows(&flow)?));
         }
@@ -85,20 +91,21 @@ impl Engine {
             memory: MemoryBudget::new(self.config.memory_bytes),
             metrics,
             batch_rows: self.config.batch_rows,
+            clock: self.config.clock.clone(),
+            resumed_from: Epoch::default(),
         };
-        let counts = flow
-            .plan
-            .aggregates()
-            .filter_map(|aggregate| Some((aggregate.state, aggregate.panes?.windows)))
-            .map(|(number, windows)| {
-                let table = StateTable::open(
-                    &environment,
-                    StateTableId { owner: flow.id, number },
-                    VirtualNodes::ALL,
-                    Some(Cleaning::default()),
-                )?;
-                Ok(count_open_windows(&table, windows)?)
-            });
+        let counts =
+            flow.plan.states().filter_map(|(_, state)| Some((state.number, state.groups.as_ref()?.1?))).map(
+                |(number, windows)| {
+                    let table = StateTable::open(
+                        &environment,
+                        StateTableId { owner: flow.id, number },
+                        VirtualNodes::ALL,
+                        Some(Cleaning::default()),
+                    )?;
+                    Ok(count_open_windows(&table, windows)?)
+                },
+            );
         counts.sum()
     }
 
@@ -122,26 +129,24 @@ impl Engine {
     /// For each aggregate of a flow, the keys of its committed rows. Those of a window start with its end.
     pub(crate) fn state_keys(&self, flow: &FlowInfo) -> Result<Vec<Chunk>> {
         let plan = self.replan(flow)?;
-        let keys = plan.aggregates().map(|aggregate| {
-            let mut keys = Vec::new();
-            scan_committed(
-                &self.store,
-                StateTableId { owner: flow.id, number: aggregate.state },
-                |key, _| {
+        let keys = plan.states().filter_map(|(_, state)| Some((state.number, state.groups.as_ref()?))).map(
+            |(number, (key_types, windows))| {
+                let mut keys = Vec::new();
+                scan_committed(&self.store, StateTableId { owner: flow.id, number }, |key, _| {
                     keys.push(key.to_vec());
                     Ok(true)
-                },
-            )?;
-            let pane_bytes = aggregate.panes.map_or(0, |_| Pane::KEY_BYTES);
-            let mut columns = RowCodec::for_keys(&aggregate.aggregation.key_types)?
-                .decode(keys.iter().map(|key| key.get(pane_bytes..).unwrap_or_default()))?;
-            if aggregate.panes.is_some() {
-                let ends =
-                    keys.iter().map(|key| Ok(Pane::of_key(key)?.last_end)).collect::<Result<Vec<_>>>()?;
-                columns.insert(0, Arc::new(TimestampMillisecondArray::from(ends)) as ArrayRef);
-            }
-            Ok(Chunk::new(columns, keys.len())?)
-        });
+                })?;
+                let pane_bytes = windows.map_or(0, |_| Pane::KEY_BYTES);
+                let mut columns = RowCodec::for_keys(key_types)?
+                    .decode(keys.iter().map(|key| key.get(pane_bytes..).unwrap_or_default()))?;
+                if windows.is_some() {
+                    let ends =
+                        keys.iter().map(|key| Ok(Pane::of_key(key)?.last_end)).collect::<Result<Vec<_>>>()?;
+                    columns.insert(0, Arc::new(TimestampMillisecondArray::from(ends)) as ArrayRef);
+                }
+                Ok(Chunk::new(columns, keys.len())?)
+            },
+        );
         keys.collect()
     }
 }

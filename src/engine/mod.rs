@@ -5,15 +5,20 @@
 
 mod create;
 mod define;
+mod drain;
 mod flows;
 mod folder;
 mod inspect;
 mod query;
 mod remove;
+mod replace;
 mod session;
 mod settings;
 mod show;
 mod system;
+mod tables;
+mod upkeep;
+mod write;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -24,18 +29,25 @@ pub(crate) use inspect::FlowReport;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use parking_lot::Mutex;
 pub(crate) use query::Answer;
-pub(crate) use session::Session;
+pub(crate) use session::{Session, guarded};
+use tables::Tables;
+pub(crate) use tables::{Channel, StoredTable};
+use tidegate_actors::clock::Clock;
 use tidegate_actors::memory::MemoryBudget;
+use tidegate_actors::message::Epochs;
 use tidegate_actors::metrics::Metrics;
-use tidegate_actors::runtime::{CommitHook, Runtime, RuntimeConfig};
+use tidegate_actors::runtime::{CommitHook, Ledger, Runtime, RuntimeConfig};
 use tidegate_actors::state::{Store, VirtualNode};
+pub(crate) use upkeep::UPKEEP_INTERVAL;
+pub(crate) use write::fit;
 
 use self::folder::StateFolder;
 use crate::catalog::{Catalog, KeyValue, LOCAL_NODE, RocksDbKeyValue, Transaction};
+use crate::connector::CustomConnectors;
 use crate::connector::manual::Instruments;
 use crate::error::{Error, Result, refuse};
 use crate::plan::Until;
-use crate::sql::Planner;
+use crate::sql::{Extensions, Planner};
 
 /// The stack of a thread that plans statements. Planning recurses as deep as a statement is nested.
 pub(crate) const PLANNING_STACK_BYTES: usize = 256 << 20;
@@ -44,6 +56,16 @@ const MIN_MEMORY_BYTES: usize = 16 << 20;
 const MAX_BATCH_ROWS: usize = 1 << 20;
 const LATENCY_BUCKETS_SECONDS: [f64; 12] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0];
+
+/// What an engine may do to its state folder.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    Owner,
+    /// Statements change a temporary copy of the catalog, and touch nothing else.
+    DryRun,
+    /// It reads the last commit, which another process may own, and runs no stored flow.
+    ReadOnly,
+}
 
 /// How an engine runs.
 #[derive(Clone)]
@@ -58,8 +80,14 @@ pub(crate) struct Config {
     /// Without one, barriers come on request and under memory pressure only.
     pub(crate) checkpoint_interval: Option<Duration>,
     pub(crate) until: Until,
-    /// Statements change a temporary copy of the catalog, and touch nothing else.
-    pub(crate) dry_run: bool,
+    pub(crate) access: Access,
+    /// Whether every `CREATE` is `CREATE OR REPLACE`.
+    pub(crate) replaces_all: bool,
+    pub(crate) clock: Clock,
+    pub(crate) extensions: Extensions,
+    pub(crate) connectors: CustomConnectors,
+    /// Where metrics go in place of the engine's own recorder.
+    pub(crate) recorder: Option<Arc<dyn metrics::Recorder + Send + Sync>>,
     pub(crate) instruments: Option<Arc<Instruments>>,
     pub(crate) commit_hook: Option<CommitHook>,
 }
@@ -76,7 +104,12 @@ impl Config {
             batch_rows: 4096,
             checkpoint_interval: Some(Duration::from_secs(1)),
             until: Until::Stopped,
-            dry_run: false,
+            access: Access::Owner,
+            replaces_all: false,
+            clock: Clock::default(),
+            extensions: Extensions::default(),
+            connectors: CustomConnectors::default(),
+            recorder: None,
             instruments: None,
             commit_hook: None,
         }
@@ -103,9 +136,14 @@ pub(crate) struct Engine {
     flows: Mutex<BTreeMap<u32, flows::Slot>>,
     past: Mutex<inspect::Past>,
     queries: query::Queries,
+    /// A statement that changes definitions holds it alone, and a flow starts under it.
+    definitions: tokio::sync::RwLock<()>,
     catalog: Catalog,
     planner: Planner,
-    store: Arc<Store>,
+    pub(crate) tables: Tables,
+    pub(crate) store: Arc<Store>,
+    /// Where the flows of queries keep their state: the same store, unless that is read-only.
+    scratch: Arc<Store>,
     prometheus: PrometheusHandle,
     config: Config,
     _folder: StateFolder,
@@ -116,27 +154,39 @@ impl Engine {
     pub(crate) fn open(config: Config) -> Result<Arc<Self>> {
         config.check()?;
         let memory = MemoryBudget::new(config.memory_bytes);
-        let lasting = config.state_dir.as_deref().filter(|_| !config.dry_run);
+        let lasting = config.state_dir.as_deref().filter(|_| config.access == Access::Owner);
         let folder = lasting.map_or_else(StateFolder::temporary, StateFolder::claim)?;
-        let store = Arc::new(Store::open(&folder.store_path(), memory.share_bytes(), lasting.is_some())?);
+        let scratch = Arc::new(Store::open(&folder.store_path(), memory.share_bytes(), lasting.is_some())?);
         folder.mark_created()?;
-        let kv = Arc::new(RocksDbKeyValue::new(Arc::clone(&store)));
-        if let Some(original) = config.state_dir.as_deref().filter(|_| config.dry_run) {
-            copy_catalog(original, &*kv)?;
+        let original = config.state_dir.as_deref().filter(|_| lasting.is_none());
+        let store =
+            match original.map(|folder| Ok::<_, Error>((folder, open_last_commit(folder)?))).transpose()? {
+                Some((folder, None)) if config.access == Access::ReadOnly => {
+                    refuse!("{} holds no state; name a state folder", folder.display())
+                }
+                Some((_, Some(store))) if config.access == Access::ReadOnly => store,
+                Some((_, Some(store))) => copy_catalog(store, &scratch).map(|()| Arc::clone(&scratch))?,
+                _ => Arc::clone(&scratch),
+            };
+        let catalog = Catalog::open(Arc::new(RocksDbKeyValue::new(Arc::clone(&store))))?;
+        let epochs = Epochs::default();
+        if config.access == Access::Owner {
+            remove_orphans(&catalog, &store)?;
+            pass_stored_epochs(&catalog, &store, &epochs)?;
         }
-        let catalog = Catalog::open(kv)?;
-        remove_orphans(&catalog, &store)?;
 
         let recorder = PrometheusBuilder::new()
             .set_buckets(&LATENCY_BUCKETS_SECONDS)
             .map_err(Error::internal)?
             .build_recorder();
         let prometheus = recorder.handle();
-        let planner = Planner::new(system::schemas(), memory.share_bytes())?;
+        let planner = Planner::new(system::schemas(), memory.share_bytes(), config.extensions.clone())?;
         let runtime = Runtime::start(RuntimeConfig {
-            store: Arc::clone(&store),
+            store: Arc::clone(&scratch),
+            clock: config.clock.clone(),
+            epochs: epochs.clone(),
             memory,
-            metrics: Metrics::new(Arc::new(recorder)),
+            metrics: Metrics::new(config.recorder.clone().unwrap_or_else(|| Arc::new(recorder))),
             workers: config.workers,
             batch_rows: config.batch_rows,
             checkpoint_interval: config.checkpoint_interval,
@@ -149,7 +199,10 @@ impl Engine {
             queries: Default::default(),
             catalog,
             planner,
+            definitions: Default::default(),
+            tables: Tables::new(Arc::clone(&store), config.clock.clone(), epochs),
             store,
+            scratch,
             prometheus,
             config,
             _folder: folder,
@@ -160,19 +213,38 @@ impl Engine {
     pub(crate) fn render_metrics(&self) -> String {
         self.prometheus.render()
     }
-
-    /// Folds waiting samples into their histograms. Unless metrics are rendered, call it now and then.
-    pub(crate) fn fold_metrics(&self) {
-        self.prometheus.run_upkeep();
-    }
 }
 
-/// Copies the last committed catalog of a state folder, which another process may own.
-fn copy_catalog(state_dir: &Path, to: &dyn KeyValue) -> Result<()> {
-    let Some(path) = StateFolder::existing_store(state_dir)? else { return Ok(()) };
-    let entries = RocksDbKeyValue::new(Arc::new(Store::open_read_only(&path)?)).list("")?;
-    let changes = entries.into_iter().map(|(key, value)| (key, Some(value))).collect();
-    to.transact(&Transaction { changes, ..Default::default() }).map(drop)
+/// The last commit of a state folder, if it has one. Its owner may remove a file while it is opened.
+fn open_last_commit(state_dir: &Path) -> Result<Option<Arc<Store>>> {
+    let Some(path) = StateFolder::existing_store(state_dir)? else { return Ok(None) };
+    let store = (0..5)
+        .fold(Store::open_read_only(&path), |opened, _| opened.or_else(|_| Store::open_read_only(&path)))?;
+    Ok(Some(Arc::new(store)))
+}
+
+fn copy_catalog(from: Arc<Store>, to: &Arc<Store>) -> Result<()> {
+    let changes =
+        RocksDbKeyValue::new(from).list("")?.into_iter().map(|(key, value)| (key, Some(value))).collect();
+    RocksDbKeyValue::new(Arc::clone(to)).transact(&Transaction { changes, ..Default::default() }).map(drop)
+}
+
+fn pass_stored_epochs(catalog: &Catalog, store: &Arc<Store>, epochs: &Epochs) -> Result<()> {
+    for flow in catalog.flows.all()? {
+        epochs.pass(Ledger::read(store, flow.id)?.epoch);
+    }
+    for table in catalog.tables.on_node(LOCAL_NODE)? {
+        epochs.pass(
+            catalog
+                .tables
+                .get(table.table_id)?
+                .shared(store)
+                .map(|table| table.head())
+                .transpose()?
+                .unwrap_or_default(),
+        );
+    }
+    Ok(())
 }
 
 /// Removes the state that a crash left of a query, or of a flow or view in the middle of its `DROP`.

@@ -139,7 +139,7 @@ impl Session {
                 let Some(table) = unless_missing(self.existing_table(name), conditional)? else {
                     return Ok(None);
                 };
-                if kind.of_table() != Some(table.kind) {
+                if kind != ObjectKind::of_table(table.kind) {
                     refuse!(
                         "`{0}` is a {1}; use DROP {2} {0}",
                         table.label(),
@@ -185,11 +185,8 @@ impl Session {
             }
             Ok(())
         })?;
-        doomed
-            .flows
-            .keys()
-            .chain(doomed.tables.keys())
-            .try_for_each(|&owner| engine.store.remove_owner(owner))?;
+        doomed.flows.keys().try_for_each(|&flow| engine.store.remove_owner(flow))?;
+        doomed.tables.keys().try_for_each(|&table| engine.tables.remove(table))?;
         self.changes.extend(doomed.names(None).iter().map(|name| format!("drops {name}")));
         self.changes.extend(match object {
             Object::Catalog(name) => Some(format!("drops catalog `{name}`")),

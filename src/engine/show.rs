@@ -32,15 +32,14 @@ fn create_table(table: &TableInfo) -> String {
             column_list(table.primary_key.iter().map(|&index| &table.columns[index].name))
         ));
     }
+    format!("CREATE TABLE {} (\n  {}\n){}", table.sql_name(), parts.join(",\n  "), with_options(table))
+}
+
+fn with_options(table: &TableInfo) -> String {
     let text = |text: &str| format!("'{}'", text.replace('\'', "''"));
     let options: Vec<_> =
         table.options.iter().map(|(name, value)| format!("{} = {}", text(name), text(value))).collect();
-    format!(
-        "CREATE TABLE {} (\n  {}\n) WITH (\n  {}\n)",
-        table.sql_name(),
-        parts.join(",\n  "),
-        options.join(",\n  ")
-    )
+    if options.is_empty() { String::new() } else { format!(" WITH (\n  {}\n)", options.join(",\n  ")) }
 }
 
 impl Session {
@@ -59,9 +58,10 @@ impl Session {
             ObjectKind::Table | ObjectKind::View | ObjectKind::MaterializedView => {
                 // As in Flink, views are among the tables.
                 let is_listed = |table: &TableInfo| {
+                    let own = ObjectKind::of_table(table.kind);
                     kind == ObjectKind::Table
-                        || (table.kind != TableKind::Connector
-                            && (kind == ObjectKind::View || kind.of_table() == Some(table.kind)))
+                        || kind == own
+                        || (kind, own) == (ObjectKind::View, ObjectKind::MaterializedView)
                 };
                 catalog
                     .tables
@@ -72,7 +72,7 @@ impl Session {
                     .collect()
             }
         };
-        lines(&[("name", TEXT)], names)
+        lines(const { &[("name", TEXT)] }, names)
     }
 
     pub(super) fn show_create(&self, kind: ObjectKind, name: &Name) -> Result<Answer> {
@@ -86,13 +86,13 @@ impl Session {
                 self.table_sql(&self.existing_table(name)?)?
             }
         };
-        lines(&[("statement", TEXT)], [sql])
+        lines(const { &[("statement", TEXT)] }, [sql])
     }
 
     fn table_sql(&self, table: &TableInfo) -> Result<String> {
         let catalog = &self.engine.catalog;
         let query = match table.kind {
-            TableKind::Connector => return Ok(create_table(table)),
+            TableKind::Connector | TableKind::Stored => return Ok(create_table(table)),
             TableKind::View => Some(catalog.tables.view(table.id)?.query),
             TableKind::MaterializedView => catalog
                 .flows
@@ -105,9 +105,10 @@ impl Session {
         let query = query.ok_or_else(|| Error::internal("a materialized view has no flow"))?;
         let columns = column_list(table.columns.iter().map(|column| &column.name));
         Ok(format!(
-            "CREATE {} {}{columns} AS\n{}",
+            "CREATE {} {}{columns}{} AS\n{}",
             table.kind.name().to_uppercase(),
             table.sql_name(),
+            with_options(table),
             query.sql
         ))
     }
@@ -147,7 +148,7 @@ impl Session {
             ("watermark", TEXT),
         ];
         let row = |name: &str,
-                   sql_type: SqlType,
+                   sql_type: &SqlType,
                    nullable: bool,
                    key: bool,
                    computed: Option<&str>,
@@ -168,7 +169,7 @@ impl Session {
                 COLUMNS,
                 &columns
                     .iter()
-                    .map(|&(name, sql_type)| row(name, sql_type, true, false, None, None))
+                    .map(|(name, sql_type)| row(name, sql_type, true, false, None, None))
                     .collect::<Vec<_>>(),
             );
         }
@@ -179,7 +180,7 @@ impl Session {
                 .filter(|_| table.watermark.is_some_and(|watermark| watermark.column == index));
             row(
                 &column.name,
-                column.sql_type,
+                &column.sql_type,
                 column.nullable,
                 table.primary_key.contains(&index),
                 column.computed.as_deref(),
@@ -192,7 +193,7 @@ impl Session {
     pub(super) fn explain(&self, action: &Action) -> Result<Answer> {
         match self.plan_lines(action)? {
             plan if plan.is_empty() => refuse!("EXPLAIN takes a SELECT, or a statement that makes a flow"),
-            plan => lines(&[("plan", TEXT)], plan),
+            plan => lines(const { &[("plan", TEXT)] }, plan),
         }
     }
 

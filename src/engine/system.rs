@@ -9,7 +9,7 @@ use datafusion::common::ScalarValue;
 use tidegate_actors::message::{Chunk, EventTime};
 use tidegate_actors::rejects::RejectedRow;
 use tidegate_actors::runtime::{FlowState, Ledger};
-use tidegate_actors::state::StateTableId;
+use tidegate_actors::state::{StateTableId, scan_committed};
 
 use super::Engine;
 use super::query::QUERY_FLOW;
@@ -31,7 +31,19 @@ struct SystemTable {
     rows: fn(&Engine) -> Result<Vec<Row>>,
 }
 
-const TABLES: [SystemTable; 4] = [
+const TABLES: &[SystemTable] = &[
+    SystemTable {
+        name: "state_tables",
+        columns: &[
+            ("flow", TEXT),
+            ("number", COUNT),
+            ("operator", TEXT),
+            ("bound", TEXT),
+            ("entries", COUNT),
+            ("bytes", COUNT),
+        ],
+        rows: Engine::state_rows,
+    },
     SystemTable {
         name: "flows",
         columns: &[
@@ -158,9 +170,9 @@ impl Engine {
     fn watermark_rows(&self) -> Result<Vec<Row>> {
         let mut rows = Vec::new();
         for flow in self.running() {
-            for scan in flow.plan.scans().filter(|scan| scan.time.is_some()) {
+            for (scan, number) in flow.plan.scans().filter(|(scan, _)| scan.time.is_some()) {
                 let (source, partitions) =
-                    stored_watermarks(&self.store, StateTableId { owner: flow.id, number: scan.state })?;
+                    stored_watermarks(&self.store, StateTableId { owner: flow.id, number })?;
                 let row = |partition: Option<&str>, watermark, unread: bool| -> Row {
                     vec![
                         flow.name.as_str().into(),
@@ -176,6 +188,36 @@ impl Engine {
                 rows.extend(
                     partitions.iter().map(|(name, watermark, unread)| row(Some(name), *watermark, *unread)),
                 );
+            }
+        }
+        Ok(rows)
+    }
+
+    /// It counts by reading, so it takes as long as the state is large.
+    fn state_rows(&self) -> Result<Vec<Row>> {
+        let mut rows = Vec::new();
+        for flow in self.catalog.flows.all()? {
+            let Ok(plan) = self.replan(&flow) else { continue };
+            for (node, state) in plan.states() {
+                let (mut entries, mut bytes) = (0, 0);
+                for part in 0..StateTableId::PARTS {
+                    scan_committed(
+                        &self.store,
+                        StateTableId { owner: flow.id, number: state.number }.part(part),
+                        |key, value| {
+                            (entries, bytes) = (entries + 1u64, bytes + (key.len() + value.len()) as u64);
+                            Ok(true)
+                        },
+                    )?;
+                }
+                rows.push(vec![
+                    flow.label().into(),
+                    state.number.into(),
+                    node.label.as_str().into(),
+                    plan.describe_bound(&state.bound).into(),
+                    entries.into(),
+                    bytes.into(),
+                ]);
             }
         }
         Ok(rows)

@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, ArrowPrimitiveType, BooleanArray, NullBufferBuilder, PrimitiveArray, StringViewArray, make_view,
+    ArrayRef, ArrowPrimitiveType, BinaryArray, BooleanArray, NullBufferBuilder, PrimitiveArray,
+    StringViewArray, make_view,
 };
 use arrow::buffer::{Buffer, NullBuffer};
 use arrow::datatypes::*;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 
 use super::number::{parse_boolean, parse_decimal, parse_float, parse_integer};
 use super::time::{TimeParser, parse_time_of_day};
@@ -86,7 +89,7 @@ impl Cells {
     }
 
     /// Each record's cell `field`, with its offset.
-    fn column(&self, field: usize) -> impl Iterator<Item = (u32, &[u8])> {
+    pub(super) fn column(&self, field: usize) -> impl Iterator<Item = (u32, &[u8])> {
         let strips_cr = self.may_end_in_cr && field + 1 == self.width;
         let text = self.text.as_slice();
         (0..self.rows()).map(move |row| {
@@ -111,8 +114,15 @@ impl ColumnReader<'_> {
     pub(super) fn read(mut self) -> ArrayRef {
         let comma = self.decimal_comma;
         let mut times = TimeParser::new(&self.options.time_format);
-        let array: ArrayRef = match (self.column.sql_type, self.column.sql_type.arrow()) {
+        let array: ArrayRef = match (&self.column.sql_type, self.column.sql_type.arrow()) {
             (SqlType::String, _) => self.strings(),
+            (SqlType::Array(_) | SqlType::Map(..) | SqlType::Row(_), _) => self.nested(),
+            (SqlType::Bytes, _) => {
+                let (values, nulls) =
+                    self.values(|cell| BASE64_STANDARD.decode(cell).ok().filter(|_| !cell.is_empty()));
+                let (offsets, bytes, _) = BinaryArray::from_iter_values(values).into_parts();
+                Arc::new(BinaryArray::new(offsets, bytes, nulls))
+            }
             (SqlType::Boolean, _) => {
                 let (values, nulls) = self.values(parse_boolean);
                 Arc::new(BooleanArray::new(values.into(), nulls))
@@ -125,7 +135,7 @@ impl ColumnReader<'_> {
             (SqlType::BigInt, _) => self.primitives::<Int64Type>(parse_integer),
             (SqlType::Float, _) => self.primitives::<Float32Type>(|cell| parse_float(cell, comma)),
             (SqlType::Double, _) => self.primitives::<Float64Type>(|cell| parse_float(cell, comma)),
-            (SqlType::Decimal(precision, scale), _) => {
+            (&SqlType::Decimal(precision, scale), _) => {
                 self.primitives::<Decimal128Type>(|cell| parse_decimal(cell, precision, scale, comma))
             }
             (SqlType::Date, _) => self.primitives::<Date32Type>(|cell| times.days(cell)),
@@ -153,7 +163,7 @@ impl ColumnReader<'_> {
         array
     }
 
-    fn fault(&mut self, row: usize, what: &str) {
+    pub(super) fn fault(&mut self, row: usize, what: &str) {
         self.faults.entry(row).or_insert_with(|| format!("column `{}`: {what}", self.column.name));
     }
 
@@ -201,7 +211,7 @@ impl ColumnReader<'_> {
         }
         let value = parse(cell);
         if value.is_none() {
-            let sql_type = self.column.sql_type;
+            let sql_type = self.column.sql_type.clone();
             let shown: String = String::from_utf8_lossy(cell).chars().take(MAX_SHOWN_CHARS).collect();
             let article = if sql_type == SqlType::Int { "an" } else { "a" };
             let hint = if sql_type.is_timestamp() || sql_type == SqlType::Date {

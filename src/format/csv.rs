@@ -135,7 +135,7 @@ pub(super) fn split_in_place(text: &Buffer, layout: &Layout) -> Option<Split> {
         spans.push((start, end));
     }
     let cells = Cells { text: text.clone(), starts, width, quoted: Vec::new(), may_end_in_cr: true };
-    Some(Split { cells, spans, faults: Default::default() })
+    Some(Split { cells, spans, faults: Default::default(), kinds: Vec::new() })
 }
 
 pub(super) fn split_by_copying(text: &[u8], layout: &Layout) -> Split {
@@ -159,5 +159,5 @@ pub(super) fn split_by_copying(text: &[u8], layout: &Layout) -> Split {
         }
         start = end + 1;
     }
-    Split { cells: cells.finish(layout.width), spans, faults }
+    Split { cells: cells.finish(layout.width), spans, faults, kinds: Vec::new() }
 }

@@ -138,7 +138,7 @@ fn first_rows(text: &[u8], delimiter: u8, is_whole: bool) -> Vec<Row> {
 
 /// Whether `text` has whole records, and each holds the `columns` by position.
 fn is_data(text: &[u8], delimiter: u8, options: &FormatOptions, columns: &[Column]) -> bool {
-    let Split { cells, spans, mut faults } =
+    let Split { cells, spans, mut faults, .. } =
         csv::split_by_copying(text, &Layout::by_position(delimiter, columns.len()));
     for (field, column) in columns.iter().enumerate() {
         ColumnReader {

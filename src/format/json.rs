@@ -10,8 +10,10 @@ use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::Split;
+use tidegate_actors::message::ChangeKind;
+
 use super::cells::CellsBuilder;
+use super::{Decoder, Format, Split, debezium};
 use crate::catalog::Column;
 
 #[derive(Deserialize)]
@@ -53,60 +55,82 @@ impl<'text> Visitor<'text> for Object<'_, 'text> {
     }
 }
 
-fn read_record<'text>(
-    line: &'text [u8],
+/// Finds each of `columns` in the object `text`.
+pub(super) fn read_object<'text>(
+    text: &'text str,
     columns: &[Column],
-    wanted: &[usize],
+    values: &mut [Option<&'text RawValue>],
+) -> serde_json::Result<()> {
+    values.fill(None);
+    let mut reader = serde_json::Deserializer::from_str(text);
+    reader.deserialize_map(Object { columns, values }).and_then(|()| reader.end())
+}
+
+/// Adds a value as a cell. A string loses its quotes and escapes, and all else keeps its text.
+pub(super) fn add_cell(value: Option<&RawValue>, cells: &mut CellsBuilder) -> serde_json::Result<()> {
+    let text = value.map(RawValue::get).filter(|&text| text != "null").unwrap_or_default();
+    let quoted = text.starts_with('"');
+    if quoted && text.contains('\\') {
+        cells.text.extend_from_slice(serde_json::from_str::<String>(text)?.as_bytes());
+    } else {
+        cells.text.extend_from_slice(if quoted {
+            &text.as_bytes()[1..text.len() - 1]
+        } else {
+            text.as_bytes()
+        });
+    }
+    cells.end_cell(quoted);
+    Ok(())
+}
+
+fn read_record<'text>(
+    text: &'text str,
+    decoder: &Decoder,
     values: &mut [Option<&'text RawValue>],
     cells: &mut CellsBuilder,
 ) -> Result<(), String> {
     let not_json = |cause: serde_json::Error| {
-        let cause = cause.to_string();
         format!(
             "it is not one JSON object on one line: {}",
-            cause.replace(" at line 1 column ", " at character ")
+            cause.to_string().replace(" at line 1 column ", " at character ")
         )
     };
-    values.fill(None);
-    let line = simdutf8::basic::from_utf8(line).map_err(|_| "it is not UTF-8 (save the file as UTF-8)")?;
-    let mut reader = serde_json::Deserializer::from_str(line);
-    reader.deserialize_map(Object { columns, values }).and_then(|()| reader.end()).map_err(not_json)?;
+    read_object(text, &decoder.columns, values).map_err(not_json)?;
     if values.iter().all(Option::is_none) {
         return Err("it has none of the declared columns".to_owned());
     }
-    for &index in wanted {
-        let text = values[index].map(RawValue::get).filter(|&text| text != "null").unwrap_or_default();
-        let quoted = text.starts_with('"');
-        if quoted && text.contains('\\') {
-            cells.text.extend_from_slice(serde_json::from_str::<String>(text).map_err(not_json)?.as_bytes());
-        } else {
-            cells.text.extend_from_slice(if quoted {
-                &text.as_bytes()[1..text.len() - 1]
-            } else {
-                text.as_bytes()
-            });
-        }
-        cells.end_cell(quoted);
-    }
-    Ok(())
+    decoder.wanted.iter().try_for_each(|&index| add_cell(values[index], cells)).map_err(not_json)
 }
 
-pub(super) fn split(text: &[u8], columns: &[Column], wanted: &[usize]) -> Split {
+pub(super) fn split(text: &[u8], decoder: &Decoder) -> Split {
     let mut cells = CellsBuilder::with_capacity(text.len());
-    let (mut spans, mut faults) = (Vec::new(), BTreeMap::new());
-    let mut values = vec![None; columns.len()];
+    let (mut spans, mut faults, mut kinds) = (Vec::new(), BTreeMap::new(), Vec::new());
+    let mut values = vec![None; decoder.columns.len()];
     let mut start = 0;
     for end in memchr::memchr_iter(b'\n', text).chain([text.len()]) {
         let line = &text[start..end];
         if !line.trim_ascii().is_empty() {
             let first = cells.len();
-            if let Err(fault) = read_record(line, columns, wanted, &mut values, &mut cells) {
+            let mut read = || {
+                let line = simdutf8::basic::from_utf8(line)
+                    .map_err(|_| "it is not UTF-8 (save the file as UTF-8)")?;
+                if decoder.options.format != Format::DebeziumJson {
+                    return read_record(line, decoder, &mut values, &mut cells)
+                        .map(|()| kinds.push(ChangeKind::Insert));
+                }
+                let changes = debezium::changes(line, decoder.has_key)?;
+                changes.iter().try_for_each(|(_, row)| read_record(row, decoder, &mut values, &mut cells))?;
+                kinds.extend(changes.iter().map(|(kind, _)| kind));
+                Ok(())
+            };
+            if let Err(fault) = read() {
                 faults.insert(spans.len(), fault);
-                cells.blank_from(first, wanted.len());
+                kinds.push(ChangeKind::Insert);
+                cells.blank_from(first, decoder.wanted.len());
             }
-            spans.push((start as u32, end as u32));
+            spans.resize(kinds.len(), (start as u32, end as u32));
         }
         start = end + 1;
     }
-    Split { cells: cells.finish(wanted.len()), spans, faults }
+    Split { cells: cells.finish(decoder.wanted.len()), spans, faults, kinds }
 }

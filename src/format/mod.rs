@@ -4,11 +4,14 @@
 
 mod cells;
 mod csv;
+mod debezium;
 mod header;
 mod json;
+mod nested;
 mod number;
 mod pattern;
 mod time;
+mod value;
 mod write;
 
 use std::collections::BTreeMap;
@@ -19,10 +22,11 @@ use arrow::buffer::Buffer;
 pub(crate) use header::{Layout, Sample};
 pub(crate) use number::parse_decimal;
 pub(crate) use pattern::Pattern;
-use tidegate_actors::message::{Chunk, Origin, Provenance, SourcePolicy};
+use tidegate_actors::message::{ChangeKind, Chunk, Origin, Provenance, SourcePolicy};
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::{Error, Result};
 pub(crate) use time::{TimeFormat, parse_event_time};
+pub(crate) use value::ColumnText;
 pub(crate) use write::{RowWriter, Style};
 
 use crate::catalog::Column;
@@ -69,6 +73,8 @@ struct Split {
     spans: Vec<(u32, u32)>,
     /// What is wrong with each record that is malformed. Its cells are empty.
     faults: BTreeMap<usize, String>,
+    /// Each record's kind; empty if all are inserts.
+    kinds: Vec<ChangeKind>,
 }
 
 #[derive(Debug)]
@@ -111,6 +117,7 @@ pub(crate) struct Decoder {
     pub(crate) columns: Vec<Column>,
     /// Those that the flow uses. The others are not parsed.
     pub(crate) wanted: Vec<usize>,
+    pub(crate) has_key: bool,
     pub(crate) source: Arc<SourcePolicy>,
 }
 
@@ -133,11 +140,8 @@ impl Decoder {
     /// The wanted columns of a block. Malformed records go to `rejects`.
     pub(crate) fn decode(&self, block: TextBlock, rejects: &mut Rejects) -> Result<Chunk> {
         let is_csv = self.options.format == Format::Csv;
-        let Split { cells, spans, mut faults } = if is_csv {
-            csv::split(&block.text, &block.layout)
-        } else {
-            json::split(&block.text, &self.columns, &self.wanted)
-        };
+        let Split { cells, spans, mut faults, kinds } =
+            if is_csv { csv::split(&block.text, &block.layout) } else { json::split(&block.text, self) };
         let mut columns = Vec::with_capacity(self.wanted.len());
         for (place, &index) in self.wanted.iter().enumerate() {
             let field = if is_csv { block.layout.fields[index] } else { place };
@@ -153,15 +157,24 @@ impl Decoder {
         }
         let rows = spans.len();
         let records = Arc::new(Records { block, spans, source: Arc::clone(&self.source) });
+        // The halves of an update are one record, which is used whole or not at all.
+        let first_half =
+            |record: usize| record - usize::from(kinds.get(record) == Some(&ChangeKind::UpdateAfter));
+        let faults: BTreeMap<_, _> =
+            faults.into_iter().rev().map(|(record, fault)| (first_half(record), fault)).collect();
         for (&record, fault) in &faults {
             rejects.malformed(&*records, record, fault)?;
         }
+        let keep = (!faults.is_empty()).then(|| {
+            (0..rows).map(|record| Some(!faults.contains_key(&first_half(record)))).collect::<BooleanArray>()
+        });
         let chunk = Chunk::new(columns, rows)?
+            .with_kinds(kinds)
             .with_origin(Origin { block: records, records: (0..rows as u32).collect::<Vec<_>>().into() });
-        if faults.is_empty() {
-            return Ok(chunk);
+        match keep {
+            Some(keep) => chunk.filter(&keep),
+            None => Ok(chunk),
         }
-        chunk.filter(&(0..rows).map(|record| Some(!faults.contains_key(&record))).collect::<BooleanArray>())
     }
 }
 

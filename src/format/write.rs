@@ -1,11 +1,9 @@
 //! Writes rows as text, for sinks and for results. Timestamps are in ISO 8601.
 
-use arrow::array::Array;
-use arrow::buffer::NullBuffer;
-use arrow::datatypes::DataType;
-use arrow::util::display::{ArrayFormatter, FormatOptions};
 use tidegate_actors::Result;
 use tidegate_actors::message::Chunk;
+
+use super::value::{ColumnText, json_string};
 
 /// How a row is written. Each takes one line, unless a CSV string holds a line break.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,18 +27,6 @@ pub(crate) struct RowWriter {
     null_literal: String,
     /// Whether CSV and JSON rows start with their change kind, as a column `op`.
     with_kinds: bool,
-}
-
-struct ColumnText<'a> {
-    formatter: ArrayFormatter<'a>,
-    nulls: Option<NullBuffer>,
-    /// Whether JSON takes its values without quotes.
-    is_bare: bool,
-}
-
-fn json_string(text: &str, out: &mut Vec<u8>) {
-    // A string always serializes, and a vector takes any write.
-    drop(serde_json::to_writer(out, text));
 }
 
 impl RowWriter {
@@ -93,16 +79,10 @@ impl RowWriter {
     }
 
     pub(crate) fn write(&self, chunk: &Chunk, out: &mut Vec<u8>) -> Result<()> {
-        let options = FormatOptions::new().with_display_error(false);
-        let mut columns = Vec::with_capacity(self.names.len());
-        for column in &chunk.columns()[..self.names.len()] {
-            let is_bare = column.data_type().is_numeric() || *column.data_type() == DataType::Boolean;
-            columns.push(ColumnText {
-                formatter: ArrayFormatter::try_new(column, &options)?,
-                nulls: column.logical_nulls(),
-                is_bare,
-            });
-        }
+        let columns = chunk.columns()[..self.names.len()]
+            .iter()
+            .map(|column| ColumnText::new(column))
+            .collect::<Result<Vec<_>, _>>()?;
         let mut text = String::new();
         for row in 0..chunk.len() {
             let kind = chunk.kind(row);
@@ -124,34 +104,24 @@ impl RowWriter {
                 if index > 0 {
                     out.extend_from_slice(separator);
                 }
-                text.clear();
-                let is_null = column.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row));
-                if !is_null {
-                    column.formatter.value(row).write(&mut text)?;
+                match self.style {
+                    Style::Json | Style::Debezium => {
+                        json_string(name, out);
+                        out.push(b':');
+                        column.json(row, &mut text, out)?;
+                    }
+                    Style::Csv(delimiter) => match column.text(row, &mut text)? {
+                        Some(text) => self.csv_field(text, delimiter, out),
+                        None => out.extend_from_slice(self.null_literal.as_bytes()),
+                    },
+                    Style::Print => {
+                        out.extend_from_slice(column.text(row, &mut text)?.unwrap_or("null").as_bytes())
+                    }
                 }
-                self.value(name, column, (!is_null).then_some(&text), out);
             }
             out.extend_from_slice(close.as_bytes());
             out.push(b'\n');
         }
         Ok(())
-    }
-
-    fn value(&self, name: &str, column: &ColumnText<'_>, text: Option<&str>, out: &mut Vec<u8>) {
-        if matches!(self.style, Style::Json | Style::Debezium) {
-            json_string(name, out);
-            out.push(b':');
-        }
-        match (self.style, text) {
-            (Style::Csv(_), None) => out.extend_from_slice(self.null_literal.as_bytes()),
-            (Style::Csv(delimiter), Some(text)) => self.csv_field(text, delimiter, out),
-            (_, None) => out.extend_from_slice(b"null"),
-            (Style::Print, Some(text)) => out.extend_from_slice(text.as_bytes()),
-            // JSON has no number for these.
-            (_, Some(text)) if column.is_bare && !matches!(text, "NaN" | "inf" | "-inf") => {
-                out.extend_from_slice(text.as_bytes())
-            }
-            (_, Some(text)) => json_string(text, out),
-        }
     }
 }

@@ -4,18 +4,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate_actors::operator::aggregate::{GroupAggregate, PartialAggregate};
-use tidegate_actors::operator::window::{Expand, Pane, WindowAggregate};
-use tidegate_actors::operator::{Calc, Materialize, MaterializeAppends, Operator};
+use tidegate_actors::operator::{Audience, Calc, Materialize, Operator};
 use tidegate_actors::runtime::{ActorSetup, Exchange, FragmentId, Graph};
-use tidegate_actors::state::{AppendTable, Cleaning, StateTableId};
+use tidegate_actors::state::shared::SharedTable;
+use tidegate_actors::state::{StateSpace, StateTableId, Store};
 use tidegate_actors::{Error, Result};
 
-use super::{AggregateNode, Node, SINK_STATE, Scalar, ScanNode, Step, StreamPlan};
+use super::{Node, SINK_STATE, ScanNode, Step, StreamPlan};
 use crate::connector::manual::{Instruments, Tapped};
 use crate::connector::scan::{Pace, Progress, ScanSetup};
 use crate::connector::{
-    Blackhole, ChannelSink, Connector, FileSinkFolder, Kind, PrintSink, Reading, ResultChannel,
+    Blackhole, ChannelSink, Connector, CustomConnectors, FileSinkFolder, Kind, PrintSink, Reading,
+    ResultChannel, SourceRequest, ValuesSource,
 };
 
 /// How far a run goes.
@@ -31,8 +31,8 @@ pub(crate) enum Until {
 
 /// Where a plan's rows go.
 pub(crate) enum Sink {
-    /// To the state table that queries read.
-    Materialized(StateTableId),
+    /// To a table that others read, and who hears of its changes.
+    Table(SharedTable, Option<Arc<dyn Audience>>),
     /// To a connector. The token is in the names of the flow's files.
     Connector { connector: Box<Connector>, token: String },
     /// To a running query.
@@ -50,6 +50,9 @@ pub(crate) struct Surroundings {
     pub(crate) base_dir: PathBuf,
     pub(crate) progress: Arc<Progress>,
     pub(crate) instruments: Option<Arc<Instruments>>,
+    pub(crate) custom: CustomConnectors,
+    /// Where stored tables and materialized views are.
+    pub(crate) store: Arc<Store>,
 }
 
 impl Surroundings {
@@ -60,19 +63,17 @@ impl Surroundings {
     fn reading(&self, connector: &Connector) -> Reading {
         let is_unbounded = connector.is_unbounded();
         let follows = is_unbounded && self.until != Until::CaughtUp;
-        let is_final = !is_unbounded && (self.is_temporary || self.until == Until::End);
+        let ends = self.until == Until::End && !matches!(connector.kind, Kind::Table(_));
+        let is_final = !is_unbounded && (self.is_temporary || ends);
         Reading { follows, closes_windows: is_final || (self.is_temporary && !follows), is_final }
     }
-}
-
-fn project(scalars: &[Scalar]) -> Calc {
-    Calc::project(scalars.iter().map(|scalar| Arc::clone(&scalar.expression)).collect())
 }
 
 struct Builder<'a> {
     graph: &'a mut Graph,
     surroundings: &'a Surroundings,
     pace: Arc<Pace>,
+    ttl_ms: Option<i64>,
 }
 
 impl StreamPlan {
@@ -80,98 +81,92 @@ impl StreamPlan {
     pub(crate) fn build(&self, graph: &mut Graph, surroundings: &Surroundings) -> Result<()> {
         surroundings.progress.done.store(0, Relaxed);
         surroundings.progress.total.store(0, Relaxed);
-        let mut builder = Builder { graph, surroundings, pace: Arc::default() };
+        let mut builder = Builder { graph, surroundings, pace: Arc::default(), ttl_ms: self.ttl_ms };
         let fragment = builder.node(&self.root)?;
         builder.sink(fragment, self)
     }
 }
 
 impl Builder<'_> {
-    fn add<O: Operator + 'static>(
-        &mut self,
-        fragment: FragmentId,
-        make: impl Fn(&ActorSetup<'_>) -> Result<O>,
-    ) -> Result<FragmentId> {
-        self.graph.operator(fragment, |actor| Ok(Box::new(make(actor)?)))?;
-        Ok(fragment)
-    }
-
     fn node(&mut self, node: &Node) -> Result<FragmentId> {
         let inputs = node.inputs.iter().map(|input| self.node(input)).collect::<Result<Vec<_>>>()?;
+        let id = self.surroundings.table(node.state.as_ref().map_or(0, |state| state.number));
         match &node.step {
-            Step::Scan(scan) => self.scan(scan),
-            Step::Filter(predicate) => {
-                self.add(inputs[0], |_| Ok(Calc::filter(Arc::clone(&predicate.expression))))
+            Step::Scan(scan) => self.scan(scan, id),
+            Step::Values(rows) => {
+                self.graph.source("VALUES", None, |actor| Ok(Box::new(ValuesSource::new(actor, id, rows)?)))
             }
-            Step::Project(scalars) => self.add(inputs[0], |_| Ok(project(scalars))),
-            Step::Expand(windows, column) => {
-                self.add(inputs[0], |actor| Ok(Expand::new(actor.environment, *windows, *column)))
+            &Step::Shuffle(unhashed_bytes) => {
+                Ok(self.graph.exchange(&inputs, Exchange::Hash { unhashed_bytes }))
             }
-            Step::Aggregate(aggregate) => self.aggregate(inputs[0], aggregate),
-            Step::UnionAll => Ok(self.graph.exchange(&inputs, Exchange::Forward)),
+            Step::Union => Ok(self.graph.exchange(&inputs, Exchange::Forward)),
+            Step::Operator(make, _) => {
+                let ttl_ms = self.ttl_ms.filter(|_| {
+                    node.state.as_ref().is_some_and(|state| matches!(state.bound, super::Bound::Grows(_)))
+                });
+                let make = |actor: &ActorSetup<'_>| {
+                    make(&StateSpace {
+                        environment: actor.environment,
+                        id,
+                        vnodes: actor.vnodes.clone(),
+                        ttl_ms,
+                    })
+                };
+                self.graph.operator(inputs[0], make).map(|()| inputs[0])
+            }
         }
     }
 
-    fn scan(&mut self, scan: &ScanNode) -> Result<FragmentId> {
-        let Surroundings { base_dir, progress, instruments, is_temporary, .. } = self.surroundings;
+    fn scan(&mut self, scan: &ScanNode, state: StateTableId) -> Result<FragmentId> {
+        let Surroundings { base_dir, progress, instruments, is_temporary, custom, store, .. } =
+            self.surroundings;
         let setup = ScanSetup {
-            state: self.surroundings.table(scan.state),
+            state,
             options: scan.connector.source.clone(),
             reading: self.surroundings.reading(&scan.connector),
-            shape: project(&scan.columns),
+            shape: Calc::project(scan.columns.iter().map(|scalar| Arc::clone(&scalar.expression)).collect()),
             time: scan.time,
+            signals_end: scan.signals_end,
+            in_order: scan.in_order,
+            is_changelog: scan.updating,
             pace: Arc::clone(&self.pace),
             progress: Arc::clone(progress),
         };
-        let feed = instruments.as_ref().and_then(|instruments| {
+        let feed = instruments.as_ref().filter(|_| scan.table.keeping.is_none()).and_then(|instruments| {
             if *is_temporary {
                 instruments.existing_feed(scan.table.id)
             } else {
                 Some(instruments.feed(scan.table.id))
             }
         });
-        scan.connector.add_source(self.graph, &scan.table, &scan.wanted, base_dir, feed, setup)
-    }
-
-    fn aggregate(
-        &mut self,
-        input: FragmentId,
-        AggregateNode { aggregation, panes, state, .. }: &AggregateNode,
-    ) -> Result<FragmentId> {
-        let table = self.surroundings.table(*state);
-        self.add(input, |actor| PartialAggregate::new(actor.environment, aggregation, *panes))?;
-        let shuffled = self
-            .graph
-            .exchange(&[input], Exchange::Hash { unhashed_bytes: panes.map_or(0, |_| Pane::KEY_BYTES) });
-        match panes {
-            Some(panes) => self.add(shuffled, |actor| {
-                WindowAggregate::new(
-                    actor.environment,
-                    aggregation,
-                    panes.windows,
-                    actor.open_table(table, Some(Cleaning::default()))?,
-                )
-            }),
-            None => self.add(shuffled, |actor| {
-                GroupAggregate::new(actor.environment, aggregation, actor.open_table(table, None)?)
-            }),
-        }
+        scan.connector.add_source(
+            self.graph,
+            SourceRequest { table: &scan.table, wanted: &scan.wanted, base_dir, feed, custom, store },
+            setup,
+        )
     }
 
     fn sink(&mut self, fragment: FragmentId, plan: &StreamPlan) -> Result<()> {
         let Surroundings { flow, sink, base_dir, instruments, is_temporary, .. } = self.surroundings;
-        let start = self.graph.resumed_from;
+        let start = self.graph.environment.resumed_from;
         let names: Vec<_> = plan.columns.iter().map(|column| column.name.clone()).collect();
         let types: Vec<_> = plan.columns.iter().map(|column| column.sql_type.arrow()).collect();
         type Make<'a> = Box<dyn Fn(&ActorSetup<'_>) -> Result<Box<dyn Operator>> + 'a>;
         let make: Make<'_> = match sink {
-            Sink::Materialized(table) if plan.updating => {
-                Box::new(|actor| Ok(Box::new(Materialize::new(actor.open_table(*table, None)?, &types)?)))
+            Sink::Table(table, audience) => {
+                table.recover(start)?;
+                Box::new(|actor| {
+                    let (vnodes, key) = (actor.vnodes.clone(), plan.encoded_key.clone());
+                    Ok(Box::new(Materialize::new(
+                        actor.environment,
+                        vnodes,
+                        table.clone(),
+                        &types,
+                        key,
+                        audience.clone(),
+                    )?))
+                })
             }
-            Sink::Materialized(table) => Box::new(|actor| {
-                let table = AppendTable::open(actor.environment, *table, &actor.vnodes, start)?;
-                Ok(Box::new(MaterializeAppends::new(table, &types)?))
-            }),
             Sink::Channel(channel) => Box::new(|actor| Ok(Box::new(ChannelSink::new(channel, actor.waker)))),
             Sink::Connector { connector, token } => match &connector.kind {
                 Kind::Filesystem(options) => {
@@ -189,7 +184,9 @@ impl Builder<'_> {
                     Box::new(|_| Ok(Box::new(PrintSink::new(names.clone(), identifier.clone()))))
                 }
                 Kind::Blackhole => Box::new(|_| Ok(Box::new(Blackhole))),
-                Kind::Datagen(_) => return Err(Error::Internal("a source was planned as a sink".to_owned())),
+                Kind::Datagen(_) | Kind::Table(_) | Kind::Custom(_) => {
+                    return Err(Error::Internal("the sink has no writer of its own".to_owned()));
+                }
             },
         };
         let Some(tap) =

@@ -1,36 +1,43 @@
-//! The stream plan: which operators a flow has, and which state table each one owns.
+//! The stream plan: which operators a flow has, and which state each one owns.
 //! `EXPLAIN` prints it, recovery checks stored state against it, and [`build`] turns it into actors.
 
 mod build;
 mod explain;
+mod fit;
 
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 pub(crate) use build::{Sink, Surroundings, Until};
-use tidegate_actors::operator::Expression;
-use tidegate_actors::operator::aggregate::Aggregation;
-use tidegate_actors::operator::window::{PaneAssigner, Windows};
+pub(crate) use explain::{describe_windows, duration};
+pub(crate) use fit::Fit;
+use tidegate_actors::message::Chunk;
+use tidegate_actors::operator::window::Windows;
+use tidegate_actors::operator::{Expression, Operator};
+use tidegate_actors::state::StateSpace;
+use tidegate_actors::state::shared::Keeping;
 
-use crate::catalog::{Column, SqlType, TableInfo};
+use crate::catalog::{Column, TableInfo};
 use crate::connector::Connector;
 use crate::connector::scan::TimeColumn;
-use crate::error::Result;
 
 /// The number of a flow's state table that belongs to its sink. 0 is its ledger.
 pub(crate) const SINK_STATE: u32 = 1;
-/// Operators number their state tables from here, inputs first.
-pub(crate) const FIRST_OPERATOR_STATE: u32 = 2;
+/// A new flow's operators number their state tables from here, inputs first.
+const FIRST_OPERATOR_STATE: u32 = 2;
+
+/// The layout of the state of a clock.
+pub(crate) const PROCESSING_TIME: &str = "processing time";
 
 /// An expression, and its SQL.
 #[derive(Debug, Clone)]
 pub(crate) struct Scalar {
     pub(crate) expression: Arc<dyn Expression>,
     pub(crate) sql: String,
-    /// Whether it only passes a column on.
+    /// Whether `EXPLAIN` need not show it, as it only passes a column on or serves the next operator.
     pub(crate) is_column: bool,
 }
 
-#[derive(Debug)]
 pub(crate) struct ScanNode {
     pub(crate) table: Arc<TableInfo>,
     pub(crate) connector: Connector,
@@ -39,93 +46,157 @@ pub(crate) struct ScanNode {
     /// The output, from those.
     pub(crate) columns: Vec<Scalar>,
     pub(crate) time: Option<TimeColumn>,
-    pub(crate) state: u32,
+    /// Whether an operator needs to hear of the end of its input.
+    pub(crate) signals_end: bool,
+    /// Whether an operator needs its rows in their order, and so from one worker.
+    pub(crate) in_order: bool,
+    pub(crate) updating: bool,
 }
 
-#[derive(Debug)]
-pub(crate) struct AggregateNode {
-    /// Its input starts with the keys.
-    pub(crate) aggregation: Aggregation,
-    pub(crate) key_names: Vec<String>,
-    pub(crate) panes: Option<PaneAssigner>,
-    pub(crate) state: u32,
+/// What an operator does with the watermark.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Timing {
+    /// Its output has no time, and no end.
+    Drops,
+    /// It passes on only the end of input.
+    PassesEnd,
+    Passes,
+    /// It makes its own, up to the end of input.
+    NeedsEnd,
+    Needs,
 }
+
+pub(crate) type MakeOperator =
+    Box<dyn Fn(&StateSpace<'_>) -> tidegate_actors::Result<Box<dyn Operator>> + Send + Sync>;
 
 /// What a node does to its inputs.
-#[derive(Debug)]
 pub(crate) enum Step {
     Scan(Box<ScanNode>),
-    Filter(Scalar),
-    Project(Vec<Scalar>),
-    /// Copies each row to its windows, by the time in this column.
-    Expand(Windows, usize),
-    Aggregate(AggregateNode),
-    UnionAll,
+    Values(Chunk),
+    /// By the key in column 0, but for this many of its first bytes.
+    Shuffle(usize),
+    Union,
+    Operator(MakeOperator, Timing),
 }
 
-#[derive(Debug)]
+/// What limits some state.
+pub(crate) enum Bound {
+    /// Says when it is removed.
+    Watermark(&'static str),
+    /// Says what it is.
+    Fixed(&'static str),
+    /// Nothing but a time to live. Says what is kept.
+    Grows(String),
+}
+
+pub(crate) struct State {
+    /// The number of its first table.
+    pub(crate) number: u32,
+    /// What its tables hold. It is stored with a flow, and state fits a plan only if this is the same, so its spelling is a format.
+    pub(crate) layout: String,
+    pub(crate) bound: Bound,
+    /// For an aggregate, the types of its keys, and its windows.
+    pub(crate) groups: Option<(Vec<DataType>, Option<Windows>)>,
+}
+
 pub(crate) struct Node {
     pub(crate) step: Step,
+    /// Its line in `EXPLAIN`, if it has one.
+    pub(crate) label: String,
+    /// What it computes, to tell when a query's change changes that.
+    pub(crate) meaning: String,
+    pub(crate) state: Option<State>,
+    /// Whether its output retracts rows.
+    pub(crate) updating: bool,
     pub(crate) inputs: Vec<Node>,
 }
 
 impl Node {
-    /// Its steps and those below it, inputs first.
-    fn steps(&self) -> Vec<&Step> {
-        self.inputs.iter().flat_map(Self::steps).chain([&self.step]).collect()
+    /// It and those below it, inputs first.
+    fn all(&self) -> Vec<&Self> {
+        self.inputs.iter().flat_map(Self::all).chain([self]).collect()
+    }
+
+    fn each_mut(&mut self, visit: &mut impl FnMut(&mut Self)) {
+        self.inputs.iter_mut().for_each(|input| input.each_mut(visit));
+        visit(self)
+    }
+
+    /// Makes the scans below give their rows in order.
+    pub(crate) fn keep_order(&mut self) {
+        self.each_mut(&mut |node| {
+            if let Step::Scan(scan) = &mut node.step {
+                scan.in_order = true;
+            }
+        })
+    }
+
+    /// Leaves a scan its watermark only if that is `needed` from here. Other queries have no late rows and no end.
+    pub(crate) fn keep_watermarks(&mut self, needed: Timing) {
+        let needed = match &mut self.step {
+            Step::Scan(scan) => {
+                scan.time = scan.time.filter(|_| needed == Timing::Needs);
+                scan.signals_end = needed >= Timing::NeedsEnd;
+                return;
+            }
+            Step::Operator(_, Timing::PassesEnd) if needed >= Timing::NeedsEnd => Timing::NeedsEnd,
+            Step::Operator(_, Timing::Passes) | Step::Values(_) | Step::Shuffle(_) | Step::Union => needed,
+            Step::Operator(_, timing) => *timing,
+        };
+        self.inputs.iter_mut().for_each(|input| input.keep_watermarks(needed));
     }
 }
 
 /// A query as a flow runs it.
-#[derive(Debug)]
 pub(crate) struct StreamPlan {
     pub(crate) root: Node,
     pub(crate) columns: Vec<Column>,
-    /// Whether rows are retracted. If so, the encoded key follows the columns.
-    pub(crate) updating: bool,
+    /// The columns that tell its rows apart, if it updates and has such.
+    pub(crate) key: Option<Vec<usize>>,
+    /// If it updates, the bytes that its last shuffle went by.
+    pub(crate) encoded_key: Option<Arc<dyn Expression>>,
+    /// The column that its watermark is about, if it can pass that on.
+    pub(crate) time: Option<usize>,
+    pub(crate) ttl_ms: Option<i64>,
+    /// What is likely a slip in the query.
+    pub(crate) warnings: Vec<String>,
 }
 
 impl StreamPlan {
-    pub(crate) fn scans(&self) -> impl Iterator<Item = &ScanNode> {
-        self.root
-            .steps()
-            .into_iter()
-            .filter_map(|step| if let Step::Scan(scan) = step { Some(&**scan) } else { None })
+    pub(crate) fn updating(&self) -> bool {
+        self.root.updating
     }
 
-    pub(crate) fn aggregates(&self) -> impl Iterator<Item = &AggregateNode> {
-        self.root
-            .steps()
-            .into_iter()
-            .filter_map(|step| if let Step::Aggregate(aggregate) = step { Some(aggregate) } else { None })
+    /// How a table holds its result.
+    pub(crate) fn keeping(&self) -> Keeping {
+        match self.key {
+            _ if !self.updating() => Keeping::Appended,
+            Some(_) => Keeping::Keyed,
+            None => Keeping::Counted,
+        }
+    }
+
+    /// The nodes that have state, inputs first.
+    pub(crate) fn states(&self) -> impl Iterator<Item = (&Node, &State)> {
+        self.root.all().into_iter().filter_map(|node| Some((node, node.state.as_ref()?)))
+    }
+
+    /// Gives those their numbers.
+    pub(crate) fn number_states(&mut self, numbers: Option<Vec<u32>>) {
+        let mut numbers = numbers.into_iter().flatten().chain(FIRST_OPERATOR_STATE..);
+        self.root.each_mut(&mut |node| {
+            node.state.iter_mut().zip(&mut numbers).for_each(|(state, number)| state.number = number)
+        });
+    }
+
+    /// Each scan, with the number of its state.
+    pub(crate) fn scans(&self) -> impl Iterator<Item = (&ScanNode, u32)> {
+        self.states().filter_map(|(node, state)| {
+            if let Step::Scan(scan) = &node.step { Some((&**scan, state.number)) } else { None }
+        })
     }
 
     pub(crate) fn is_unbounded(&self) -> bool {
-        self.scans().any(|scan| scan.connector.is_unbounded())
-    }
-
-    /// What each operator's state table holds. It is stored with a flow: state fits a plan only if this is the same.
-    pub(crate) fn state_layouts(&self) -> Result<Vec<String>> {
-        let types = |types: &[_]| types.iter().map(SqlType::name_of).collect::<Vec<_>>().join(", ");
-        let mut layouts: Vec<_> = self
-            .scans()
-            .map(|scan| format!("{}: positions in table {}", scan.state, scan.table.id))
-            .collect();
-        for AggregateNode { aggregation, panes, state, .. } in self.aggregates() {
-            let windows = panes.map_or_else(String::new, |PaneAssigner { windows, .. }| {
-                let kind = if windows.cumulates { "cumulating" } else { "windows" };
-                format!("{kind}({}, {}, {}) ", windows.size_ms, windows.slide_ms, windows.offset_ms)
-            });
-            let calls = aggregation
-                .calls
-                .iter()
-                .map(|call| Ok(format!("{:?}({})", call.function, types(&call.state_types()?))));
-            layouts.push(format!(
-                "{state}: {windows}keys({}) {}",
-                types(&aggregation.key_types),
-                calls.collect::<Result<Vec<_>>>()?.join(" ")
-            ));
-        }
-        Ok(layouts)
+        self.scans().any(|(scan, _)| scan.connector.is_unbounded())
     }
 }

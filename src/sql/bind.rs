@@ -3,8 +3,10 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, TableReference};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
@@ -14,23 +16,31 @@ use datafusion::logical_expr::{
     AggregateUDF, EmptyRelation, Expr, ExprSchemable, HigherOrderUDF, LogicalPlan, LogicalPlanBuilder,
     ScalarUDF, TableSource, WindowUDF, cast,
 };
-use datafusion::optimizer::Optimizer;
 use datafusion::optimizer::common_subexpr_eliminate::CommonSubexprEliminate;
+use datafusion::optimizer::decorrelate_predicate_subquery::DecorrelatePredicateSubquery;
+use datafusion::optimizer::eliminate_cross_join::EliminateCrossJoin;
+use datafusion::optimizer::extract_equijoin_predicate::ExtractEquijoinPredicate;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
+use datafusion::optimizer::push_down_filter::PushDownFilter;
 use datafusion::optimizer::replace_distinct_aggregate::ReplaceDistinctWithAggregate;
+use datafusion::optimizer::rewrite_set_comparison::RewriteSetComparison;
+use datafusion::optimizer::scalar_subquery_to_join::ScalarSubqueryToJoin;
 use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
+use datafusion::optimizer::{Analyzer, Optimizer, OptimizerContext, OptimizerRule};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use datafusion::sql::sqlparser::ast;
+use tidegate_actors::operator::time::Zone;
 
 use super::errors::{from_datafusion, into_datafusion};
-use super::functions::flink_functions;
+use super::functions::{flink_functions, native_aggregates};
+use super::node::CustomOperator;
+use super::relation::Relations;
 use super::statement::ColumnValue;
 use super::text::parse_expr;
 use super::types::FlinkTypes;
-use super::window::WindowPlanner;
-use super::{Query, TableDefinition, expression, rules};
-use crate::catalog::{Catalog, Column, SqlType, StoredQuery, TableInfo, TableKind, TableName};
+use super::{Query, TableDefinition, expression, pattern, rules, subquery};
+use crate::catalog::{Catalog, Column, SqlType, StoredQuery, TableInfo, TableKind, TableName, ViewInfo};
 use crate::error::{Error, Result, did_you_mean, refuse};
 
 /// The schema of the system tables, in every catalog.
@@ -39,7 +49,7 @@ pub(crate) const SYSTEM_SCHEMA: &str = "system";
 /// What a name in `FROM` stands for.
 #[derive(Debug)]
 pub(crate) enum Relation {
-    /// A connector table or a materialized view.
+    /// A table or a materialized view.
     Table(Arc<TableInfo>),
     System(&'static str, SchemaRef),
     View(LogicalPlan),
@@ -126,11 +136,26 @@ impl Bound {
     }
 }
 
+/// The settings that change what a query means.
+#[derive(Default)]
+pub(crate) struct Semantics {
+    /// With its name, unless it is UTC.
+    pub(crate) zone: Option<(String, Zone)>,
+    pub(crate) ttl_ms: Option<i64>,
+    pub(crate) idle_timeout: Option<Duration>,
+}
+
+/// What a program has added to the SQL.
+#[derive(Clone, Default)]
+pub(crate) struct Extensions {
+    pub(crate) functions: Vec<ScalarUDF>,
+    pub(crate) aggregates: Vec<AggregateUDF>,
+    pub(crate) operators: HashMap<String, Arc<CustomOperator>>,
+}
+
 /// DataFusion, set up for Flink's SQL.
 pub(crate) struct Planner {
     pub(crate) state: SessionState,
-    /// The rules that keep a flow's meaning. A batch query gets DataFusion's others later.
-    optimizer: Optimizer,
     expr_planners: Vec<Arc<dyn ExprPlanner>>,
     relation_planners: Vec<Arc<dyn RelationPlanner>>,
     system_tables: Vec<(&'static str, SchemaRef)>,
@@ -141,6 +166,7 @@ impl Planner {
     pub(crate) fn new(
         system_tables: Vec<(&'static str, SchemaRef)>,
         batch_memory_bytes: usize,
+        extensions: Extensions,
     ) -> Result<Self> {
         let mut config = SessionConfig::new()
             .with_target_partitions(1)
@@ -158,39 +184,94 @@ impl Planner {
             .with_config(config)
             .with_runtime_env(runtime)
             .with_default_features()
-            .with_analyzer_rules(rules::analyzer_rules())
+            .with_analyzer_rules(rules::analyzer_rules(None))
             .build();
-        for function in flink_functions() {
+        for function in flink_functions().chain(pattern::helpers()) {
             state.register_udf(Arc::new(function)).map_err(from_datafusion)?;
         }
-        let optimizer = Optimizer::with_rules(vec![
-            Arc::new(SimplifyExpressions::new()),
-            Arc::new(ReplaceDistinctWithAggregate::new()),
-            Arc::new(CommonSubexprEliminate::new()),
-            Arc::new(OptimizeProjections::new()),
-        ]);
-        let expr_planners =
-            [&[Arc::new(rules::NamedArguments) as Arc<dyn ExprPlanner>], state.expr_planners()].concat();
+        for function in native_aggregates() {
+            state.register_udaf(Arc::new(function)).map_err(from_datafusion)?;
+        }
+        // A program's function wins over a built-in one, also one that a later release adds.
+        for function in extensions.functions {
+            state.register_udf(Arc::new(function)).map_err(from_datafusion)?;
+        }
+        for function in extensions.aggregates {
+            state.deregister_udf(function.name()).map_err(from_datafusion)?;
+            state.register_udaf(Arc::new(function)).map_err(from_datafusion)?;
+        }
+        let own: [Arc<dyn ExprPlanner>; 2] = [Arc::new(rules::NamedArguments), Arc::new(rules::FieldNames)];
+        let expr_planners = [&own, state.expr_planners()].concat();
         Ok(Self {
             state,
-            optimizer,
             expr_planners,
-            relation_planners: vec![Arc::new(WindowPlanner)],
+            relation_planners: vec![Arc::new(Relations(extensions.operators))],
             system_tables,
         })
     }
 
-    fn analyze(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        let plan = rules::check_casts(plan, self.state.config_options()).map_err(from_datafusion)?;
-        self.state
-            .analyzer()
-            .execute_and_check(plan, self.state.config_options(), |_, _| {})
-            .map_err(from_datafusion)
+    fn analyze(&self, plan: LogicalPlan, semantics: &Semantics) -> Result<LogicalPlan> {
+        let (options, analyzer) = (
+            self.state.config_options(),
+            Analyzer::with_rules(rules::analyzer_rules(semantics.zone.clone())),
+        );
+        let analyzed = || {
+            analyzer.execute_and_check(
+                subquery::rewrite(rules::check_casts(plan, options)?)?,
+                options,
+                |_, _| {},
+            )
+        };
+        analyzed().map_err(from_datafusion)
     }
 
-    pub(crate) fn bind(&self, catalog: &Catalog, names: Names<'_>, query: &Query) -> Result<Bound> {
+    /// Applies the rules that keep a flow's meaning. A batch query gets DataFusion's others later.
+    fn optimize(&self, plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+        let mut rules: Vec<Arc<dyn OptimizerRule + Send + Sync>> = vec![
+            Arc::new(RewriteSetComparison::new()),
+            Arc::new(SimplifyExpressions::new()),
+            Arc::new(ReplaceDistinctWithAggregate::new()),
+        ];
+        let joins = |part: &LogicalPlan| {
+            Ok(matches!(part, LogicalPlan::Join(_))
+                || part
+                    .expressions()
+                    .iter()
+                    .any(|expr| expr.exists(|part| Ok(expression::is_subquery(part))).unwrap_or(true)))
+        };
+        // Below a projection, a filter computes its values a second time, so filters move only for the sake of a join.
+        if plan.exists(joins)? {
+            rules.push(Arc::new(DecorrelatePredicateSubquery::new()));
+            rules.extend(
+                (!subquery::may_have_several_values(&plan))
+                    .then(|| Arc::new(ScalarSubqueryToJoin::new()) as _),
+            );
+            rules.extend([
+                Arc::new(ExtractEquijoinPredicate::new()) as Arc<dyn OptimizerRule + Send + Sync>,
+                Arc::new(EliminateCrossJoin::new()),
+                Arc::new(PushDownFilter::new()),
+            ]);
+        }
+        let mut options = ConfigOptions::clone(self.state.config_options());
+        options.optimizer.enable_physical_uncorrelated_scalar_subquery = false;
+        let context = OptimizerContext::new_with_config_options(Arc::new(options));
+        let plan = Optimizer::with_rules(rules).optimize(plan, &context, |_, _| {})?;
+        Optimizer::with_rules(vec![
+            Arc::new(CommonSubexprEliminate::new()),
+            Arc::new(OptimizeProjections::new()),
+        ])
+        .optimize(plan, &context, |_, _| {})
+    }
+
+    pub(crate) fn bind(
+        &self,
+        catalog: &Catalog,
+        names: Names<'_>,
+        query: &Query,
+        semantics: &Semantics,
+    ) -> Result<Bound> {
         let binder = Binder::new(self, Some((catalog, names)));
-        let plan = self.analyze(binder.plan(query)?)?;
+        let plan = self.analyze(binder.plan(query)?, semantics)?;
         let seen = binder.seen.into_inner();
         let spell = |field: &Arc<Field>| {
             query
@@ -202,19 +283,29 @@ impl Planner {
         };
         Ok(Bound {
             names: plan.schema().fields().iter().map(spell).collect(),
-            plan: self.optimizer.optimize(plan, &self.state, |_, _| {}).map_err(from_datafusion)?,
+            plan: self.optimize(plan).map_err(from_datafusion)?,
             stored: StoredQuery { sql: query.sql.clone(), tables: seen.tables },
             sources: seen.sources,
         })
     }
 
-    pub(crate) fn bind_stored(&self, catalog: &Catalog, stored: &StoredQuery) -> Result<Bound> {
-        self.bind(catalog, Names::Stored(&stored.tables), &Query::parse(&stored.sql)?)
+    pub(crate) fn bind_stored(
+        &self,
+        catalog: &Catalog,
+        stored: &StoredQuery,
+        semantics: &Semantics,
+    ) -> Result<Bound> {
+        self.bind(catalog, Names::Stored(&stored.tables), &Query::parse(&stored.sql)?, semantics)
             .map_err(Error::unplaced)
     }
 
     /// Binds the expression of a computed column to the `physical` columns.
-    fn bind_computed(&self, expr: ast::Expr, physical: &[Column]) -> Result<(Expr, Arc<DFSchema>)> {
+    fn bind_computed(
+        &self,
+        expr: ast::Expr,
+        physical: &[Column],
+        semantics: &Semantics,
+    ) -> Result<(Expr, Arc<DFSchema>)> {
         let schema = Arc::new(DFSchema::try_from(schema_of(physical)).map_err(from_datafusion)?);
         let expr = SqlToRel::new(&Binder::new(self, None))
             .sql_to_expr(expr, &schema, &mut PlannerContext::new())
@@ -226,6 +317,7 @@ impl Planner {
                 .project([expr])
                 .and_then(LogicalPlanBuilder::build)
                 .map_err(from_datafusion)?,
+            semantics,
         )?;
         let plan = Optimizer::with_rules(vec![Arc::new(SimplifyExpressions::new())])
             .optimize(plan, &self.state, |_, _| {})
@@ -237,12 +329,18 @@ impl Planner {
     }
 
     /// The expression of one of a table's columns over its physical ones.
-    pub(super) fn column_expr(&self, table: &TableInfo, column: &Column) -> Result<Expr> {
+    pub(crate) fn column_expr(
+        &self,
+        table: &TableInfo,
+        column: &Column,
+        semantics: &Semantics,
+    ) -> Result<Expr> {
         let Some(sql) = &column.computed else {
             return Ok(datafusion::logical_expr::ident(column.folded_name()));
         };
-        let (expr, schema) =
-            self.bind_computed(parse_expr(sql)?, &table.physical_columns()).map_err(Error::unplaced)?;
+        let (expr, schema) = self
+            .bind_computed(parse_expr(sql)?, &table.physical_columns(), semantics)
+            .map_err(Error::unplaced)?;
         Ok(if expr.get_type(&schema).ok() == Some(column.sql_type.arrow()) {
             expr
         } else {
@@ -252,9 +350,9 @@ impl Planner {
 
     /// The columns of a `CREATE TABLE`, with the types of the computed ones worked out.
     pub(crate) fn table_columns(&self, definition: &TableDefinition) -> Result<Vec<Column>> {
-        let physical = |(name, value): &(String, ColumnValue)| match *value {
+        let physical = |(name, value): &(String, ColumnValue)| match value {
             ColumnValue::Physical { sql_type, nullable } => {
-                Some(Column { nullable, ..Column::new(name, sql_type) })
+                Some(Column { nullable: *nullable, ..Column::new(name, sql_type.clone()) })
             }
             ColumnValue::Computed { .. } => None,
         };
@@ -267,7 +365,7 @@ impl Planner {
             let ColumnValue::Computed { expr, sql } = value else {
                 return physical.next().ok_or_else(|| Error::internal("a column went missing"));
             };
-            let (expr, schema) = self.bind_computed((**expr).clone(), &inputs)?;
+            let (expr, schema) = self.bind_computed((**expr).clone(), &inputs, &Semantics::default())?;
             expression::compile(&expr, &schema, &self.state).map_err(|_| {
                 Error::invalid(format!("column `{name}` must be computed from its own row alone"))
             })?;
@@ -362,9 +460,20 @@ impl<'a> Binder<'a> {
         if table.kind != TableKind::View {
             return Ok(Relation::Table(Arc::new(table)));
         }
-        let stored = catalog.tables.view(table.id)?.query;
+        let ViewInfo { query: stored, columns, .. } = catalog.tables.view(table.id)?;
         let inner = Binder::new(self.planner, Some((catalog, Names::Stored(&stored.tables))));
         let plan = inner.plan(&Query::parse(&stored.sql)?).map_err(Error::unplaced)?;
+        let is_moved = |(place, field): (usize, &Arc<Field>)| {
+            columns[place] != *field.name() && columns.contains(field.name())
+        };
+        if plan.schema().fields().len() != columns.len()
+            || plan.schema().fields().iter().enumerate().any(is_moved)
+        {
+            refuse!(
+                "view `{}` no longer has the columns that it was made with, since what it reads was replaced; CREATE OR REPLACE it too, or use --replace",
+                table.label()
+            );
+        }
         seen.sources.extend(inner.seen.into_inner().sources);
         let renamed = plan
             .schema()

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, RecordBatch, StructArray, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType;
+use arrow::error::ArrowError;
 use arrow::util::display::array_value_to_string;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, ScalarValue};
@@ -56,6 +57,11 @@ pub(super) fn show(expr: &Expr) -> String {
             Expr::Literal(ScalarValue::Utf8(Some(value)) | ScalarValue::Utf8View(Some(value)), _) => {
                 ident(format!("'{value}'"))
             }
+            Expr::Literal(value, _)
+                if let Some(nanos) = fixed_nanos(&value).filter(|nanos| nanos % 1_000_000 == 0) =>
+            {
+                ident(crate::plan::duration((nanos / 1_000_000) as i64))
+            }
             Expr::Literal(value, _) => ident(
                 value
                     .to_array()
@@ -96,8 +102,59 @@ pub(super) fn pick(column: usize, name: &str) -> Scalar {
     Scalar { expression: Arc::new(Pick(column)), sql: name.to_owned(), is_column: true }
 }
 
-fn cast_strictly(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRef, arrow::error::ArrowError> {
-    cast_with_options(values, data_type, &CastOptions { safe: false, ..Default::default() })
+/// Casts values, and fails on one that does not fit. A row's fields go by their places.
+pub(crate) fn reshape(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRef, ArrowError> {
+    Ok(match (values.data_type(), data_type) {
+        (from, to) if from == to => Arc::clone(values),
+        (DataType::Struct(from), DataType::Struct(to)) if from.len() == to.len() => {
+            let columns = values
+                .as_struct()
+                .columns()
+                .iter()
+                .zip(to)
+                .map(|(column, field)| reshape(column, field.data_type()));
+            Arc::new(StructArray::try_new(
+                to.clone(),
+                columns.collect::<Result<_, _>>()?,
+                values.nulls().cloned(),
+            )?)
+        }
+        (DataType::List(_), DataType::List(element)) => {
+            let (_, offsets, elements, nulls) = values.as_list::<i32>().clone().into_parts();
+            Arc::new(ListArray::try_new(
+                Arc::clone(element),
+                offsets,
+                reshape(&elements, element.data_type())?,
+                nulls,
+            )?)
+        }
+        (DataType::Map(..), DataType::Map(entry, sorted)) => {
+            let (_, offsets, entries, nulls, _) = values.as_map().clone().into_parts();
+            let entries = reshape(&(Arc::new(entries) as ArrayRef), entry.data_type())?;
+            Arc::new(MapArray::try_new(
+                Arc::clone(entry),
+                offsets,
+                entries.as_struct().clone(),
+                nulls,
+                *sorted,
+            )?)
+        }
+        _ => cast_with_options(values, data_type, &CastOptions { safe: false, ..Default::default() })?,
+    })
+}
+
+/// The nanoseconds of an interval that has no months.
+pub(super) fn fixed_nanos(interval: &ScalarValue) -> Option<i128> {
+    let (days, nanos) = match *interval {
+        ScalarValue::IntervalMonthDayNano(Some(interval)) if interval.months == 0 => {
+            (interval.days, interval.nanoseconds)
+        }
+        ScalarValue::IntervalDayTime(Some(interval)) => {
+            (interval.days, i64::from(interval.milliseconds) * 1_000_000)
+        }
+        _ => return None,
+    };
+    Some(i128::from(days) * 86_400_000_000_000 + i128::from(nanos))
 }
 
 #[derive(Debug)]
@@ -114,9 +171,7 @@ impl Expression for Compiled {
     fn evaluate(&self, batch: &RecordBatch) -> Evaluated {
         let values =
             stacker::maybe_grow(self.stack_bytes, self.stack_bytes, || self.physical.evaluate(batch))
-                .and_then(|values| {
-                    Ok(cast_strictly(&values.into_array(batch.num_rows())?, &self.data_type)?)
-                });
+                .and_then(|values| Ok(reshape(&values.into_array(batch.num_rows())?, &self.data_type)?));
         values.map_err(|cause| {
             let value = |(column, name): &(usize, String)| {
                 let values = batch.column(*column);
@@ -195,8 +250,9 @@ impl Expression for Conform {
             ))
         };
         let values = match self.input {
-            Some(input) => cast_strictly(batch.column(input), &sql_type.arrow())
-                .map_err(|cause| misfit(cause.to_string()))?,
+            Some(input) => {
+                reshape(batch.column(input), &sql_type.arrow()).map_err(|cause| misfit(cause.to_string()))?
+            }
             None => new_null_array(&sql_type.arrow(), batch.num_rows()),
         };
         if !nullable && values.null_count() > 0 {

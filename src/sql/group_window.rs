@@ -8,8 +8,9 @@ use datafusion::sql::sqlparser::ast::{
 };
 use datafusion::sql::sqlparser::parser::Parser;
 
-use super::dialect::Flink;
+use super::dialect::{Flink, PARTITION_BY};
 use super::errors::{from_parser, place};
+use super::relation::isolate_dependent_joins;
 use super::syntax::call;
 use super::window::BOUND_COLUMNS;
 use crate::error::{Error, Result, refuse};
@@ -37,7 +38,10 @@ pub(super) fn rewrite(query: &mut ast::Query) -> Result<()> {
     let mut pending = vec![(&mut *query.body, query.order_by.as_mut())];
     while let Some((body, order)) = pending.pop() {
         match body {
-            SetExpr::Select(select) => rewrite_select(select, order)?,
+            SetExpr::Select(select) => {
+                rewrite_select(select, order)?;
+                isolate_dependent_joins(&mut select.from);
+            }
             SetExpr::SetOperation { left, right, .. } => {
                 pending.extend([(&mut **left, None), (&mut **right, None)])
             }
@@ -56,6 +60,7 @@ fn rewrite_select(select: &mut Select, order: Option<&mut OrderBy>) -> Result<()
         )
         .next();
     let Some(Expr::Function(mut window)) = found else { return Ok(()) };
+    let partition = keys.clone();
     keys.extend(BOUND_COLUMNS.map(|name| Expr::Identifier(Ident::new(name))));
     replace_bounds(&mut select.projection, &window);
     replace_bounds(&mut select.having, &window);
@@ -67,9 +72,13 @@ fn rewrite_select(select: &mut Select, order: Option<&mut OrderBy>) -> Result<()
         .and_then(|mut parser| parser.parse_query())
         .map_err(from_parser)?;
     if let SetExpr::Select(input) = &mut *input.body {
-        input.from = std::mem::take(&mut select.from);
+        (input.from, input.selection) = (std::mem::take(&mut select.from), select.selection.take());
     }
-    pass_table(&mut window, Expr::Subquery(input)).map_err(|error: Error| error.at(at))?;
+    let table = match window.name.to_string() == "session" {
+        true => call(PARTITION_BY, [Expr::Subquery(input)].into_iter().chain(partition)),
+        false => Expr::Subquery(input),
+    };
+    pass_table(&mut window, table).map_err(|error: Error| error.at(at))?;
     let relation = TableFactor::TableFunction { expr: Expr::Function(window), alias: None };
     select.from = vec![TableWithJoins { relation, joins: Vec::new() }];
     Ok(())
@@ -87,7 +96,7 @@ fn pass_table(window: &mut Function, table: Expr) -> Result<()> {
         return Ok(());
     }
     refuse!(
-        "write GROUP BY TUMBLE(ts, size) or HOP(ts, slide, size); an offset needs the table function, FROM TABLE(TUMBLE(...))"
+        "write GROUP BY TUMBLE(ts, size), HOP(ts, slide, size) or SESSION(ts, gap); an offset needs the table function, FROM TABLE(TUMBLE(...))"
     )
 }
 

@@ -2,42 +2,52 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Field};
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DFSchema, ScalarValue, plan_err};
+use datafusion::common::{DFSchema, ScalarValue, TableReference, plan_err};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
+use datafusion::functions::core::expr_ext::FieldAccessor;
 use datafusion::logical_expr::binary::BinaryTypeCoercer;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawAggregateExpr};
+use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawAggregateExpr, RawFieldAccessExpr};
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, WindowFunctionDefinition, case,
-    cast, lit,
+    BinaryExpr, Cast, Expr, ExprSchemable, GetFieldAccess, LogicalPlan, Operator, TryCast,
+    WindowFunctionDefinition, case, cast, lit,
 };
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::resolve_grouping_function::ResolveGroupingFunction;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
+use tidegate_actors::operator::time::Zone;
 
-use super::expression::is_subquery;
-use super::functions::{as_text, checked, checked_operator, divide_decimals, exact_aggregate};
+use super::expression::{is_subquery, show};
+use super::functions::{as_text, checked, checked_operator, divide_decimals, exact_aggregate, reshape_to};
+use super::zone::in_zone;
 
 /// The most nodes in a condition that is repeated as a guard. Without a bound, a chain of guards would double at each.
 const MAX_GUARD_NODES: usize = 200;
 
-pub(super) fn analyzer_rules() -> Vec<Arc<dyn AnalyzerRule + Send + Sync>> {
-    vec![
-        Arc::new(EachExpression("floats_over_decimals", floats_over_decimals)),
-        Arc::new(EachExpression("decimal_division", decimal_division)),
+pub(super) fn analyzer_rules(zone: Option<(String, Zone)>) -> Vec<Arc<dyn AnalyzerRule + Send + Sync>> {
+    let typing: [Arc<dyn AnalyzerRule + Send + Sync>; 4] = [
+        each("floats_over_decimals", floats_over_decimals),
+        each("decimal_division", decimal_division),
         Arc::new(ResolveGroupingFunction::new()),
         Arc::new(TypeCoercion::new()),
-        Arc::new(EachExpression("checked_arithmetic", checked_arithmetic)),
-        Arc::new(EachExpression("casts_to_text", casts_to_text)),
-        Arc::new(EachExpression("guards", guards)),
-    ]
+    ];
+    let zone = zone.map(|zone| each("time_zone", move |expr, schema| in_zone(expr, schema, &zone)));
+    typing
+        .into_iter()
+        .chain(zone)
+        .chain([
+            each("checked_arithmetic", checked_arithmetic),
+            each("casts_to_text", casts_to_text),
+            each("guards", guards),
+        ])
+        .collect()
 }
 
-/// Refuses a cast between a number and a timestamp, whose unit nobody could guess. It runs before
+/// Refuses a cast between a number and a timestamp, whose unit nobody could guess, and makes one to a nested type go by position. It runs before
 /// the other rules, which may add such casts of their own.
 pub(super) fn check_casts(plan: LogicalPlan, options: &ConfigOptions) -> Result<LogicalPlan> {
     let check = |expr: Expr, schema: &DFSchema| {
@@ -54,12 +64,20 @@ pub(super) fn check_casts(plan: LogicalPlan, options: &ConfigOptions) -> Result<
                         "a timestamp cannot be CAST to a number; use EXTRACT(EPOCH FROM ts) for seconds"
                     );
                 }
+                (from, to) if to.is_nested() && matches!(expr, Expr::Cast(_)) => {
+                    if from.is_string() {
+                        return plan_err!(
+                            "a string cannot be CAST to a nested type; declare its column with that type, or use JSON_VALUE"
+                        );
+                    }
+                    return Ok(Transformed::yes(reshape_to(to).call(vec![(**value).clone()])));
+                }
                 _ => {}
             }
         }
         Ok(Transformed::no(expr))
     };
-    EachExpression("check_casts", check).analyze(plan, options)
+    each("check_casts", check).analyze(plan, options)
 }
 
 /// Gives an aggregate's computed argument a name that is its own. DataFusion's leaves out casts and
@@ -82,9 +100,68 @@ impl ExprPlanner for NamedArguments {
     }
 }
 
-/// Applies a rewrite to every expression, from the leaves up, and keeps the columns' names.
+/// Finds a row's field by its name in any case.
 #[derive(Debug)]
-struct EachExpression(&'static str, fn(Expr, &DFSchema) -> Result<Transformed<Expr>>);
+pub(super) struct FieldNames;
+
+fn field_of(row: Expr, data_type: &DataType, name: &str) -> Result<(Expr, DataType)> {
+    let DataType::Struct(fields) = data_type else {
+        return plan_err!("`{}` is not a ROW, so it has no field `{name}`", show(&row));
+    };
+    match fields.iter().find(|field| field.name().to_lowercase() == name.to_lowercase()) {
+        Some(field) => Ok((row.field(field.name()), field.data_type().clone())),
+        None => plan_err!(
+            "`{}` has no field `{name}`; it has {}",
+            show(&row),
+            fields.iter().map(|field| &field.name()[..]).collect::<Vec<_>>().join(", ")
+        ),
+    }
+}
+
+impl ExprPlanner for FieldNames {
+    fn plan_compound_identifier(
+        &self,
+        field: &Field,
+        table: Option<&TableReference>,
+        names: &[String],
+    ) -> Result<PlannerResult<Vec<Expr>>> {
+        let column = (Expr::Column((table, field).into()), field.data_type().clone());
+        Ok(PlannerResult::Planned(
+            names.iter().try_fold(column, |(row, data_type), name| field_of(row, &data_type, name))?.0,
+        ))
+    }
+
+    fn plan_field_access(
+        &self,
+        access: RawFieldAccessExpr,
+        schema: &DFSchema,
+    ) -> Result<PlannerResult<RawFieldAccessExpr>> {
+        Ok(match (&access.field_access, access.expr.get_type(schema)) {
+            (GetFieldAccess::NamedStructField { name }, Ok(row @ DataType::Struct(_))) => {
+                PlannerResult::Planned(field_of(access.expr, &row, &name.to_string())?.0)
+            }
+            _ => PlannerResult::Original(access),
+        })
+    }
+}
+
+type Rewrite = Box<dyn Fn(Expr, &DFSchema) -> Result<Transformed<Expr>> + Send + Sync>;
+
+/// Applies a rewrite to every expression, from the leaves up, and keeps the columns' names.
+struct EachExpression(&'static str, Rewrite);
+
+fn each(
+    name: &'static str,
+    rewrite: impl Fn(Expr, &DFSchema) -> Result<Transformed<Expr>> + Send + Sync + 'static,
+) -> Arc<dyn AnalyzerRule + Send + Sync> {
+    Arc::new(EachExpression(name, Box::new(rewrite)))
+}
+
+impl std::fmt::Debug for EachExpression {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0)
+    }
+}
 
 impl AnalyzerRule for EachExpression {
     fn name(&self) -> &str {

@@ -31,12 +31,11 @@ pub(crate) enum ObjectKind {
 }
 
 impl ObjectKind {
-    pub(crate) fn of_table(self) -> Option<TableKind> {
-        match self {
-            Self::Table => Some(TableKind::Connector),
-            Self::View => Some(TableKind::View),
-            Self::MaterializedView => Some(TableKind::MaterializedView),
-            Self::Catalog | Self::Schema | Self::Flow => None,
+    pub(crate) fn of_table(kind: TableKind) -> Self {
+        match kind {
+            TableKind::Connector | TableKind::Stored => Self::Table,
+            TableKind::View => Self::View,
+            TableKind::MaterializedView => Self::MaterializedView,
         }
     }
 }
@@ -79,6 +78,7 @@ pub(crate) enum Action {
     CreateView {
         name: Name,
         columns: Vec<String>,
+        options: Options,
         query: Query,
         materialized: bool,
     },
@@ -88,6 +88,12 @@ pub(crate) enum Action {
     },
     /// One `INSERT`, or a statement set.
     Insert(Vec<InsertStatement>),
+    /// An `UPDATE` of these columns or, with none, a `DELETE`. The query gives each row's new values for them after its old ones.
+    Change {
+        table: Name,
+        columns: Vec<String>,
+        query: Query,
+    },
     Drop {
         kind: ObjectKind,
         name: Name,
@@ -108,10 +114,30 @@ pub(crate) enum Action {
     Describe(Name),
 }
 
+impl Action {
+    /// Whether it gives rows, and changes nothing.
+    pub(crate) fn has_rows(&self) -> bool {
+        matches!(
+            self,
+            Self::Query(_) | Self::Explain(_) | Self::Show(_) | Self::ShowCreate(..) | Self::Describe(_)
+        )
+    }
+}
+
+/// What a statement does about an object that exists with another definition, or is missing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Conflict {
+    #[default]
+    Refuse,
+    /// `IF EXISTS` or `IF NOT EXISTS`.
+    Ignore,
+    /// `OR REPLACE`.
+    Replace,
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Statement {
     pub(crate) action: Action,
-    /// Whether it has `IF EXISTS` or `IF NOT EXISTS`.
-    pub(crate) conditional: bool,
+    pub(crate) conflict: Conflict,
     pub(crate) place: Place,
 }

@@ -3,8 +3,8 @@
 use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{
     BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, ExactNumberInfo, Expr,
-    Function, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident, UnaryOperator,
-    Value,
+    Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArgumentList, FunctionArguments,
+    Ident, JsonNullClause, NullTreatment, UnaryOperator, Value,
 };
 
 use crate::error::{Result, refuse};
@@ -29,18 +29,45 @@ pub(super) fn call(name: &str, arguments: impl IntoIterator<Item = Expr>) -> Exp
     })
 }
 
+pub(super) fn number(number: usize) -> Expr {
+    Expr::value(Value::Number(number.to_string(), false))
+}
+
+/// A call's arguments, if all are expressions with no name.
+pub(super) fn plain_arguments(function: &Function) -> Option<Vec<&Expr>> {
+    let FunctionArguments::List(list) = &function.args else { return None };
+    list.args
+        .iter()
+        .map(
+            |argument| {
+                if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = argument {
+                    Some(expr)
+                } else {
+                    None
+                }
+            },
+        )
+        .collect()
+}
+
 fn text(text: impl ToString) -> Expr {
     Expr::value(Value::SingleQuotedString(text.to_string()))
 }
 
+pub(super) fn cast(expr: Expr, data_type: DataType) -> Expr {
+    Expr::Cast { kind: CastKind::Cast, expr: Box::new(expr), data_type, array: false, format: None }
+}
+
 fn double(expr: Expr) -> Expr {
-    Expr::Cast {
-        kind: CastKind::Cast,
-        expr: Box::new(expr),
-        data_type: DataType::Double(ExactNumberInfo::None),
-        array: false,
-        format: None,
-    }
+    cast(expr, DataType::Double(ExactNumberInfo::None))
+}
+
+fn bigint(expr: Expr) -> Expr {
+    cast(expr, DataType::BigInt(None))
+}
+
+fn array(elements: impl Iterator<Item = Expr>) -> Expr {
+    call("make_array", elements)
 }
 
 fn case(condition: Expr, result: Expr, otherwise: Expr) -> Expr {
@@ -112,12 +139,91 @@ pub(super) fn rewrite(expr: &Expr) -> Result<Option<Expr>> {
 }
 
 fn rewrite_call(function: &Function) -> Option<Expr> {
+    let (name, arguments) = (function.name.to_string(), plain_arguments(function)?);
     let FunctionArguments::List(list) = &function.args else { return None };
-    let arguments = list.args.iter().map(|argument| {
-        if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = argument { Some(expr) } else { None }
-    });
-    let name = function.name.to_string();
-    Some(match (&*name, &arguments.collect::<Option<Vec<_>>>()?[..]) {
+    let every_second =
+        |first: usize| arguments.iter().skip(first).step_by(2).map(|&argument| argument.clone());
+    let renamed = |name: &str| Function { name: Ident::new(name).into(), ..function.clone() };
+    let itself = || Expr::Function(function.clone());
+    let keeps_nulls = |default: bool| {
+        let stated = list.clauses.iter().find_map(|clause| {
+            if let FunctionArgumentClause::JsonNullClause(nulls) = clause { Some(nulls) } else { None }
+        });
+        Expr::value(Value::Boolean(stated.map_or(default, |nulls| *nulls == JsonNullClause::NullOnNull)))
+    };
+    // A call of a JSON constructor is JSON already.
+    let json = |value: Expr| {
+        if matches!(&value, Expr::Function(inner) if inner.name.to_string() == "`JSON OF`") {
+            value
+        } else {
+            call("json_string", [value])
+        }
+    };
+    Some(match (&*name, &arguments[..]) {
+        ("row_number" | "rank" | "dense_rank" | "ntile" | "cardinality", _) => bigint(itself()),
+        ("first_value" | "last_value", _)
+            if function.null_treatment.is_none()
+                && !list
+                    .clauses
+                    .iter()
+                    .any(|clause| matches!(clause, FunctionArgumentClause::IgnoreOrRespectNulls(_))) =>
+        {
+            Expr::Function(Function { null_treatment: Some(NullTreatment::IgnoreNulls), ..function.clone() })
+        }
+        ("listagg", [_] | [_, _]) => {
+            let (mut aggregate, mut list) = (renamed("string_agg"), list.clone());
+            list.args.extend(
+                (list.args.len() == 1).then(|| FunctionArg::Unnamed(FunctionArgExpr::Expr(text(',')))),
+            );
+            list.clauses.extend(
+                Some(std::mem::take(&mut aggregate.within_group))
+                    .filter(|order| !order.is_empty())
+                    .map(FunctionArgumentClause::OrderBy),
+            );
+            Expr::Function(Function { args: FunctionArguments::List(list), ..aggregate })
+        }
+        ("variance", _) => Expr::Function(renamed("var_samp")),
+        ("percentile", _) => Expr::Function(renamed("percentile_cont")),
+        ("`MAP OF`", _) => call("map", [array(every_second(0)), array(every_second(1))]),
+        ("json_object", _) => {
+            call("JSON OF", [array(every_second(0)), array(every_second(1).map(json)), keeps_nulls(true)])
+        }
+        ("json_array", _) => call(
+            "JSON OF",
+            [
+                Expr::value(Value::Null),
+                array(arguments.iter().map(|&value| json(value.clone()))),
+                keeps_nulls(false),
+            ],
+        ),
+        ("json_value", _)
+            if let [FunctionArgumentClause::JsonReturningClause(returning)] = &list.clauses[..] =>
+        {
+            let expr = Box::new(call("json_value", arguments.iter().copied().cloned()));
+            Expr::Cast {
+                kind: CastKind::TryCast,
+                expr,
+                data_type: returning.data_type.clone(),
+                array: false,
+                format: None,
+            }
+        }
+        ("sha224" | "sha256" | "sha384" | "sha512", _) => call("encode", [itself(), text("hex")]),
+        ("sha2", &[value, Expr::Value(bits)]) => {
+            call("encode", [call(&format!("sha{bits}"), [value.clone()]), text("hex")])
+        }
+        ("sign", &[value]) => {
+            let compare =
+                |op| Expr::BinaryOp { left: Box::new(value.clone()), op, right: Box::new(number(0)) };
+            let minus_one = Expr::UnaryOp { op: UnaryOperator::Minus, expr: Box::new(number(1)) };
+            case(
+                compare(BinaryOperator::Gt),
+                number(1),
+                case(compare(BinaryOperator::Lt), minus_one, value.clone()),
+            )
+        }
+        ("e", []) => call("exp", [double(number(1))]),
+        ("rand", []) => call("random", []),
         ("if", &[condition, result, otherwise]) => case(condition.clone(), result.clone(), otherwise.clone()),
         ("mod", &[dividend, divisor]) => Expr::BinaryOp {
             left: Box::new(dividend.clone()),

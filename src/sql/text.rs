@@ -13,6 +13,7 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Toke
 
 use super::dialect::Flink;
 use super::errors::{from_parser, place};
+use super::tokens::respell;
 use super::{group_window, syntax};
 use crate::error::{Error, Result};
 
@@ -41,7 +42,7 @@ impl<'a> Text<'a> {
             .tokenize_with_location()
             .map_err(|cause| Error::invalid(cause.message).at(place(cause.location)))?;
         let (mut offsets, mut at, mut chars) = (Vec::new(), Location::new(1, 1), sql.chars());
-        let mut statement_tokens = 0;
+        let (mut statement_tokens, mut in_values, mut depth) = (0, false, 0);
         for token in &tokens {
             while at < token.span.start
                 && let Some(passed) = chars.next()
@@ -53,7 +54,19 @@ impl<'a> Text<'a> {
                 };
             }
             offsets.push(sql.len() - chars.as_str().len());
-            statement_tokens = if token.token == Token::SemiColon {
+            // The rows of a `VALUES` are side by side, so their number makes nothing deeper.
+            in_values = keyword(token) == Keyword::VALUES
+                || (in_values
+                    && (depth > 0 || is_blank(token) || matches!(token.token, Token::LParen | Token::Comma)));
+            depth = if in_values {
+                depth + usize::from(token.token == Token::LParen)
+                    - usize::from(token.token == Token::RParen && depth > 0)
+            } else {
+                0
+            };
+            statement_tokens = if token.token == Token::SemiColon
+                || (in_values && depth == 0 && token.token == Token::Comma)
+            {
                 0
             } else {
                 statement_tokens + usize::from(!is_blank(token))
@@ -78,25 +91,26 @@ impl<'a> Text<'a> {
 
     /// A parser over the folded tokens, which keep their indexes.
     pub(super) fn parser(&self) -> Parser<'static> {
+        let mut tokens = self.folded();
+        respell(&mut tokens, Some(&|tokens| self.slice(tokens)));
+        Parser::new(&Flink).with_tokens_with_locations(tokens)
+    }
+
+    /// One for the text of a nested type, which it leaves in its parts.
+    pub(super) fn type_parser(&self) -> Parser<'static> {
+        let mut tokens = self.folded();
+        respell(&mut tokens, None);
+        Parser::new(&Flink).with_tokens_with_locations(tokens)
+    }
+
+    fn folded(&self) -> Vec<TokenWithSpan> {
         let mut tokens = self.tokens.clone();
         for token in &mut tokens {
             if let Token::Word(word) = &mut token.token {
                 word.value = word.value.to_lowercase();
             }
         }
-        // sqlparser has no hook for types, and reads this one once it is `WITH TIME ZONE`.
-        let keywords: Vec<_> = tokens
-            .iter()
-            .enumerate()
-            .filter(|(_, token)| !is_blank(token))
-            .map(|(index, token)| (index, keyword(token)))
-            .collect();
-        for words in keywords.windows(3) {
-            if let [(_, Keyword::WITH), (local, Keyword::LOCAL), (_, Keyword::TIME)] = *words {
-                tokens[local].token = Token::Whitespace(Whitespace::Space);
-            }
-        }
-        Parser::new(&Flink).with_tokens_with_locations(tokens)
+        tokens
     }
 
     /// The word at `index`, as it was written.
@@ -135,6 +149,18 @@ impl<'a> Text<'a> {
 
 fn keyword(token: &TokenWithSpan) -> Keyword {
     if let Token::Word(word) = &token.token { word.keyword } else { Keyword::NoKeyword }
+}
+
+/// Whether a text that is being typed ends in a `;` that is outside any quotes, comment or statement set.
+pub(crate) fn is_complete(sql: &str) -> bool {
+    let tokens = match Tokenizer::new(&Flink, sql).tokenize_with_location() {
+        Ok(tokens) => tokens.into_iter().filter(|token| !is_blank(token)).collect::<Vec<_>>(),
+        Err(cause) => return !cause.message.starts_with("Unterminated") && !cause.message.contains("EOF"),
+    };
+    let count = |is: fn(&[TokenWithSpan]) -> bool| tokens.windows(2).filter(|pair| is(pair)).count();
+    let opened = count(|pair| (keyword(&pair[0]), keyword(&pair[1])) == (Keyword::SET, Keyword::BEGIN));
+    tokens.last().is_some_and(|last| last.token == Token::SemiColon)
+        && opened <= count(|pair| pair[0].token == Token::SemiColon && keyword(&pair[1]) == Keyword::END)
 }
 
 /// Whether two texts differ only in blanks, comments, the case of words and the quotes around names.
@@ -215,19 +241,9 @@ impl VisitorMut for Prepare {
         )
     }
 
-    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+    fn pre_visit_table_factor(&mut self, _: &mut TableFactor) -> ControlFlow<Error> {
         self.tables += 1;
-        within_limit(self.tables, "tables", "split it with views")?;
-        match table {
-            // DataFusion would drop the clause, and plan an ordinary join.
-            TableFactor::Table { version: Some(_), name, .. } => {
-                let error = Error::invalid(
-                    "FOR SYSTEM_TIME AS OF is not supported yet; a SELECT outside a flow can use an ordinary JOIN",
-                );
-                ControlFlow::Break(error.at(place(ast::Spanned::span(name).start)))
-            }
-            _ => ControlFlow::Continue(()),
-        }
+        within_limit(self.tables, "tables", "split it with views")
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {

@@ -8,11 +8,16 @@ use datafusion::logical_expr::planner::TypePlanner;
 use datafusion::sql::sqlparser::ast::{DataType, ExactNumberInfo, Expr, TimezoneInfo, UnaryOperator};
 use tidegate_actors::operator::window::Windows;
 
-use super::errors::into_datafusion;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Token, Word};
+
+use super::errors::{from_parser, into_datafusion};
 use crate::catalog::SqlType;
 use crate::error::{Error, Result, refuse};
 
 pub(super) fn sql_type(written: &DataType) -> Result<SqlType> {
+    use super::text::Text;
     use DataType::*;
     let digits = |digits: Option<u64>| match digits.unwrap_or(6) {
         digits @ 0..=9 => Ok(digits as u8),
@@ -38,8 +43,20 @@ pub(super) fn sql_type(written: &DataType) -> Result<SqlType> {
                 "{written} is out of range: the precision is from 1 to 38, and the scale from 0 to the precision"
             ),
         },
-        String(_) | Varchar(_) | Char(_) | Character(_) | CharacterVarying(_) | Text => SqlType::String,
+        String(_) | Varchar(_) | Char(_) | Character(_) | CharacterVarying(_) | DataType::Text => {
+            SqlType::String
+        }
         Date => SqlType::Date,
+        Bytes(_) | Binary(_) | Varbinary(_) => SqlType::Bytes,
+        Custom(name, _)
+            if let [part] = &name.0[..]
+                && let Some(text) = part.as_ident().filter(|text| text.value.ends_with(['>', ')'])) =>
+        {
+            let text = Text::new(&text.value).map_err(Error::unplaced)?;
+            NestedTypes { parser: text.type_parser(), text: &text, closed: false }
+                .next(0)
+                .map_err(Error::unplaced)?
+        }
         Time(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => SqlType::Time,
         Timestamp(precision, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => {
             SqlType::Timestamp(digits(*precision)?)
@@ -49,11 +66,72 @@ pub(super) fn sql_type(written: &DataType) -> Result<SqlType> {
             SqlType::TimestampLtz(digits(modifiers.first().map(|digits| digits.parse().unwrap_or(u64::MAX)))?)
         }
         _ => refuse!(
-            "the type {} is not supported; use BOOLEAN, TINYINT, SMALLINT, INT, BIGINT, FLOAT, DOUBLE, DECIMAL, STRING, DATE, TIME, TIMESTAMP or TIMESTAMP_LTZ. \
-             A STRING column takes a nested JSON value as its text",
+            "the type {} is not supported; use BOOLEAN, TINYINT, SMALLINT, INT, BIGINT, FLOAT, DOUBLE, DECIMAL, STRING, BYTES, DATE, TIME, TIMESTAMP, TIMESTAMP_LTZ, ARRAY<t>, MAP<k, v> or ROW<name t, ...>",
             written.to_string().to_uppercase()
         ),
     })
+}
+
+/// Reads a type that may hold others.
+struct NestedTypes<'a> {
+    text: &'a super::text::Text<'a>,
+    parser: Parser<'static>,
+    /// Whether half of a `>>` is left.
+    closed: bool,
+}
+
+impl NestedTypes<'_> {
+    const MAX_DEPTH: usize = 32;
+
+    fn next(&mut self, depth: usize) -> Result<SqlType> {
+        let word = self.parser.peek_token().token.to_string();
+        if depth > Self::MAX_DEPTH {
+            refuse!(
+                "the type is nested over {} levels deep; declare the inner part as a STRING",
+                Self::MAX_DEPTH
+            );
+        } else if !["array", "map", "row"].contains(&&*word) {
+            return sql_type(&self.parser.parse_data_type().map_err(from_parser)?);
+        }
+        self.parser.advance_token();
+        self.parser.advance_token();
+        let mut parts: Vec<(String, SqlType)> = Vec::new();
+        while parts.is_empty() || (!self.closed && self.parser.consume_token(&Token::Comma)) {
+            let mut name = String::new();
+            if word == "row" {
+                self.parser.parse_identifier().map_err(from_parser)?;
+                self.text.spelling(self.parser.get_current_index()).unwrap_or_default().clone_into(&mut name);
+                if parts.iter().any(|(other, _)| other.to_lowercase() == name.to_lowercase()) {
+                    refuse!("the row has two fields called `{name}` (names ignore case); rename one");
+                }
+            }
+            parts.push((name, self.next(depth + 1)?));
+            // Whether a part may be NULL is not checked, and a field's comment is not kept.
+            while !self.closed
+                && matches!(
+                    self.parser.peek_token().token,
+                    Token::SingleQuotedString(_)
+                        | Token::Word(Word { keyword: Keyword::NOT | Keyword::NULL, .. })
+                )
+            {
+                self.parser.advance_token();
+            }
+        }
+        if !std::mem::take(&mut self.closed) {
+            match self.parser.next_token().token {
+                Token::ShiftRight => self.closed = true,
+                Token::Gt | Token::RParen => {}
+                other => refuse!("expected `,` or `>` in the type, found `{other}`"),
+            }
+        }
+        let boxed = |(_, part): &(String, SqlType)| Box::new(part.clone());
+        Ok(match (&*word, &parts[..]) {
+            ("row", _) => SqlType::Row(parts),
+            ("array", [element]) => SqlType::Array(boxed(element)),
+            ("map", [key, value]) => SqlType::Map(boxed(key), boxed(value)),
+            _ => refuse!("write ARRAY<element type> or MAP<key type, value type>"),
+        })
+    }
 }
 
 /// Makes a `CAST` mean the same types as a column.

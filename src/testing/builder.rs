@@ -8,6 +8,7 @@ use tidegate_actors::IoContext;
 
 use super::TestJob;
 use super::faults::Trap;
+use crate::EngineBuilder;
 use crate::connector::manual::Instruments;
 use crate::engine::Config;
 use crate::error::Result;
@@ -21,11 +22,18 @@ pub struct TestJobBuilder {
     batch_rows: Option<usize>,
     memory_bytes: Option<usize>,
     timeout: Duration,
+    extensions: EngineBuilder,
 }
 
 impl Default for TestJobBuilder {
     fn default() -> Self {
-        Self { workers: 1, batch_rows: None, memory_bytes: None, timeout: Duration::from_secs(60) }
+        Self {
+            workers: 1,
+            batch_rows: None,
+            memory_bytes: None,
+            timeout: Duration::from_secs(60),
+            extensions: EngineBuilder::default(),
+        }
     }
 }
 
@@ -50,13 +58,21 @@ impl TestJobBuilder {
         Self { timeout, ..self }
     }
 
+    /// Takes the functions, aggregates, operators and sinks of an engine's builder, and nothing else of it.
+    pub fn extensions_of(self, engine: EngineBuilder) -> Self {
+        Self { extensions: engine, ..self }
+    }
+
     /// Runs `script`, and starts its flows.
     pub fn start(self, script: &str) -> Result<TestJob> {
         let folder = TempDir::with_prefix("tidegate-test-")
             .during("create a temporary folder in", &std::env::temp_dir())?;
         let (instruments, trap) = (Arc::<Instruments>::default(), Arc::<Trap>::default());
         let default = Config::new(std::path::absolute(folder.path()).during("find", folder.path())?);
+        let Config { extensions, connectors, .. } = self.extensions.config()?;
         let config = Config {
+            extensions,
+            connectors,
             state_dir: Some(default.base_dir.join(".state")),
             workers: self.workers,
             batch_rows: self.batch_rows.unwrap_or(default.batch_rows),

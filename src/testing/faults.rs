@@ -106,7 +106,12 @@ impl TestJob {
             let engine = Engine::open(config)?;
             let mut session = Session::new(&engine);
             session.waits_for_flows = false;
-            Ok(Live { session, flows: engine.start_flows()?, engine, commits: Vec::new() })
+            Ok(Live {
+                session,
+                flows: engine.start_flows().await?.into_iter().collect::<Result<_>>()?,
+                engine,
+                commits: Vec::new(),
+            })
         })?);
         self.read_input()
     }

@@ -49,12 +49,13 @@ use futures::future::{BoxFuture, try_join_all};
 use futures::{FutureExt, TryFutureExt};
 use tempfile::TempDir;
 use tidegate_actors::IoContext;
-use tidegate_actors::message::EventTime;
+use tidegate_actors::message::{ChangeKind, EventTime};
 use tidegate_actors::runtime::FlowHandle;
 
 use self::faults::Trap;
 use crate::catalog::{FlowInfo, TableInfo, TableKind};
-use crate::connector::manual::Instruments;
+use crate::connector::Connector;
+use crate::connector::manual::{Instruments, decode_lines};
 use crate::engine::{Config, Engine, PLANNING_STACK_BYTES, Session};
 use crate::error::{Error, ErrorKind, Result, refuse};
 use crate::format::parse_event_time;
@@ -140,7 +141,13 @@ impl TestJob {
     fn source(&self, table: &str) -> Result<TableInfo> {
         let table = self.live()?.session.existing_table(&parse_name(table)?)?;
         if table.kind != TableKind::Connector {
-            refuse!("`{}` is a {}; name the table that it reads", table.label(), table.kind.name());
+            match table.kind {
+                TableKind::Stored => refuse!(
+                    "`{}` is a stored table, which only its rows move; push to it, or use execute()",
+                    table.label()
+                ),
+                kind => refuse!("`{}` is a {}; name the table that it reads", table.label(), kind.name()),
+            }
         }
         Ok(table)
     }
@@ -153,16 +160,8 @@ impl TestJob {
     pub fn execute(&mut self, script: &str) -> Result<()> {
         let live = self.live.as_mut().ok_or_else(crashed)?;
         block_on(self.timeout, async {
-            let run = async {
-                for statement in parse_script(script)? {
-                    if let Some(mut answer) = live.session.execute(&statement).await? {
-                        while answer.next().await?.is_some() {}
-                    }
-                }
-                Ok(())
-            };
-            let outcome: Result<()> = run.await;
-            live.flows = live.engine.start_flows()?;
+            let outcome = async { live.session.execute_all(&parse_script(script)?).await }.await;
+            live.flows = live.engine.start_flows().await?.into_iter().collect::<Result<_>>()?;
             outcome
         })
     }
@@ -172,10 +171,38 @@ impl TestJob {
     /// `rows` is CSV with no header: one row a line, with the columns that are not computed, in order.
     /// The table is one partition, whose watermark moves after each row as its `WATERMARK` says.
     /// Pushed rows outlive a crash, as a file's would.
+    /// A stored table takes them as an append.
     pub fn push(&mut self, table: &str, rows: &str) -> Result<()> {
-        self.instruments
-            .feed(self.source(table)?.id)
-            .push(format!("{}\n", rows.trim_end_matches('\n')), None);
+        self.push_changes(table, rows, ChangeKind::Insert)
+    }
+
+    /// As [`Self::push`], but takes the rows back from a `debezium-json` table.
+    pub fn retract(&mut self, table: &str, rows: &str) -> Result<()> {
+        let source = self.source(table)?;
+        if !Connector::of(&source)?.is_changelog() {
+            refuse!(
+                "table `{}` only gains rows; 'format' = 'debezium-json' makes it a changelog",
+                source.label()
+            );
+        }
+        self.push_changes(table, rows, ChangeKind::Delete)
+    }
+
+    fn push_changes(&mut self, table: &str, rows: &str, kind: ChangeKind) -> Result<()> {
+        let (live, lines) = (self.live()?, format!("{}\n", rows.trim_end_matches('\n')));
+        match live.session.existing_table(&parse_name(table)?)? {
+            stored if stored.kind == TableKind::Stored => {
+                let (rows, writer) = (decode_lines(&stored, lines)?, live.engine.tables.stored(&stored)?);
+                block_on(self.timeout, writer.append(&rows, None, false).err_into())?;
+            }
+            _ => self.instruments.feed(self.source(table)?.id).push(lines, kind, None),
+        }
+        self.read_input()
+    }
+
+    /// Puts the clock forward that processing time, TTLs, retentions and idle timeouts go by. The next barrier acts on it.
+    pub fn advance_clock(&mut self, by: Duration) -> Result<()> {
+        self.config.clock.advance(by);
         self.read_input()
     }
 
@@ -197,7 +224,7 @@ impl TestJob {
         if table.watermark.is_none() {
             refuse!("table `{}` has no WATERMARK; declare one", table.label());
         }
-        self.instruments.feed(table.id).push(String::new(), Some(time));
+        self.instruments.feed(table.id).push(String::new(), ChangeKind::Insert, Some(time));
         self.read_input()
     }
 
@@ -210,9 +237,10 @@ impl TestJob {
     }
 
     /// Injects a barrier after all that was pushed, and waits until it is committed and its output is shown.
+    /// A flow that reads another's view gets its barrier after that one's commit.
     pub fn barrier(&mut self) -> Result<()> {
-        let live = self.live.as_mut().ok_or_else(crashed)?;
-        live.commits.extend(live.flows.iter().map(|flow| flow.catch_up(true).map_ok(drop).boxed()));
+        let engine = &self.live()?.engine;
+        block_on(self.timeout, async { engine.settle().await?.into_values().next().map_or(Ok(()), Err) })?;
         self.wait_for_commit()
     }
 

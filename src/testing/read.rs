@@ -8,7 +8,7 @@ use tidegate_actors::metrics;
 use super::{TestJob, block_on, crashed};
 use crate::error::{Result, did_you_mean, refuse};
 use crate::format::{RowWriter, Style};
-use crate::sql::{Action, parse_script};
+use crate::sql::parse_script;
 
 fn csv(chunk: &Chunk, width: usize, with_kinds: bool) -> Result<Vec<String>> {
     Ok(RowWriter::new(Style::Csv(b','), vec![String::new(); width]).with_kinds(with_kinds).lines(chunk)?)
@@ -38,24 +38,7 @@ impl TestJob {
     pub fn query(&mut self, sql: &str) -> Result<Vec<String>> {
         let live = self.live.as_mut().ok_or_else(crashed)?;
         block_on(self.timeout, async {
-            let statements = parse_script(sql)?;
-            let has_rows = |action: &Action| {
-                matches!(
-                    action,
-                    Action::Query(_)
-                        | Action::Explain(_)
-                        | Action::Show(_)
-                        | Action::ShowCreate(..)
-                        | Action::Describe(_)
-                )
-            };
-            let answer = match &statements[..] {
-                [statement] if has_rows(&statement.action) => live.session.execute(statement).await?,
-                _ => None,
-            };
-            let Some(mut answer) = answer else {
-                refuse!("query() takes one statement that has rows; use execute() for others")
-            };
+            let mut answer = live.session.query_one(&parse_script(sql)?).await?;
             let mut lines = Vec::new();
             while let Some(chunk) = answer.next().await? {
                 lines.extend(csv(&chunk, answer.names.len(), false)?);
@@ -64,7 +47,8 @@ impl TestJob {
         })
     }
 
-    /// What a flow's operators hold in RocksDB as of the last commit: a sorted CSV line for each group, with its key.
+    /// What a flow's aggregates hold in RocksDB as of the last commit: a sorted CSV line for each group, with its key.
+    /// `system.state_tables` has the size of every operator's state.
     /// A group in a window starts with the time at which the watermark will remove it.
     pub fn state(&self, flow: &str) -> Result<Vec<String>> {
         let (engine, flow) = (&self.live()?.engine, self.flow(flow)?);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::{
     Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions, UInt32Array,
 };
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::{FilterBuilder, take};
 use arrow::datatypes::{Field, Schema};
 
@@ -39,6 +40,15 @@ impl ChangeKind {
     pub fn retracts(self) -> bool {
         matches!(self, Self::UpdateBefore | Self::Delete)
     }
+
+    /// What it does to the number of copies of its row.
+    pub fn sign(self) -> i64 {
+        if self.retracts() { -1 } else { 1 }
+    }
+
+    pub(crate) fn of_sign(sign: i64) -> Self {
+        if sign < 0 { Self::Delete } else { Self::Insert }
+    }
 }
 
 /// An Arrow batch whose columns go by position, with what the runtime knows about each row.
@@ -51,6 +61,22 @@ pub struct Chunk {
     /// Absent when no row was behind.
     stamps: Option<Int64Array>,
     origin: Option<Origin>,
+    /// Whether it is the right input of the join that it goes to.
+    is_right: bool,
+}
+
+/// The kinds of some `rows`. An update that loses one half becomes an insert or a delete.
+fn kinds_of(kinds: &[ChangeKind], rows: impl Iterator<Item = usize>) -> Vec<ChangeKind> {
+    let (mut rows, mut picked) = (rows.peekable(), Vec::new());
+    while let Some(row) = rows.next() {
+        match kinds[row] {
+            ChangeKind::UpdateBefore if rows.next_if_eq(&(row + 1)).is_some() => {
+                picked.extend([ChangeKind::UpdateBefore, ChangeKind::UpdateAfter])
+            }
+            kind => picked.push(ChangeKind::of_sign(kind.sign())),
+        }
+    }
+    picked
 }
 
 fn batch_of(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
@@ -63,12 +89,35 @@ fn batch_of(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
 impl Chunk {
     /// A chunk of `rows` inserts.
     pub fn new(columns: Vec<ArrayRef>, rows: usize) -> Result<Self> {
-        Ok(Self { batch: batch_of(columns, rows)?, kinds: None, stamps: None, origin: None })
+        Ok(Self { batch: batch_of(columns, rows)?, kinds: None, stamps: None, origin: None, is_right: false })
+    }
+
+    /// No rows and no columns.
+    pub fn empty() -> Self {
+        let batch = RecordBatch::new_empty(Arc::new(Schema::empty()));
+        Self { batch, kinds: None, stamps: None, origin: None, is_right: false }
+    }
+
+    pub(crate) fn on_right_side(self) -> Self {
+        Self { is_right: true, ..self }
+    }
+
+    /// The side of a join that it is from: 0 for the left, and 1 for the right.
+    pub(crate) fn side(&self) -> usize {
+        usize::from(self.is_right)
+    }
+
+    /// Which rows are retractions, if any is.
+    pub(crate) fn retractions(&self) -> Option<BooleanBuffer> {
+        self.kinds.as_ref().map(|kinds| kinds.iter().map(|kind| kind.retracts()).collect())
     }
 
     /// Gives each row a change kind.
     pub fn with_kinds(self, kinds: Vec<ChangeKind>) -> Self {
-        Self { kinds: Some(kinds), ..self }
+        Self {
+            kinds: Some(kinds).filter(|kinds| kinds.iter().any(|&kind| kind != ChangeKind::Insert)),
+            ..self
+        }
     }
 
     /// Stamps the rows that were behind their partition's watermark.
@@ -131,7 +180,8 @@ impl Chunk {
     pub fn slice(&self, offset: usize, len: usize) -> Self {
         Self {
             batch: self.batch.slice(offset, len),
-            kinds: self.kinds.as_ref().map(|kinds| kinds[offset..offset + len].to_vec()),
+            kinds: self.kinds.as_ref().map(|kinds| kinds_of(kinds, offset..offset + len)),
+            is_right: self.is_right,
             stamps: self.stamps.as_ref().map(|stamps| stamps.slice(offset, len)),
             origin: self.origin.as_ref().map(|origin| Origin {
                 block: Arc::clone(&origin.block),
@@ -146,22 +196,15 @@ impl Chunk {
         if predicate.count() == self.len() {
             return Ok(self);
         }
-        let kept = |row: usize| row < keep.len() && keep.is_valid(row) && keep.value(row);
-        let kinds = self.kinds.as_ref().map(|kinds| {
-            let mend = |row: usize| match kinds[row] {
-                ChangeKind::UpdateBefore if !kept(row + 1) => ChangeKind::Delete,
-                ChangeKind::UpdateAfter if !kept(row.wrapping_sub(1)) => ChangeKind::Insert,
-                kind => kind,
-            };
-            (0..kinds.len()).filter(|&row| kept(row)).map(mend).collect()
-        });
+        let kept = |&row: &usize| keep.is_valid(row) && keep.value(row);
+        let kinds = self.kinds.as_ref().map(|kinds| kinds_of(kinds, (0..kinds.len()).filter(kept)));
         self.select(predicate.count(), kinds, |array| Ok(predicate.filter(array)?))
     }
 
-    /// The rows at `rows`, in that order. The caller keeps the halves of an update together.
+    /// The rows at `rows`, in that order. An update whose halves part becomes a delete and an insert.
     pub fn take(&self, rows: &UInt32Array) -> Result<Self> {
         let kinds =
-            self.kinds.as_ref().map(|kinds| rows.values().iter().map(|&row| kinds[row as usize]).collect());
+            self.kinds.as_ref().map(|kinds| kinds_of(kinds, rows.values().iter().map(|&row| row as usize)));
         self.select(rows.len(), kinds, |array| Ok(take(array, rows, None)?))
     }
 
@@ -182,6 +225,12 @@ impl Chunk {
         };
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
         let batch = RecordBatch::try_new_with_options(self.batch.schema(), columns, &options)?;
-        Ok(Self { batch, kinds, stamps: stamps.map(|stamps| stamps.as_primitive().clone()), origin })
+        Ok(Self {
+            batch,
+            kinds,
+            stamps: stamps.map(|stamps| stamps.as_primitive().clone()),
+            origin,
+            is_right: self.is_right,
+        })
     }
 }

@@ -46,3 +46,15 @@ pub fn event_times(column: &dyn Array) -> Result<Int64Array> {
         TimeUnit::Nanosecond => ticks.unary(|t| t.div_euclid(1_000_000)),
     })
 }
+
+/// What [`event_times`] rounds away, in nanoseconds.
+pub fn nanos_past_millis(column: &dyn Array) -> Result<Int64Array> {
+    let (per_milli, nanos) = match column.data_type() {
+        DataType::Timestamp(TimeUnit::Microsecond, _) => (1000, 1000),
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => (1_000_000, 1),
+        _ => (1, 0),
+    };
+    Ok(cast(column, &DataType::Int64)?
+        .as_primitive::<Int64Type>()
+        .unary(|ticks| ticks.rem_euclid(per_milli) * nanos))
+}

@@ -1,73 +1,95 @@
-//! Keeps a flow's result where queries read it. Neither kind needs a read, and rows stay until they are deleted.
+//! Keeps a flow's result where queries, other flows and subscribers read it.
+
+use std::sync::Arc;
 
 use arrow::array::AsArray;
 use arrow::datatypes::DataType;
 
-use super::Operator;
+use super::changes::Unmatched;
+use super::{Environment, Expression, Operator};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, ChangeKind, Chunk, EventTime};
+use crate::message::{Barrier, Chunk, EventTime};
 use crate::rejects::Rejects;
-use crate::state::{AppendTable, RowCodec, StateTable, VirtualNode};
+use crate::state::shared::{SharedTable, TableWriter};
+use crate::state::{RowCodec, VirtualNodes};
 
-/// The sink of a materialized view whose rows change. Its input carries the encoded key as its last
-/// column, and each change overwrites or deletes that key.
+/// Who wants to hear of a table's changes.
+pub trait Audience: Send + Sync {
+    /// Hears of changes that are not committed.
+    fn on_changes(&self, _changes: &Chunk) {}
+    /// Hears that some are, on the publisher's thread.
+    fn on_commit(&self) -> Result<()>;
+    /// Whether [`Self::on_commit`] may have work left from before, and so is called at every commit.
+    fn catches_up(&self) -> bool {
+        false
+    }
+    /// Whether [`Self::on_commit`] may take long, and so needs a thread of its own.
+    fn is_slow(&self) -> bool {
+        false
+    }
+}
+
+/// The sink of a flow whose result is a shared table.
 pub struct Materialize {
-    table: StateTable,
+    writer: TableWriter,
     codec: RowCodec,
-    width: usize,
+    key: Option<Arc<dyn Expression>>,
+    audience: Option<Arc<dyn Audience>>,
+    unmatched: Unmatched,
+    watermark: EventTime,
 }
 
 impl Materialize {
-    /// Stores rows of `types` in `table`.
-    pub fn new(table: StateTable, types: &[DataType]) -> Result<Self> {
-        Ok(Self { table, codec: RowCodec::for_values(types)?, width: types.len() })
+    /// Stores rows of `types` in `table`, which has been recovered. Rows that change are shuffled by their `key`, and in order.
+    pub fn new(
+        environment: &Environment,
+        vnodes: VirtualNodes,
+        table: SharedTable,
+        types: &[DataType],
+        key: Option<Arc<dyn Expression>>,
+        audience: Option<Arc<dyn Audience>>,
+    ) -> Result<Self> {
+        Ok(Self {
+            writer: TableWriter::open(environment, table, vnodes)?,
+            codec: RowCodec::for_values(types)?,
+            key,
+            audience,
+            unmatched: Unmatched::new(environment),
+            watermark: EventTime::START,
+        })
     }
 }
 
 impl Operator for Materialize {
     fn on_chunk(&mut self, chunk: Chunk, _: &mut Rejects) -> Result<()> {
+        self.audience.iter().for_each(|audience| audience.on_changes(&chunk));
         let values = self.codec.encode(chunk.columns(), chunk.len())?;
-        let keys = chunk.columns()[self.width].as_binary::<i32>();
+        let keys = self.key.as_ref().map(|key| key.evaluate(chunk.batch())).transpose()?;
+        let keys = keys.as_ref().map(|keys| keys.as_binary::<i32>());
         for row in 0..chunk.len() {
-            let key = keys.value(row);
-            match chunk.kind(row) {
-                ChangeKind::Insert => self.table.insert(VirtualNode::of(key), key, values.value(row))?,
-                ChangeKind::UpdateBefore => {}
-                ChangeKind::UpdateAfter => self.table.update(VirtualNode::of(key), key, values.value(row))?,
-                ChangeKind::Delete => self.table.delete(VirtualNode::of(key), key)?,
+            let (key, stamp) = (
+                keys.map_or(&[][..], |keys| keys.value(row)),
+                chunk.stamps().map_or(i64::MIN, |stamps| stamps[row]),
+            );
+            if !self.writer.change(chunk.kind(row), stamp, key, values.value(row))? {
+                self.unmatched.count(1);
             }
         }
-        self.table.account();
+        self.writer.account()
+    }
+
+    fn on_watermark(&mut self, watermark: EventTime) -> Result<()> {
+        self.watermark = watermark;
         Ok(())
     }
 
-    fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        self.table.commit(EventTime::START, checkpoint)
-    }
-}
-
-/// The sink of a materialized view that only gains rows. One watermark can release any number of
-/// them, with no barrier in between.
-pub struct MaterializeAppends {
-    table: AppendTable,
-    codec: RowCodec,
-}
-
-impl MaterializeAppends {
-    /// Stores rows of `types` in `table`.
-    pub fn new(table: AppendTable, types: &[DataType]) -> Result<Self> {
-        Ok(Self { table, codec: RowCodec::for_values(types)? })
-    }
-}
-
-impl Operator for MaterializeAppends {
-    fn on_chunk(&mut self, chunk: Chunk, _: &mut Rejects) -> Result<()> {
-        let values = self.codec.encode(chunk.columns(), chunk.len())?;
-        self.table.append(values.iter().flatten())
-    }
-
     fn commit(&mut self, barrier: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        self.table.commit(barrier.epoch, checkpoint)
+        let has_news = self.writer.commit(barrier.epoch, self.watermark, checkpoint)?;
+        if let Some(audience) = self.audience.clone().filter(|audience| has_news || audience.catches_up()) {
+            checkpoint.publishes_slowly |= audience.is_slow();
+            checkpoint.after_commit(move || audience.on_commit());
+        }
+        Ok(())
     }
 }

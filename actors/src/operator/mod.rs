@@ -5,18 +5,35 @@
 
 pub mod aggregate;
 mod calc;
+mod changes;
+mod encoded;
+pub mod join;
+mod map;
 mod materialize;
+mod net;
+pub mod over;
+pub mod pattern;
+pub mod process;
+mod rank;
+pub mod time;
+mod unnest;
 pub mod window;
 
 use std::sync::Arc;
 
 pub use calc::{Calc, Expression};
-pub use materialize::{Materialize, MaterializeAppends};
+pub use encoded::{Key, SortKey};
+pub use map::Map;
+pub use materialize::{Audience, Materialize};
+pub use net::{Net, Normalize};
+pub use rank::{FirstRows, Ranking, TopN};
+pub use unnest::{Fanout, Unnest};
 
 use crate::Result;
 use crate::checkpoint::Checkpoint;
+use crate::clock::Clock;
 use crate::memory::{MemoryBudget, Pool, Reservation};
-use crate::message::{Barrier, Chunk, EventTime};
+use crate::message::{Barrier, Chunk, Epoch, EventTime};
 use crate::metrics::{Metrics, STATE_MEMORY};
 use crate::rejects::Rejects;
 use crate::state::Store;
@@ -32,6 +49,10 @@ pub struct Environment {
     pub metrics: Metrics,
     /// The most rows in one step of output.
     pub batch_rows: usize,
+    /// The wall clock.
+    pub clock: Clock,
+    /// The flow's last epoch that wrote anything. No two runs that commit start from the same one.
+    pub resumed_from: Epoch,
 }
 
 impl Environment {
@@ -48,6 +69,13 @@ pub enum Output {
     Chunk(Chunk),
     /// The least event time that it can still emit.
     Watermark(EventTime),
+}
+
+impl Output {
+    /// Ends a slice of work that gave no rows, so that the actor can yield.
+    pub fn nothing() -> Self {
+        Self::Chunk(Chunk::empty())
+    }
 }
 
 /// One step of a flow. No `on_` method is called until [`Self::next_output`] has returned `None`.

@@ -3,7 +3,9 @@
 //! The commit thread makes sinks' files durable, then writes all waiting epochs in one atomic, synced
 //! batch. The publisher then shows their output, so that a slow sink holds up no commit.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::thread;
 use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender};
@@ -94,19 +96,42 @@ impl Committer {
         Ok(())
     }
 
-    /// The publisher. It ends when `committed` is closed.
+    /// The publisher. It ends when `committed` is closed. A flow whose sink may be slow gets a thread of its own.
     pub(super) fn publish_all(&self, committed: &Receiver<Commit>) {
-        for Commit { epoch, mut checkpoint, collected, link } in committed {
-            let tasks = std::mem::take(&mut checkpoint.publishes);
-            match catch_panic(|| self.publish(tasks)) {
-                Ok(()) => link.send(Event::Published {
-                    epoch,
-                    totals: checkpoint.totals(),
-                    rejected: checkpoint.rejects.rows,
-                    collected,
-                }),
-                Err(error) => link.fail(error),
+        thread::scope(|scope| {
+            let mut own = HashMap::<u32, Sender<Commit>>::new();
+            for commit in committed {
+                let flow = commit.link.flow;
+                if commit.checkpoint.publishes_slowly && !own.contains_key(&flow) {
+                    let (sender, receiver) = crossbeam_channel::unbounded();
+                    let work = move || receiver.into_iter().for_each(|commit| self.publish_one(commit));
+                    // With no thread to be had, this one does the work.
+                    own.extend(
+                        thread::Builder::new()
+                            .name("tidegate-sink".to_owned())
+                            .spawn_scoped(scope, work)
+                            .ok()
+                            .map(|_| (flow, sender)),
+                    );
+                }
+                match own.get(&flow) {
+                    Some(sender) => drop(sender.send(commit)),
+                    None => self.publish_one(commit),
+                }
             }
+        })
+    }
+
+    fn publish_one(&self, Commit { epoch, mut checkpoint, collected, link }: Commit) {
+        let tasks = std::mem::take(&mut checkpoint.publishes);
+        match catch_panic(|| self.publish(tasks)) {
+            Ok(()) => link.send(Event::Published {
+                epoch,
+                totals: checkpoint.totals(),
+                rejected: checkpoint.rejects.rows,
+                collected,
+            }),
+            Err(error) => link.fail(error),
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use std::time::Instant;
 
 use actix::{Actor, Addr, ArbiterHandle, AsyncContext, Context, Handler, System};
@@ -43,6 +43,8 @@ pub(super) enum Event {
     MemoryPressure,
     /// A source waits for memory.
     Paused,
+    /// Its sources have new input. The flags say whether to commit it too, and are taken when this is handled.
+    Nudge(Arc<AtomicU8>),
     Wait(Waiter),
     Stop(oneshot::Sender<()>),
 }
@@ -60,7 +62,7 @@ impl actix::Message for Command {
 /// Ties the actors and commits of one run of a flow to the coordinator. When the last reference
 /// goes, the run has drained, so nothing of it can be mistaken for the next run's.
 pub(super) struct Link {
-    flow: u32,
+    pub(super) flow: u32,
     coordinator: Addr<Coordinator>,
     cancelled: AtomicBool,
 }
@@ -102,8 +104,6 @@ pub(super) struct Services {
     pub(super) config: RuntimeConfig,
     pub(super) arbiters: Vec<ArbiterHandle>,
     pub(super) commits: Sender<Commit>,
-    /// The last epoch given to any flow.
-    pub(super) epoch: Epoch,
 }
 
 pub(super) struct Coordinator {

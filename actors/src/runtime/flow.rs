@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use actix::{Actor, Addr, AsyncContext, Context};
@@ -30,6 +31,9 @@ const MAX_BACK_OFF: Duration = Duration::from_secs(30);
 const HEALTHY_RUN: Duration = Duration::from_secs(60);
 /// How many rejected rows the status shows.
 const SAMPLE_ROWS: usize = 3;
+
+pub(super) const NUDGE_READ: u8 = 1;
+pub(super) const NUDGE_COMMIT: u8 = 2;
 
 /// Someone who waits for a flow.
 pub(super) struct Waiter {
@@ -74,6 +78,8 @@ pub(super) struct Flow {
     /// With the ticket that each needs (0 for none) and, once it is injected, its barrier's epoch.
     waiters: Vec<(Waiter, u64, Option<Epoch>)>,
     ticket: u64,
+    /// The first and the last ticket after which a nudge wants a commit.
+    nudged: Option<(u64, u64)>,
     barrier_due: bool,
     failures: u32,
     /// Those who hear, by being dropped, that the flow has stopped.
@@ -94,6 +100,7 @@ impl Flow {
             run: None,
             waiters: Vec::new(),
             ticket: 0,
+            nudged: None,
             barrier_due: false,
             failures: 0,
             stoppers: Vec::new(),
@@ -141,6 +148,13 @@ impl Flow {
                 self.run = None;
                 self.retry_or_give_up(context);
             }
+            Event::Nudge(flags) => {
+                let commits = flags.swap(0, SeqCst) & NUDGE_COMMIT != 0;
+                let ticket = self.request_catch_up();
+                if commits {
+                    self.nudged = Some((self.nudged.map_or(ticket, |(first, _)| first), ticket));
+                }
+            }
             Event::Wait(waiter) => self.wait(waiter),
             Event::Stop(reply) => {
                 self.stoppers.push(reply);
@@ -157,21 +171,18 @@ impl Flow {
         let config = &services.config;
         config.store.ensure_open()?;
         let ledger = Ledger::read(&config.store, self.spec.id)?;
-        services.epoch = services.epoch.max(ledger.epoch);
+        config.epochs.pass(ledger.epoch);
         let environment = Environment {
             store: Arc::clone(&config.store),
             memory: config.memory.for_flow(),
             metrics: self.metrics.clone(),
             batch_rows: config.batch_rows,
+            clock: config.clock.clone(),
+            resumed_from: ledger.epoch,
         };
         let max_rejected_rows = self.spec.max_rejected_rows;
-        let mut graph = Graph {
-            environment,
-            workers: config.workers,
-            resumed_from: ledger.epoch,
-            max_rejected_rows,
-            fragments: Vec::new(),
-        };
+        let mut graph =
+            Graph { environment, workers: config.workers, max_rejected_rows, fragments: Vec::new() };
         (self.spec.build)(&mut graph)?;
 
         let link = Link::new(self.spec.id, context.address());
@@ -195,7 +206,7 @@ impl Flow {
             ledger,
             started: Instant::now(),
         };
-        if !self.waiters.is_empty() {
+        if !self.waiters.is_empty() || self.nudged.is_some() {
             run.tell_sources(Control::CatchUp(self.ticket));
         }
         self.waiters.iter_mut().for_each(|(_, _, epoch)| *epoch = None);
@@ -208,13 +219,14 @@ impl Flow {
         if let FlowState::Failed(error) = &self.status.borrow().state {
             return drop(waiter.reply.send(Err(error.clone())));
         }
-        let mut ticket = 0;
-        if waiter.catch_up {
-            self.ticket += 1;
-            ticket = self.ticket;
-            self.run.iter().for_each(|run| run.tell_sources(Control::CatchUp(ticket)));
-        }
+        let ticket = if waiter.catch_up { self.request_catch_up() } else { 0 };
         self.waiters.push((waiter, ticket, None));
+    }
+
+    fn request_catch_up(&mut self) -> u64 {
+        self.ticket += 1;
+        self.run.iter().for_each(|run| run.tell_sources(Control::CatchUp(self.ticket)));
+        self.ticket
     }
 
     /// Answers those who only waited for the sources, and injects a barrier if one is wanted and allowed.
@@ -226,6 +238,10 @@ impl Flow {
         {
             drop(waiter.reply.send(Ok(run.ledger.epoch)));
         }
+        if let Some((_, last)) = self.nudged.take_if(|(first, _)| *first <= caught_up) {
+            self.nudged = (last > caught_up).then_some((caught_up.saturating_add(1), last));
+            self.barrier_due = true;
+        }
         let ready: Vec<_> = self
             .waiters
             .iter_mut()
@@ -234,9 +250,8 @@ impl Flow {
         if run.unpublished == MAX_UNCOMMITTED_EPOCHS || (ready.is_empty() && !self.barrier_due) {
             return;
         }
-        services.epoch.0 += 1;
         let barrier = Barrier {
-            epoch: services.epoch,
+            epoch: services.config.epochs.next(),
             flush: ready.iter().any(|(waiter, ..)| waiter.commit == Some(true)),
         };
         ready.into_iter().for_each(|(_, _, epoch)| *epoch = Some(barrier.epoch));

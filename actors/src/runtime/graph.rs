@@ -6,9 +6,8 @@ use super::dispatch::Dispatcher;
 use super::edge::{EdgeReceiver, edge};
 use super::{Exchange, Gate, Source, Waker};
 use crate::Result;
-use crate::message::Epoch;
 use crate::operator::{Environment, Operator};
-use crate::state::{Cleaning, StateTable, StateTableId, VirtualNodes};
+use crate::state::VirtualNodes;
 
 /// The most bytes that wait on all the input edges of one actor.
 const MAX_INPUT_BYTES: usize = 4 << 20;
@@ -27,13 +26,6 @@ pub struct ActorSetup<'a> {
     pub vnodes: VirtualNodes,
     /// Wakes it.
     pub waker: &'a Waker,
-}
-
-impl ActorSetup<'_> {
-    /// Opens this actor's part of a state table.
-    pub fn open_table(&self, id: StateTableId, cleaning: Option<Cleaning>) -> Result<StateTable> {
-        StateTable::open(self.environment, id, self.vnodes.clone(), cleaning)
-    }
 }
 
 pub(super) struct SourceParts {
@@ -57,8 +49,6 @@ pub struct Graph {
     pub environment: Environment,
     /// The number of actors in each fragment.
     pub workers: usize,
-    /// The flow's last epoch that wrote anything. No two runs that commit start from the same one.
-    pub resumed_from: Epoch,
     /// The most rejected rows whose text is worth keeping.
     pub max_rejected_rows: usize,
     pub(super) fragments: Vec<Vec<ActorParts>>,

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -10,10 +11,11 @@ use tokio::sync::{oneshot, watch};
 
 use super::commit::Committer;
 use super::coordinator::{Command, Coordinator, Event, Services};
-use super::flow::Waiter;
+use super::flow::{NUDGE_COMMIT, NUDGE_READ, Waiter};
 use super::{CommitHook, Graph, Totals};
+use crate::clock::Clock;
 use crate::memory::MemoryBudget;
-use crate::message::Epoch;
+use crate::message::{Epoch, Epochs};
 use crate::metrics::{Metrics, STATE_STORE};
 use crate::rejects::RejectedRow;
 use crate::state::Store;
@@ -33,6 +35,10 @@ pub struct RuntimeConfig {
     pub batch_rows: usize,
     /// The time between barriers; `None` for barriers on request only.
     pub checkpoint_interval: Option<Duration>,
+    /// The wall clock.
+    pub clock: Clock,
+    /// Numbers the epochs.
+    pub epochs: Epochs,
     /// Injects faults.
     pub commit_hook: Option<CommitHook>,
 }
@@ -121,7 +127,7 @@ impl Runtime {
             hook: config.commit_hook.clone(),
         };
         let publisher = committer.clone();
-        let services = Services { config, arbiters: Vec::new(), commits, epoch: Epoch::default() };
+        let services = Services { config, arbiters: Vec::new(), commits };
         let (started, on_start) = crossbeam_channel::bounded(1);
         let threads = vec![
             spawn("tidegate-coord", move || run_system(services, &started))?,
@@ -136,7 +142,8 @@ impl Runtime {
     /// Starts a flow from its last commit. No other flow with its id may be running.
     pub fn start_flow(&self, spec: FlowSpec) -> FlowHandle {
         let (sender, status) = watch::channel(FlowStatus::default());
-        let handle = FlowHandle { id: spec.id, coordinator: self.coordinator.clone(), status };
+        let handle =
+            FlowHandle { id: spec.id, coordinator: self.coordinator.clone(), status, nudges: Arc::default() };
         self.coordinator.do_send(Command::Start(spec, sender));
         handle
     }
@@ -156,6 +163,7 @@ pub struct FlowHandle {
     id: u32,
     coordinator: Addr<Coordinator>,
     status: watch::Receiver<FlowStatus>,
+    nudges: Arc<AtomicU8>,
 }
 
 impl FlowHandle {
@@ -178,6 +186,13 @@ impl FlowHandle {
     /// [`Self::read_input`], and then [`Self::commit`].
     pub fn catch_up(&self, flush: bool) -> impl Future<Output = Result<Epoch>> + use<> {
         self.wait(true, Some(flush))
+    }
+
+    /// Tells the flow that its input has grown, and whether to commit once it has read that. Nudges that pile up count as one.
+    pub fn nudge(&self, commit: bool) {
+        if self.nudges.fetch_or(if commit { NUDGE_COMMIT } else { NUDGE_READ }, SeqCst) == 0 {
+            self.coordinator.do_send(Command::Flow(self.id, Event::Nudge(Arc::clone(&self.nudges))));
+        }
     }
 
     /// Stops the flow with no further commit, and waits until nothing of it runs.

@@ -9,6 +9,9 @@
 //! | Signed integer, decimal, date, time, timestamp | Big-endian, with the sign bit flipped |
 //! | Float | Big-endian, with the sign bit flipped if it is clear and all bits flipped if it is set |
 //! | String | Each UTF-8 byte plus one (UTF-8 has no `ff`), then `00` |
+//! | Bytes | Each byte, with `ff` after a `00`, then `00 00` |
+//! | Row | Its columns |
+//! | Array, map | `01` and then each element, or each row of a key and a value; then `00` |
 //!
 //! In keys, `-0.0` is written as `0.0` and every NaN as one NaN, so that equal values group together.
 //! Encoding and decoding go column by column, so the type is looked at once per batch.
@@ -23,6 +26,7 @@ use arrow::buffer::{Buffer, OffsetBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{ArrowNativeType, DataType, Float32Type, Float64Type};
 
+use super::nested;
 use crate::message::EventTime;
 use crate::{Error, Result};
 
@@ -43,22 +47,34 @@ pub fn decode_time(key: &[u8]) -> Option<EventTime> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Order {
+pub(super) enum Order {
     Unsigned,
     Signed,
     Float,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Layout {
+pub(super) enum Layout {
     Null,
     Boolean,
     Fixed(usize, Order),
     Text,
+    /// See [`nested`].
+    Nested,
 }
 
 impl Layout {
     fn of(data_type: &DataType) -> Option<Self> {
+        use DataType::*;
+        match data_type {
+            Binary | Struct(_) | List(_) | Map(..) => {
+                nested::parts(data_type).iter().all(RowCodec::supports).then_some(Self::Nested)
+            }
+            _ => Self::of_leaf(data_type),
+        }
+    }
+
+    pub(super) fn of_leaf(data_type: &DataType) -> Option<Self> {
         use DataType::*;
         let fixed = |order| data_type.primitive_width().map(|width| Self::Fixed(width, order));
         match data_type {
@@ -134,16 +150,20 @@ impl RowCodec {
 
     /// A codec that gives back exactly what it was given.
     pub fn for_values(types: &[DataType]) -> Result<Self> {
+        Self::new(types, false)
+    }
+
+    pub(super) fn new(types: &[DataType], is_key: bool) -> Result<Self> {
         let column = |data_type: &DataType| match Layout::of(data_type) {
             Some(layout) => Ok((data_type.clone(), layout)),
             None => Err(Error::Internal(format!("{data_type} cannot be stored"))),
         };
-        Ok(Self { columns: types.iter().map(column).collect::<Result<_>>()?, is_key: false })
+        Ok(Self { columns: types.iter().map(column).collect::<Result<_>>()?, is_key })
     }
 
     /// A codec that gives equal values equal bytes.
     pub fn for_keys(types: &[DataType]) -> Result<Self> {
-        Ok(Self { is_key: true, ..Self::for_values(types)? })
+        Self::new(types, true)
     }
 
     /// The bytes of each of `rows` rows.
@@ -171,15 +191,18 @@ impl RowCodec {
                     by_width!(width, write_fixed(&column.to_data(), order, &mut bytes, &mut cursors))
                 }
                 Layout::Text => write_text(column, &mut bytes, &mut cursors),
+                Layout::Nested => write_encoded(column.as_binary(), &mut bytes, &mut cursors),
                 Layout::Null | Layout::Boolean => cursors.iter_mut().for_each(|cursor| *cursor += 1),
             }
         }
         Ok(BinaryArray::try_new(offsets, bytes.into(), None)?)
     }
 
-    /// Reduces a column to one of the layouts that are written: NULL, fixed or text.
+    /// Reduces a column to one of the layouts that are written: NULL, fixed, text, or the bytes of a nested value.
     fn prepare(&self, data_type: &DataType, layout: Layout, column: &ArrayRef) -> Result<(ArrayRef, Layout)> {
-        if layout != Layout::Text && column.data_type() != data_type {
+        if layout == Layout::Nested {
+            return Ok((Arc::new(nested::encode(&cast(column, data_type)?, self.is_key)?), layout));
+        } else if layout != Layout::Text && column.data_type() != data_type {
             return Err(Error::Internal(format!(
                 "a column of {} is stored as {data_type}",
                 column.data_type()
@@ -215,6 +238,7 @@ impl RowCodec {
                 Layout::Fixed(width, order) => by_width!(width, read_fixed(&mut rows, order, data_type)),
                 Layout::Boolean => read_fixed::<i8>(&mut rows, Order::Unsigned, &DataType::UInt8),
                 Layout::Text => read_text(&mut rows),
+                Layout::Nested => nested::decode(&mut rows, data_type),
                 Layout::Null => rows
                     .iter_mut()
                     .all(|row| read_marker(row) == Some(false))
@@ -245,6 +269,10 @@ fn add_lengths(column: &ArrayRef, layout: Layout, lengths: &mut [usize]) {
                 }
             }
         }
+        (Layout::Nested, _) => lengths
+            .iter_mut()
+            .zip(column.as_binary::<i32>())
+            .for_each(|(length, value)| *length += value.map_or(0, <[u8]>::len)),
         (Layout::Null | Layout::Boolean, _) => {}
     }
 }
@@ -274,8 +302,19 @@ fn write_text(column: &ArrayRef, bytes: &mut [u8], cursors: &mut [usize]) {
     }
 }
 
+fn write_encoded(column: &BinaryArray, bytes: &mut [u8], cursors: &mut [usize]) {
+    for (value, cursor) in column.iter().zip(cursors) {
+        if let Some(value) = value {
+            bytes[*cursor] = 1;
+            bytes[*cursor + 1..][..value.len()].copy_from_slice(value);
+            *cursor += value.len();
+        }
+        *cursor += 1;
+    }
+}
+
 /// Consumes a marker, and tells whether a value follows.
-fn read_marker(row: &mut &[u8]) -> Option<bool> {
+pub(super) fn read_marker(row: &mut &[u8]) -> Option<bool> {
     row.split_off_first().filter(|&&marker| marker <= 1).map(|&marker| marker == 1)
 }
 

@@ -23,6 +23,19 @@ pub struct StateTableId {
 }
 
 impl StateTableId {
+    /// How many tables one operator may have.
+    pub const PARTS: u8 = 8;
+
+    /// One of an operator's tables, of which this is part 0. The part is the top byte of the number.
+    pub fn part(self, part: u8) -> Self {
+        Self { number: self.number | u32::from(part) << 24, ..self }
+    }
+
+    /// The keys of its rows and its records.
+    pub fn all_keys(self) -> KeyRange {
+        self.range(0..VirtualNode::RECORDS.0 + 1)
+    }
+
     pub(super) fn key(self, vnode: VirtualNode, primary_key: &[u8]) -> Vec<u8> {
         [&self.owner.to_be_bytes()[..], &self.number.to_be_bytes(), &vnode.0.to_be_bytes(), primary_key]
             .concat()

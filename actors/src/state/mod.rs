@@ -1,20 +1,31 @@
 //! State: tables that are a write-back cache in front of one RocksDB store.
 
-mod append;
 mod cache;
 mod cleaning;
 mod codec;
+mod expiry;
 mod key;
+mod keyed;
+mod nested;
+mod queue;
 pub mod record;
 mod rows;
+pub mod shared;
+mod space;
 mod store;
 mod table;
 
-pub use append::{AppendTable, scan_values};
 pub use cache::{CachedKey, StateCache, StateCacheFiller, StateTableWatermarkCache, TopNStateCache};
 pub use cleaning::Cleaning;
 pub use codec::{RowCodec, TIME_BYTES, decode_time, encode_time};
+pub(crate) use expiry::Expiry;
 pub use key::{KeyRange, StateTableId, VirtualNode, VirtualNodes};
+pub(crate) use keyed::{Entry, KeyedRows};
+pub(crate) use queue::{Item, TimeQueue};
 pub use rows::SealedRows;
+pub use space::StateSpace;
+pub(crate) use space::{
+    Arrivals, cut_short, number_bytes, prefix_end, put_piece, successor, take_number, take_piece,
+};
 pub use store::{Family, Store, Write};
 pub use table::{StateTable, scan_committed};

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::key::PREFIX_BYTES;
+use super::store::View;
 use super::{Family, StateTableId, Store, VirtualNode, Write};
 use crate::{Error, Result};
 
@@ -47,6 +48,15 @@ pub fn delete(table: StateTableId, key: &[u8]) -> Write {
 /// One committed record.
 pub fn get<T: DeserializeOwned>(store: &Store, table: StateTableId, key: &[u8]) -> Result<Option<T>> {
     store.get(Family::State, &table.key(VirtualNode::RECORDS, key))?.map(|stored| decode(&stored)).transpose()
+}
+
+/// One record of a view.
+pub(super) fn get_in<T: DeserializeOwned>(
+    view: &View<'_>,
+    table: StateTableId,
+    key: &[u8],
+) -> Result<Option<T>> {
+    view.get(&table.key(VirtualNode::RECORDS, key))?.map(|stored| decode(&stored)).transpose()
 }
 
 /// The committed records whose keys start with `prefix`, in key order, each with the rest of its key.

@@ -3,11 +3,12 @@
 //! Each epoch is committed in one write, so recovery is opening it.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rocksdb::{
     BlockBasedOptions, Cache, ColumnFamily, ColumnFamilyDescriptor, DB, DBCompressionType, LogLevel, Options,
-    ReadOptions, WriteBatch, WriteBufferManager, WriteOptions,
+    ReadOptions, Snapshot, WriteBatch, WriteBufferManager, WriteOptions,
 };
 
 use super::KeyRange;
@@ -70,6 +71,52 @@ pub struct Store {
     durable: bool,
     /// Absent between a failed write and a successful [`Self::reopen`].
     db: RwLock<Option<DB>>,
+    /// How many writes were made with no sync, and how many of those a sync has covered since.
+    unsynced: AtomicU64,
+    synced: Mutex<u64>,
+}
+
+/// The state as of one moment.
+pub(super) struct View<'a> {
+    db: &'a DB,
+    family: &'a ColumnFamily,
+    snapshot: Snapshot<'a>,
+}
+
+impl View<'_> {
+    pub(super) fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        Ok(self.snapshot.get_cf(self.family, key)?)
+    }
+
+    /// As [`Store::scan`].
+    pub(super) fn scan(
+        &self,
+        range: KeyRange,
+        visit: impl FnMut(&[u8], &[u8]) -> Result<bool>,
+    ) -> Result<()> {
+        let mut options = ReadOptions::default();
+        options.set_snapshot(&self.snapshot);
+        scan(self.db, self.family, options, range, visit)
+    }
+}
+
+fn scan(
+    db: &DB,
+    family: &ColumnFamily,
+    mut options: ReadOptions,
+    range: KeyRange,
+    mut visit: impl FnMut(&[u8], &[u8]) -> Result<bool>,
+) -> Result<()> {
+    options.set_iterate_upper_bound(range.end);
+    let mut rows = db.raw_iterator_cf_opt(family, options);
+    rows.seek(&range.start);
+    while let Some((key, value)) = rows.item() {
+        if !visit(key, value)? {
+            break;
+        }
+        rows.next();
+    }
+    Ok(rows.status()?)
 }
 
 fn options(memory_bytes: usize) -> Result<Options> {
@@ -113,14 +160,28 @@ impl Store {
     pub fn open(path: &Path, memory_bytes: usize, durable: bool) -> Result<Self> {
         let options = options(memory_bytes)?;
         let db = RwLock::new(Some(open_db(path, &options)?));
-        Ok(Self { path: path.to_owned(), options, durable, db })
+        Ok(Self {
+            path: path.to_owned(),
+            options,
+            durable,
+            db,
+            unsynced: AtomicU64::new(0),
+            synced: Mutex::new(0),
+        })
     }
 
     /// Opens the last commit of a store that another process may own.
     pub fn open_read_only(path: &Path) -> Result<Self> {
         let options = Options::default();
         let db = DB::open_cf_for_read_only(&options, path, Family::ALL.map(Family::name), false)?;
-        Ok(Self { path: path.to_owned(), options, durable: false, db: RwLock::new(Some(db)) })
+        Ok(Self {
+            path: path.to_owned(),
+            options,
+            durable: false,
+            db: RwLock::new(Some(db)),
+            unsynced: AtomicU64::new(0),
+            synced: Mutex::new(0),
+        })
     }
 
     /// Closes the store and opens it again. RocksDB refuses all writes after one has failed.
@@ -132,7 +193,7 @@ impl Store {
     }
 
     /// Tries again if the last [`Self::reopen`] failed.
-    pub(crate) fn ensure_open(&self) -> Result<()> {
+    pub fn ensure_open(&self) -> Result<()> {
         let is_open = self.db.read_recursive().is_some();
         if is_open { Ok(()) } else { self.reopen() }
     }
@@ -169,34 +230,46 @@ impl Store {
         &self,
         family: Family,
         range: KeyRange,
-        mut visit: impl FnMut(&[u8], &[u8]) -> Result<bool>,
+        visit: impl FnMut(&[u8], &[u8]) -> Result<bool>,
     ) -> Result<()> {
-        self.with(family, |db, family| {
-            let mut options = ReadOptions::default();
-            options.set_iterate_upper_bound(range.end);
-            // What is scanned is about to expire or is read once; it would only push out useful blocks.
-            options.fill_cache(false);
-            let mut rows = db.raw_iterator_cf_opt(family, options);
-            rows.seek(&range.start);
-            while let Some((key, value)) = rows.item() {
-                if !visit(key, value)? {
-                    break;
-                }
-                rows.next();
-            }
-            Ok(rows.status()?)
-        })
+        self.with(family, |db, family| scan(db, family, ReadOptions::default(), range, visit))
+    }
+
+    pub(super) fn view<T>(&self, read: impl FnOnce(&View<'_>) -> Result<T>) -> Result<T> {
+        self.with(Family::State, |db, family| read(&View { db, family, snapshot: db.snapshot() }))
     }
 
     /// Applies `writes` atomically.
     pub fn write(&self, family: Family, writes: &[Write]) -> Result<()> {
+        self.write_with(family, writes, self.durable)
+    }
+
+    /// Applies `writes` to the state atomically. They are durable after [`Self::sync`], or any later write that is synced.
+    pub fn write_unsynced(&self, writes: &[Write]) -> Result<()> {
+        self.write_with(Family::State, writes, false)?;
+        self.unsynced.fetch_add(u64::from(!writes.is_empty()), SeqCst);
+        Ok(())
+    }
+
+    fn write_with(&self, family: Family, writes: &[Write], sync: bool) -> Result<()> {
         let written = self.with(family, |db, family| {
             let mut batch = WriteBatch::default();
             writes.iter().for_each(|write| write.add_to(&mut batch, family));
-            self.apply(db, batch)
+            apply(db, batch, sync)
         });
         // Should that fail too, the store stays closed, and the next start of a flow tries again.
         written.inspect_err(|_| drop(self.reopen()))
+    }
+
+    /// Makes all earlier writes durable. Callers that wait together share one sync.
+    pub fn sync(&self) -> Result<()> {
+        let (needed, mut synced) = (self.unsynced.load(SeqCst), self.synced.lock());
+        if *synced < needed && self.durable {
+            let covered = self.unsynced.load(SeqCst);
+            self.with(Family::State, |db, _| Ok(db.flush_wal(true)?))?;
+            *synced = covered;
+        }
+        Ok(())
     }
 
     /// Writes `checkpoints`, in order, as one batch.
@@ -212,17 +285,8 @@ impl Store {
                 }
                 checkpoint.writes.iter().for_each(|write| write.add_to(&mut batch, family));
             }
-            self.apply(db, batch)
+            apply(db, batch, self.durable)
         })
-    }
-
-    fn apply(&self, db: &DB, batch: WriteBatch) -> Result<()> {
-        if batch.is_empty() {
-            return Ok(());
-        }
-        let mut options = WriteOptions::default();
-        options.set_sync(self.durable);
-        Ok(db.write_opt(batch, &options)?)
     }
 
     /// The ids of all who have state, ascending.
@@ -260,9 +324,18 @@ impl Store {
     }
 }
 
+fn apply(db: &DB, batch: WriteBatch, sync: bool) -> Result<()> {
+    if batch.is_empty() {
+        return Ok(());
+    }
+    let mut options = WriteOptions::default();
+    options.set_sync(sync);
+    Ok(db.write_opt(batch, &options)?)
+}
+
 fn owner_range(owner: u32) -> KeyRange {
     let start = owner.to_be_bytes().to_vec();
-    // No virtual node has 0xff as its first byte.
-    let end = [&start[..], &[0xff; 5]].concat();
+    // No part has the number 0xff.
+    let end = [&start[..], &[0xff]].concat();
     start..end
 }

@@ -89,6 +89,11 @@ impl Field {
             })
         };
         let values = match column.sql_type {
+            Bytes | Array(_) | Map(..) | Row(_) => refuse!(
+                "datagen cannot make column `{}`, a {}; compute it from other columns",
+                column.name,
+                column.sql_type
+            ),
             Timestamp(_) | TimestampLtz(_) if is_sequence => {
                 let start = options.parsed(&name("start"), |start| {
                     parse_event_time(start)
@@ -156,7 +161,7 @@ impl Field {
         }
         Ok(Self {
             values,
-            sql_type: column.sql_type,
+            sql_type: column.sql_type.clone(),
             null_rate,
             seed: xxh3_64(column.folded_name().as_bytes()),
         })

@@ -150,7 +150,7 @@ impl Input for Generator {
             .map(|&index| block.fields[index].generate(rows.clone(), block.now_ms))
             .collect::<tidegate_actors::Result<_>>()?;
         let origin = Origin { block: Arc::new(block), records: (0..count as u32).collect::<Vec<_>>().into() };
-        Ok(Decoded { chunk: Chunk::new(columns, count)?.with_origin(origin), watermark: None })
+        Ok(Decoded::of(Chunk::new(columns, count)?.with_origin(origin)))
     }
 }
 

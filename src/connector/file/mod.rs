@@ -14,13 +14,15 @@ use super::options::{Reader, parse_size};
 use crate::error::{Result, did_you_mean, refuse};
 use crate::format::{Format, FormatOptions, TimeFormat};
 
-pub(super) const OPTIONS: [&str; 10] = [
+pub(super) const OPTIONS: [&str; 12] = [
     "path",
     "format",
     "timestamp-format",
     "csv.field-delimiter",
     "csv.null-literal",
     "json.timestamp-format.standard",
+    "debezium-json.timestamp-format.standard",
+    "debezium-json.schema-include",
     "source.monitor-interval",
     "sink.existing",
     "sink.rolling-policy.file-size",
@@ -52,7 +54,7 @@ impl FileOptions {
             "json" => Ok(Format::Json),
             "debezium-json" => Ok(Format::DebeziumJson),
             _ => Err(format!(
-                "the formats are 'csv', 'json' and, for sinks, 'debezium-json'{}",
+                "the formats are 'csv', 'json' and 'debezium-json'{}",
                 did_you_mean(format, ["csv", "json", "debezium-json"])
             )),
         });
@@ -64,6 +66,8 @@ impl FileOptions {
         })?;
         // Both of Flink's spellings are always read.
         options.is("json.timestamp-format.standard", "ISO-8601", "SQL")?;
+        options.is("debezium-json.timestamp-format.standard", "ISO-8601", "SQL")?;
+        options.is("debezium-json.schema-include", "true", "false")?;
         let format = FormatOptions {
             format,
             delimiter,

@@ -218,6 +218,6 @@ impl Input for FileInput {
     }
 
     fn decode(&self, block: TextBlock, rejects: &mut Rejects) -> Result<Decoded> {
-        Ok(Decoded { chunk: self.decoder.decode(block, rejects)?, watermark: None })
+        self.decoder.decode(block, rejects).map(Decoded::of)
     }
 }

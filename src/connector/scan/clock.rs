@@ -8,7 +8,8 @@ use tidegate_actors::message::EventTime;
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct TimeColumn {
     pub(crate) index: usize,
-    pub(crate) delay_ms: i64,
+    /// Absent if the input declares its own watermark, and has stamped its late rows.
+    pub(crate) delay_ms: Option<i64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

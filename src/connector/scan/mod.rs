@@ -23,7 +23,7 @@ pub(crate) use pace::Pace;
 pub(crate) use reader::Scan;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub(crate) use shared::stored_watermarks;
+pub(crate) use shared::{stored_cursors, stored_watermarks};
 use tidegate_actors::Result;
 use tidegate_actors::message::{Chunk, EventTime};
 use tidegate_actors::operator::Calc;
@@ -60,6 +60,14 @@ pub(crate) struct Decoded {
     pub(crate) chunk: Chunk,
     /// A watermark that the input itself declares after these rows.
     pub(crate) watermark: Option<EventTime>,
+    /// Whether they move the watermark only at their partition's end.
+    pub(crate) is_unsorted: bool,
+}
+
+impl Decoded {
+    pub(crate) fn of(chunk: Chunk) -> Self {
+        Self { chunk, watermark: None, is_unsorted: false }
+    }
 }
 
 /// A connector's side of a scan.
@@ -97,6 +105,12 @@ pub(crate) struct ScanSetup {
     pub(crate) shape: Calc,
     /// Present if an operator needs the watermark.
     pub(crate) time: Option<TimeColumn>,
+    /// Whether an operator needs to hear of the end of input.
+    pub(crate) signals_end: bool,
+    /// Whether one reader admits every block, so that rows keep their order. All still decode.
+    pub(crate) in_order: bool,
+    /// Whether its partitions are read as one, in the order of their names.
+    pub(crate) is_changelog: bool,
     pub(crate) pace: Arc<Pace>,
     pub(crate) progress: Arc<Progress>,
 }

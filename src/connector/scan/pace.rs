@@ -1,13 +1,21 @@
-//! Keeps the scans of one flow level in event time, so that a backfill's state stays small.
+//! Keeps the scans of one flow level in event time, so that a backfill's state stays small, and lets an idle one follow the others.
 
 use parking_lot::Mutex;
 use tidegate_actors::message::EventTime;
 use tidegate_actors::runtime::Waker;
 
-#[derive(Default)]
+/// Where a scan is whose watermark an operator uses.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Standing {
+    pub(super) watermark: EventTime,
+    pub(super) has_data: bool,
+    pub(super) is_idle: bool,
+}
+
 struct Member {
-    /// Its watermark while it has data, if an operator uses that.
-    position: Option<EventTime>,
+    standing: Option<Standing>,
+    /// Its last watermark before the end of its input.
+    reached: EventTime,
     readers: Vec<Waker>,
 }
 
@@ -19,7 +27,9 @@ impl Pace {
     /// Adds a scan, and returns its number.
     pub(super) fn join(&self, has_time: bool) -> usize {
         let mut members = self.0.lock();
-        members.push(Member { position: has_time.then_some(EventTime::START), readers: Vec::new() });
+        let standing =
+            has_time.then_some(Standing { watermark: EventTime::START, has_data: true, is_idle: false });
+        members.push(Member { standing, reached: EventTime::START, readers: Vec::new() });
         members.len() - 1
     }
 
@@ -28,9 +38,14 @@ impl Pace {
     }
 
     /// Notes where a scan is, and wakes all who may have waited for it.
-    pub(super) fn report(&self, scan: usize, position: Option<EventTime>) {
+    pub(super) fn report(&self, scan: usize, standing: Option<Standing>) {
         let mut members = self.0.lock();
-        let moved = std::mem::replace(&mut members[scan].position, position) != position;
+        let own = &mut members[scan];
+        let moved = std::mem::replace(&mut own.standing, standing) != standing;
+        own.reached = standing
+            .map(|standing| standing.watermark)
+            .filter(|&time| time != EventTime::END)
+            .unwrap_or(own.reached);
         let concerned = members.iter().enumerate().filter(|&(other, _)| moved || other == scan);
         concerned.flat_map(|(_, member)| &member.readers).for_each(Waker::wake);
     }
@@ -38,8 +53,24 @@ impl Pace {
     /// Whether another scan has data and is further behind.
     pub(super) fn is_ahead(&self, scan: usize) -> bool {
         let members = self.0.lock();
-        members[scan]
-            .position
-            .is_some_and(|own| members.iter().filter_map(|member| member.position).any(|other| other < own))
+        let position = |member: &Member| {
+            member.standing.filter(|standing| standing.has_data).map(|standing| standing.watermark)
+        };
+        position(&members[scan])
+            .is_some_and(|own| members.iter().filter_map(position).any(|other| other < own))
+    }
+
+    /// The watermark of an idle scan: the least of those that go on or, with none, the greatest that any reached.
+    pub(super) fn for_idle(&self) -> EventTime {
+        let members = self.0.lock();
+        let going = members
+            .iter()
+            .filter_map(|member| member.standing)
+            .filter(|standing| !standing.is_idle && standing.watermark != EventTime::END);
+        going
+            .map(|standing| standing.watermark)
+            .min()
+            .or(members.iter().map(|member| member.reached).max())
+            .unwrap_or(EventTime::START)
     }
 }

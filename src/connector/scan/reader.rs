@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use metrics::Gauge;
 use parking_lot::{Mutex, MutexGuard};
 use tidegate_actors::Result;
 use tidegate_actors::checkpoint::Checkpoint;
+use tidegate_actors::clock::Clock;
 use tidegate_actors::message::{Barrier, Chunk, Epoch, EventTime};
 use tidegate_actors::metrics::WATERMARK;
 use tidegate_actors::operator::{Environment, Output};
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::{FragmentId, Gate, Graph, Source, SourceStep};
 
+use super::pace::Standing;
 use super::shared::{Finished, Lease, Partitions};
 use super::{Decoded, Input, Read, ScanSetup};
 
@@ -27,6 +29,11 @@ struct State<C> {
     /// The last catch-up ticket that a reader got, and the last that a listing has answered.
     requested: u64,
     listed: u64,
+    /// The last ticket whose listing has all been admitted.
+    admitted: u64,
+    /// When it last had data, on the wall clock, and whether that is past its idle timeout.
+    last_active: EventTime,
+    is_idle: bool,
     next_listing: Option<Instant>,
     /// Whether a listing must come before any more is read: at the start, and after a stale read.
     must_list: bool,
@@ -42,6 +49,7 @@ pub(crate) struct Scan<I: Input> {
     max_blocks: usize,
     max_rejected_rows: usize,
     batch_rows: usize,
+    clock: Clock,
     watermark: Option<Gauge>,
 }
 
@@ -56,7 +64,7 @@ impl<I: Input> Scan<I> {
         let scan = Self::recover(&graph.environment, graph.workers, graph.max_rejected_rows, input, setup)?;
         graph.source(&scan.setup.options.policy.name, barrier_gate, |actor| {
             scan.setup.pace.add_reader(scan.number, actor.waker);
-            Ok(scan.reader())
+            Ok(scan.reader(actor.worker))
         })
     }
 
@@ -77,20 +85,25 @@ impl<I: Input> Scan<I> {
                 cut: Epoch::default(),
                 requested: 0,
                 listed: 0,
+                admitted: 0,
+                last_active: environment.clock.now(),
+                is_idle: false,
                 next_listing: None,
                 must_list: true,
             }),
             max_blocks: BLOCKS_PER_READER * readers,
             max_rejected_rows,
             batch_rows: environment.batch_rows,
+            clock: environment.clock.clone(),
             watermark: setup.time.map(|_| metrics.gauge(WATERMARK)),
             setup,
         }))
     }
 
-    pub(super) fn reader(self: &Arc<Self>) -> Box<dyn Source> {
+    pub(super) fn reader(self: &Arc<Self>, worker: usize) -> Box<dyn Source> {
         Box::new(Reader {
             scan: Arc::clone(self),
+            admits: worker == 0 || !(self.setup.in_order || self.setup.is_changelog),
             unsent: None,
             watermark: EventTime::START,
             passed: Epoch::default(),
@@ -108,9 +121,25 @@ impl<I: Input> Scan<I> {
                 EventTime(millis) => millis as f64 / 1000.0,
             });
         }
-        self.setup
-            .pace
-            .report(self.number, self.setup.time.filter(|_| state.partitions.has_data()).map(|_| watermark));
+        let standing = Standing { watermark, has_data: state.partitions.has_data(), is_idle: state.is_idle };
+        self.setup.pace.report(self.number, self.setup.time.map(|_| standing));
+    }
+
+    /// Lets the watermark follow the other scans' if this one is idle. If it is not yet, returns how long that takes.
+    fn watch_idleness(&self, state: &mut State<I::Cursor>) -> Option<Duration> {
+        let (timeout, now) =
+            (self.setup.options.idle_timeout.filter(|_| self.setup.time.is_some())?, self.clock.now());
+        if state.must_list || state.partitions.has_data() {
+            (state.last_active, state.is_idle) = (now, false);
+        }
+        let left_ms = state.last_active.0 + timeout.as_millis() as i64 - now.0;
+        if left_ms <= 0 && !std::mem::replace(&mut state.is_idle, true) {
+            self.announce(state);
+        }
+        if state.is_idle {
+            state.partitions.raise_watermark(self.setup.pace.for_idle());
+        }
+        (left_ms > 0).then(|| Duration::from_millis(left_ms as u64))
     }
 
     fn list(&self, state: &mut State<I::Cursor>) -> Result<()> {
@@ -155,6 +184,7 @@ impl<I: Input> Scan<I> {
 
 struct Reader<I: Input> {
     scan: Arc<Scan<I>>,
+    admits: bool,
     /// Rows that this reader admitted and has not emitted.
     unsent: Option<Chunk>,
     /// The last watermark that it emitted.
@@ -178,12 +208,15 @@ impl<I: Input> Source for Reader<I> {
         if state.cut > self.passed {
             return Ok(SourceStep::Idle(None));
         }
+        let until_idle = scan.watch_idleness(&mut state);
         // Rows that another reader admitted earlier are covered by that reader's own, older watermark.
         if state.partitions.watermark() > self.watermark {
             self.watermark = state.partitions.watermark();
             return Ok(SourceStep::Output(Output::Watermark(self.watermark)));
         }
-        if let Some(rows) = state.partitions.admit(&scan.setup, rejects)? {
+        if self.admits
+            && let Some(rows) = state.partitions.admit(&scan.setup, rejects)?
+        {
             self.unsent = rows.map(|rows| rows.chunk);
             scan.announce(&state);
             return Ok(SourceStep::Worked);
@@ -193,24 +226,25 @@ impl<I: Input> Source for Reader<I> {
         let is_complete = is_drained && !state.partitions.awaits_listing();
         let ends = is_complete
             && scan.setup.reading.closes_windows
-            && scan.setup.time.is_some()
+            && scan.setup.signals_end
             && self.watermark != EventTime::END;
         if is_complete && !ends {
-            self.caught_up = state.listed;
+            state.admitted = state.listed;
         }
-        // While a catch-up waits, listing on the timer could keep it from ever ending.
-        let is_timed = (is_drained || self.caught_up == state.listed)
-            && state.next_listing.is_some_and(|due| due <= Instant::now());
-        if state.must_list || state.requested > state.listed || is_timed {
+        self.caught_up = state.admitted;
+        // While a catch-up waits, listing again could keep it from ever ending.
+        let is_due =
+            state.requested > state.listed || state.next_listing.is_some_and(|due| due <= Instant::now());
+        if state.must_list || (is_due && (is_drained || state.admitted == state.listed)) {
             if under_way > 0 {
                 return Ok(SourceStep::Idle(None));
             }
             scan.list(&mut state)?;
         } else if ends {
-            state.partitions.end();
+            state.partitions.raise_watermark(EventTime::END);
         } else if under_way < scan.max_blocks
             && !scan.setup.pace.is_ahead(scan.number)
-            && let Some(lease) = state.partitions.lease()
+            && let Some(lease) = state.partitions.lease(scan.setup.is_changelog)
         {
             scan.fetch(&mut state, lease);
         } else {
@@ -218,7 +252,7 @@ impl<I: Input> Source for Reader<I> {
                 .next_listing
                 .filter(|_| is_drained)
                 .map(|due| due.saturating_duration_since(Instant::now()));
-            return Ok(SourceStep::Idle(until_listing));
+            return Ok(SourceStep::Idle(until_listing.into_iter().chain(until_idle).min()));
         }
         scan.announce(&state);
         Ok(SourceStep::Worked)

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use tidegate_actors::checkpoint::Checkpoint;
 use tidegate_actors::message::{EventTime, event_times};
@@ -14,7 +14,7 @@ use tidegate_actors::rejects::Rejects;
 use tidegate_actors::state::{StateTableId, Store, record};
 use tidegate_actors::{Error, Result};
 
-use super::clock::Clock;
+use super::clock::{Clock, TimeColumn};
 use super::{Cursor, Decoded, Input, ScanSetup};
 
 const SOURCE_KEY: &[u8] = b"source";
@@ -94,6 +94,14 @@ pub(crate) fn stored_watermarks(
     ))
 }
 
+/// A scan's committed position in each partition.
+pub(crate) fn stored_cursors<C: DeserializeOwned>(store: &Store, table: StateTableId) -> Result<Vec<C>> {
+    Ok(record::list::<PartitionRecord<C>>(store, table, PARTITION_PREFIX)?
+        .into_iter()
+        .map(|(_, partition)| partition.cursor)
+        .collect())
+}
+
 impl<C: Cursor> Partitions<C> {
     pub(super) fn recover(store: &Store, table: StateTableId) -> Result<Self> {
         let stored_source = record::get(store, table, SOURCE_KEY)?;
@@ -149,9 +157,9 @@ impl<C: Cursor> Partitions<C> {
         self.active.values().map(|active| active.blocks.len()).sum()
     }
 
-    /// Declares the end of input, which closes every window for good.
-    pub(super) fn end(&mut self) {
-        self.source.watermark = EventTime::END;
+    /// Moves the watermark with no row. The end of input closes every window for good.
+    pub(super) fn raise_watermark(&mut self, to: EventTime) {
+        self.source.watermark = self.source.watermark.max(to);
     }
 
     /// Lists the input. No block may be under way.
@@ -220,10 +228,12 @@ impl<C: Cursor> Partitions<C> {
 
     /// Leases the next block of the partition that will be furthest behind once the blocks under way
     /// are admitted. If that one is being read, no other takes its place: it could be far ahead.
-    pub(super) fn lease(&mut self) -> Option<Lease<C>> {
+    pub(super) fn lease(&mut self, by_name: bool) -> Option<Lease<C>> {
+        let only = self.active.keys().filter(|_| by_name).min_by_key(|id| &self.records[id].name).copied();
         let open = self
             .active
             .iter_mut()
+            .filter(|(id, _)| only.is_none_or(|only| only == **id))
             .filter(|(_, active)| active.ahead.as_ref().is_none_or(|cursor| cursor.remaining() > 0));
         let (&partition, active) = open.min_by_key(|(id, active)| {
             let expected_ms = active.stride_ms.saturating_mul(active.blocks.len() as i64);
@@ -263,20 +273,22 @@ impl<C: Cursor> Partitions<C> {
             .get_mut(&id)
             .ok_or_else(|| Error::Internal("a block has no partition".to_owned()))?;
         setup.progress.done.fetch_add(partition.cursor.remaining() - cursor.remaining(), Relaxed);
+        partition.clock.raise_to(self.source.watermark);
         let before = partition.clock.watermark;
         let rows = rows.map(|(mut rows, mut rejected)| {
             rejects.absorb(&mut rejected);
-            if let Some(time) = setup.time {
+            if let Some(TimeColumn { index, delay_ms: Some(delay_ms) }) = setup.time {
                 let horizon = EventTime(chrono::Utc::now().timestamp_millis() + setup.options.max_future.as_millis() as i64);
-                let times = event_times(&rows.chunk.columns()[time.index])?;
-                let observed = partition.clock.observe(&times, time.delay_ms, horizon, setup.options.unsorted);
+                let times = event_times(&rows.chunk.columns()[index])?;
+                let observed = partition.clock.observe(&times, delay_ms, horizon, setup.options.unsorted || rows.is_unsorted);
                 if let Some((row, origin)) = observed.future_row.zip(rows.chunk.origin()) && !std::mem::replace(&mut self.warned_of_future, true) {
                     let position = origin.block.position(origin.records.value(row) as usize);
                     tracing::warn!("{position} is dated {}, beyond 'watermark.max-future'. Such rows are kept, but do not move the watermark", EventTime(times.value(row)));
                 }
-                partition.clock.raise_to(rows.watermark.unwrap_or(EventTime::START));
                 rows.chunk = rows.chunk.with_stamps(observed.stamps);
             }
+            let is_heard = |watermark: &EventTime| setup.time.is_some() || (setup.signals_end && *watermark == EventTime::END);
+            partition.clock.raise_to(rows.watermark.filter(is_heard).unwrap_or(EventTime::START));
             Ok::<_, Error>(rows)
         });
         active.admitted += 1;
@@ -288,6 +300,9 @@ impl<C: Cursor> Partitions<C> {
             partition.clock.raise_to(partition.clock.earned);
             self.source.finished = self.source.finished.max(partition.clock.watermark);
             self.active.remove(&id);
+        }
+        if setup.is_changelog {
+            self.source.watermark = self.source.watermark.max(partition.clock.watermark);
         }
         self.dirty.insert(id);
         self.settle_watermark();

@@ -1,14 +1,16 @@
 //! `SELECT`.
 //!
-//! The largest parts of a query that a flow can run become temporary flows, on the same operators as
-//! any other. What is left, such as a sort or a join, is a batch query in DataFusion over their
-//! output, over materialized views and over system tables.
+//! The largest parts of a query that read a connector, and that a flow can run, become temporary flows on the
+//! same operators as any other. What is left, such as a sort, is a batch query in DataFusion over their
+//! output, over stored tables and materialized views, and over system tables.
 
+mod point;
 mod scope;
 mod split;
 
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use datafusion::physical_plan::execute_stream;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -20,7 +22,7 @@ use self::split::{Split, as_flow};
 use super::session::guarded;
 use super::{Session, settings};
 use crate::error::{Result, refuse};
-use crate::sql::{Query, from_datafusion};
+use crate::sql::{Bound, Query, from_datafusion, has_stream};
 
 /// The name of every temporary flow, in metrics and in `system.rejected_rows`.
 pub(super) const QUERY_FLOW: &str = "(query)";
@@ -29,8 +31,8 @@ type Chunks = BoxStream<'static, Result<Chunk>>;
 
 /// The rows of a statement.
 pub(crate) struct Answer {
-    /// A chunk may have more columns than these, which are to be ignored.
     pub(crate) names: Vec<String>,
+    pub(crate) types: Vec<DataType>,
     /// Whether it waits for more input, so that rows should be shown as they come.
     pub(crate) follows: bool,
     chunks: Chunks,
@@ -39,7 +41,13 @@ pub(crate) struct Answer {
 
 impl Answer {
     pub(super) fn ready(names: Vec<String>, chunk: Chunk) -> Self {
-        Self { names, follows: false, chunks: stream::iter([Ok(chunk)]).boxed(), scope: None }
+        Self {
+            names,
+            types: chunk.columns().iter().map(|column| column.data_type().clone()).collect(),
+            follows: false,
+            chunks: stream::iter([Ok(chunk)]).boxed(),
+            scope: None,
+        }
     }
 
     /// The next rows. At their end, or with an error, the query's flows stop and their state goes.
@@ -59,15 +67,36 @@ impl Answer {
 
 impl Session {
     fn scope(&self) -> Result<Arc<Scope>> {
-        Ok(Scope::new(&self.engine, settings::max_rejected_rows(&self.settings)?))
+        Ok(Scope::new(
+            &self.engine,
+            settings::semantics(&self.settings)?,
+            settings::max_rejected_rows(&self.settings)?,
+        ))
     }
 
     pub(super) async fn query(&self, query: &Query) -> Result<Answer> {
-        let (engine, bound, scope) = (&self.engine, self.bind(query)?, self.scope()?);
-        let whole = as_flow(&engine.planner, &bound.plan).ok().filter(|plan| plan.updating);
+        let bound = self.bind_with_parameters(query)?;
+        if let Some(epoch) = self.after {
+            self.engine.catch_up_with(epoch, &bound.sources).await?;
+        }
+        self.run_query(bound, true).await
+    }
+
+    /// Unless it `is_shown`, its rows are for a statement, which has waited for flows itself and needs them all.
+    pub(super) async fn run_query(&self, bound: Bound, is_shown: bool) -> Result<Answer> {
+        let (engine, scope, changelog) = (&self.engine, self.scope()?, self.changelog && is_shown);
+        let whole = has_stream(&bound.plan)
+            .then(|| as_flow(&scope, &bound.plan).ok())
+            .flatten()
+            .filter(|plan| plan.updating());
+        let types = bound.plan.schema().fields().iter().map(|field| field.data_type().clone()).collect();
         let split = Split::of(&scope, bound.plan)?;
         let follows = split.flows.iter().any(|plan| engine.follows(plan));
-        if follows && whole.is_some() && !self.changelog {
+        if follows && !(is_shown && self.streams) {
+            refuse!(
+                "the input has no end, so this query would never be done; make a materialized view of it, and read that or subscribe to it"
+            );
+        } else if follows && whole.is_some() && !changelog {
             refuse!(
                 "the input has no end, so this result keeps changing; add --changelog to see each change, or --until caught-up for the result so far"
             );
@@ -76,13 +105,12 @@ impl Session {
                 "the input has no end, and this query would wait for it to sort, join or aggregate; add --until caught-up to read what is there now"
             );
         }
-        split.flows.iter().flat_map(|plan| plan.gaps()).for_each(|gap| tracing::warn!("{gap}"));
-        if self.waits_for_flows {
-            let mut failures = engine.settle().await?;
-            let upstream = engine.upstream_of(&bound.sources.into_iter().collect::<Vec<_>>())?;
-            upstream.iter().find_map(|flow| failures.remove(&flow.id)).map_or(Ok(()), Err)?;
+        split.flows.iter().flat_map(|plan| &plan.warnings).for_each(|warning| tracing::warn!("{warning}"));
+        if self.waits_for_flows && is_shown {
+            engine.settle().await?;
         }
-        let chunks = match whole.filter(|_| self.changelog) {
+        engine.check_upstream(&bound.sources.into_iter().collect::<Vec<_>>())?;
+        let chunks = match whole.filter(|_| changelog) {
             Some(plan) => scope.changes(Arc::new(plan)),
             None => {
                 let state = &engine.planner.state;
@@ -96,15 +124,15 @@ impl Session {
                     .boxed()
             }
         };
-        Ok(Answer { names: bound.names, follows, chunks, scope: Some(scope) })
+        Ok(Answer { names: bound.names, types, follows, chunks, scope: Some(scope) })
     }
 
     pub(super) fn explain_query(&self, query: &Query) -> Result<Vec<String>> {
-        let plan = self.bind(query)?.plan;
-        if let Ok(flow) = as_flow(&self.engine.planner, &plan) {
+        let (plan, scope) = (self.bind_with_parameters(query)?.plan, self.scope()?);
+        if let Some(flow) = has_stream(&plan).then(|| as_flow(&scope, &plan).ok()).flatten() {
             return Ok(flow.explain("Temporary flow"));
         }
-        let Split { batch, flows } = Split::of(&self.scope()?, plan)?;
+        let Split { batch, flows } = Split::of(&scope, plan)?;
         let mut lines = vec!["Batch query".to_owned()];
         lines.extend(batch.display_indent().to_string().lines().map(|line| format!("  {line}")));
         lines.extend(

@@ -8,9 +8,9 @@ use arrow::datatypes::DataType;
 use futures::{FutureExt, StreamExt, TryFutureExt, stream};
 use parking_lot::Mutex;
 use tidegate_actors::catch_panic;
-use tidegate_actors::message::Chunk;
 use tidegate_actors::runtime::{FlowHandle, Ledger};
-use tidegate_actors::state::{RowCodec, StateTableId, Store, scan_values};
+use tidegate_actors::state::shared::SharedTable;
+use tidegate_actors::state::{RowCodec, StateTableId};
 use tokio::sync::mpsc;
 
 use super::{Chunks, QUERY_FLOW};
@@ -20,9 +20,7 @@ use crate::engine::Engine;
 use crate::engine::flows::Running;
 use crate::error::{Error, Result};
 use crate::plan::{SINK_STATE, Sink, StreamPlan};
-
-/// The most bytes of stored rows in one chunk.
-const CHUNK_BYTES: usize = 1 << 20;
+use crate::sql::Semantics;
 
 /// The temporary flows of all running queries.
 #[derive(Default)]
@@ -39,6 +37,7 @@ impl Queries {
 
 pub(super) struct Scope {
     pub(super) engine: Arc<Engine>,
+    pub(super) semantics: Semantics,
     max_rejected_rows: usize,
     flows: Mutex<Vec<Running>>,
 }
@@ -53,8 +52,8 @@ impl Drop for StopOnDrop {
 }
 
 impl Scope {
-    pub(super) fn new(engine: &Arc<Engine>, max_rejected_rows: usize) -> Arc<Self> {
-        Arc::new(Self { engine: Arc::clone(engine), max_rejected_rows, flows: Mutex::default() })
+    pub(super) fn new(engine: &Arc<Engine>, semantics: Semantics, max_rejected_rows: usize) -> Arc<Self> {
+        Arc::new(Self { engine: Arc::clone(engine), semantics, max_rejected_rows, flows: Mutex::default() })
     }
 
     fn launch(&self, plan: Arc<StreamPlan>, sink: impl FnOnce(u32) -> Sink) -> Running {
@@ -100,13 +99,18 @@ impl Scope {
 
     /// The rows that a flow's changes add up to.
     pub(super) fn final_rows(self: &Arc<Self>, plan: Arc<StreamPlan>) -> Chunks {
-        if !plan.updating {
+        if !plan.updating() {
             return self.changes(plan);
         }
         let scope = Arc::clone(self);
         let rows = async move {
-            let table = |owner| StateTableId { owner, number: SINK_STATE };
-            let flow = scope.launch(plan, |id| Sink::Materialized(table(id)));
+            let (store, keeping) = (&scope.engine.scratch, plan.keeping());
+            let table = |owner| SharedTable {
+                store: Arc::clone(store),
+                id: StateTableId { owner, number: SINK_STATE },
+                keeping,
+            };
+            let flow = scope.launch(plan, |id| Sink::Table(table(id), None));
             flow.handle.catch_up(true).await?;
             Ok(scope.stored_rows(
                 table(flow.id),
@@ -117,14 +121,17 @@ impl Scope {
     }
 
     /// One snapshot of the committed rows of a materialized table.
-    pub(super) fn stored_rows(&self, table: StateTableId, types: Vec<DataType>) -> Chunks {
-        let (store, batch_rows) = (Arc::clone(&self.engine.store), self.engine.config.batch_rows);
+    pub(super) fn stored_rows(&self, table: SharedTable, types: Vec<DataType>) -> Chunks {
+        let batch_rows = self.engine.config.batch_rows;
         let start = async move {
             let (sender, mut receiver) = mpsc::channel(2);
             tokio::task::spawn_blocking(move || {
-                if let Err(error) = catch_panic(|| {
-                    scan(&store, table, &types, batch_rows, |chunk| sender.blocking_send(Ok(chunk)).is_ok())
-                }) {
+                let scan = || {
+                    let codec = RowCodec::for_values(&types)?;
+                    table
+                        .scan(batch_rows, |piece| Ok(sender.blocking_send(Ok(piece.decode(&codec)?)).is_ok()))
+                };
+                if let Err(error) = catch_panic(scan) {
                     drop(sender.blocking_send(Err(error.into())));
                 }
             });
@@ -135,7 +142,7 @@ impl Scope {
 
     /// Stops the query's flows, keeps what they rejected, and removes their state.
     pub(super) async fn close(&self) -> Result<()> {
-        let Engine { store, past, queries, .. } = &*self.engine;
+        let Engine { scratch: store, past, queries, .. } = &*self.engine;
         let flows = std::mem::take(&mut *self.flows.lock());
         let stopped: Vec<_> = flows.iter().map(|flow| flow.handle.stop()).collect();
         futures::future::join_all(stopped).await;
@@ -152,45 +159,17 @@ impl Scope {
     }
 }
 
-/// A query that is abandoned leaves its state for the next start to remove.
+/// A query that is abandoned has its state removed once its flows have stopped, or else at the next start.
 impl Drop for Scope {
     fn drop(&mut self) {
         for flow in self.flows.get_mut().drain(..) {
-            drop(flow.handle.stop());
+            let (stopped, store) = (flow.handle.stop(), Arc::downgrade(&self.engine.scratch));
             self.engine.queries.running.lock().remove(&flow.id);
             self.engine.past.lock().remember(&flow);
+            if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+                runtime
+                    .spawn(stopped.map(move |()| store.upgrade().map(|store| store.remove_owner(flow.id))));
+            }
         }
     }
-}
-
-/// Hands a table's rows to `take`, a chunk at a time, until that returns false.
-fn scan(
-    store: &Store,
-    table: StateTableId,
-    types: &[DataType],
-    batch_rows: usize,
-    mut take: impl FnMut(Chunk) -> bool,
-) -> tidegate_actors::Result<()> {
-    let codec = RowCodec::for_values(types)?;
-    let mut flush = |bytes: &mut Vec<u8>, ends: &mut Vec<usize>| {
-        let starts = [0].into_iter().chain(ends.iter().copied());
-        let chunk = Chunk::new(
-            codec.decode(starts.zip(&*ends).map(|(start, &end)| &bytes[start..end]))?,
-            ends.len(),
-        )?;
-        bytes.clear();
-        ends.clear();
-        Ok(chunk.is_empty() || take(chunk))
-    };
-    let (mut bytes, mut ends) = (Vec::new(), Vec::new());
-    scan_values(store, table, |value| {
-        bytes.extend_from_slice(value);
-        ends.push(bytes.len());
-        if ends.len() < batch_rows && bytes.len() < CHUNK_BYTES {
-            Ok(true)
-        } else {
-            flush(&mut bytes, &mut ends)
-        }
-    })?;
-    flush(&mut bytes, &mut ends).map(drop)
 }

@@ -10,21 +10,25 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{ScalarValue, TableReference};
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, cast, ident, lit};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, ident, lit};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use futures::{StreamExt, stream};
+use tidegate_actors::state::RowCodec;
 
 use super::Chunks;
+use super::point::point_read;
 use super::scope::Scope;
-use crate::catalog::{Column, SqlType, TableKind};
-use crate::engine::flows::rows_of;
+use crate::catalog::{Column, SqlType, TableInfo};
 use crate::error::{Result, refuse};
 use crate::plan::StreamPlan;
-use crate::sql::{Lowering, Planner, Relation, Target, from_datafusion, into_datafusion, needs_flow};
+use crate::sql::{
+    Lowering, Relation, SinkNeeds, Target, from_datafusion, has_stream, into_datafusion, needs_flow,
+    reshape_to,
+};
 
 /// The flow that gives all the rows of `plan`, or why there is none.
-pub(super) fn as_flow(planner: &Planner, plan: &LogicalPlan) -> Result<StreamPlan> {
+pub(super) fn as_flow(scope: &Scope, plan: &LogicalPlan) -> Result<StreamPlan> {
     let columns = plan.schema().fields().iter().map(|field| match SqlType::holding(field.data_type()) {
         Some(sql_type) => Ok(Column::new(field.name(), sql_type)),
         None => refuse!(
@@ -33,7 +37,12 @@ pub(super) fn as_flow(planner: &Planner, plan: &LogicalPlan) -> Result<StreamPla
             field.data_type()
         ),
     });
-    Lowering::flow(planner, &[Target::in_order(plan)], columns.collect::<Result<_>>()?)
+    Lowering::flow(
+        &scope.engine.planner,
+        &scope.semantics,
+        &[Target::in_order(plan)],
+        SinkNeeds::any(columns.collect::<Result<_>>()?),
+    )
 }
 
 pub(super) struct Split {
@@ -65,8 +74,27 @@ impl Split {
                     | LogicalPlan::TableScan(_)
             ))
         };
-        matches!(&self.flows[..], [flow] if !flow.updating)
+        matches!(&self.flows[..], [flow] if !flow.updating())
             && self.batch.exists(waits).is_ok_and(|waits| !waits)
+    }
+}
+
+/// Whether the batch query should do the top of `plan`, though `flow` can. A flow's rows have no order, and an
+/// expression above rows that update could fail on a value that is not the final one.
+fn is_better_in_batch(plan: &LogicalPlan, flow: &StreamPlan) -> bool {
+    fn limits_ranks(plan: &LogicalPlan) -> bool {
+        match plan {
+            LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Filter(_) => {
+                limits_ranks(plan.inputs()[0])
+            }
+            _ => matches!(plan, LogicalPlan::Window(_)),
+        }
+    }
+    match plan {
+        LogicalPlan::Sort(_) | LogicalPlan::Limit(_) => true,
+        LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) => flow.updating(),
+        LogicalPlan::Filter(_) => flow.updating() && !limits_ranks(plan),
+        _ => false,
     }
 }
 
@@ -77,55 +105,97 @@ fn replace(
     flows: &mut Vec<Arc<StreamPlan>>,
 ) -> Result<Option<LogicalPlan>> {
     let scope = Arc::clone(scope);
-    let types_of =
-        |columns: &[Column]| columns.iter().map(|column| column.sql_type.arrow()).collect::<Vec<_>>();
-    let (name, types, open): (_, Vec<_>, Open) = match Relation::of(plan) {
+    let picked = |column: usize| {
+        if let LogicalPlan::TableScan(scan) = plan {
+            scan.projection.as_ref().map_or(column, |picked| picked[column])
+        } else {
+            column
+        }
+    };
+    let (name, rows) = match Relation::of(plan) {
         Some(&Relation::System(name, ref schema)) => {
             let types = schema.fields().iter().map(|field| field.data_type().clone()).collect();
             (
                 name.to_owned(),
-                types,
-                Box::new(move || stream::iter([scope.engine.system_table(name)]).boxed()),
+                Rows::numbered(
+                    types,
+                    Box::new(move || stream::iter([scope.engine.system_table(name)]).boxed()),
+                ),
             )
         }
-        Some(Relation::Table(view)) if view.kind == TableKind::MaterializedView => {
-            let (table, types) = (rows_of(view.id), types_of(&view.columns));
-            (view.label(), types.clone(), Box::new(move || scope.stored_rows(table, types.clone())))
+        Some(Relation::Table(table)) if table.keeping.is_some() => {
+            return stored_scan(&scope, plan, table, None).map(Some);
         }
-        _ => match as_flow(&scope.engine.planner, plan) {
-            // Above an aggregate, an expression could fail on a total that is not the final one.
-            Ok(flow) if flow.updating && !matches!(plan, LogicalPlan::Aggregate(_)) => return Ok(None),
+        _ if let Some((read, key)) = point_read(plan)? => {
+            let scan = stored_scan(&scope, read.scan, read.table, Some(key))?;
+            return read.with_scan(scan).map(Some).map_err(from_datafusion);
+        }
+        _ if !has_stream(plan) => return Ok(None),
+        _ => match as_flow(&scope, plan) {
+            Ok(flow) if is_better_in_batch(plan, &flow) => return Ok(None),
             Ok(flow) => {
-                let flow = Arc::new(flow);
+                let (types, flow) =
+                    (flow.columns.iter().map(|column| column.sql_type.arrow()).collect(), Arc::new(flow));
                 flows.push(Arc::clone(&flow));
-                let rows =
-                    Rows::new(types_of(&flow.columns), Box::new(move || scope.final_rows(Arc::clone(&flow))));
+                let rows = Rows::numbered(types, Box::new(move || scope.final_rows(Arc::clone(&flow))));
                 return rows
-                    .scan_as(&format!("flow_{}", flows.len()), plan, None)
-                    .map(Some)
-                    .map_err(from_datafusion);
-            }
-            Err(refusal) if needs_flow(plan) && matches!(plan, LogicalPlan::Aggregate(_)) => {
-                return Err(refusal.about("the aggregate of a window runs as a flow"));
+                    .scan_as(&format!("flow_{}", flows.len()), plan, |column| Ok(ident(format!("c{column}"))))
+                    .map(Some);
             }
             Err(refusal) if needs_flow(plan) => return Err(refusal),
             Err(_) => return Ok(None),
         },
     };
-    let picked = if let LogicalPlan::TableScan(scan) = plan { scan.projection.as_deref() } else { None };
-    Rows::new(types, open).scan_as(&name, plan, picked).map(Some).map_err(from_datafusion)
+    rows.scan_as(&name, plan, |column| Ok(ident(format!("c{}", picked(column))))).map(Some)
+}
+
+/// The rows of a stored table or a materialized view as of one commit: all, or the one with an encoded `key`.
+fn stored_scan(
+    scope: &Arc<Scope>,
+    scan: &LogicalPlan,
+    table: &TableInfo,
+    key: Option<Vec<u8>>,
+) -> Result<LogicalPlan> {
+    let (types, reader) = (table.physical_types(), Arc::clone(scope));
+    let shared =
+        table.shared(&scope.engine.store).ok_or_else(|| crate::Error::internal("the table holds no rows"))?;
+    let name = if key.is_some() { format!("{}, one row by its key", table.label()) } else { table.label() };
+    let open: Open = Box::new(move || match &key {
+        Some(key) => stream::iter([shared
+            .get(key)
+            .and_then(|row| row.decode(&RowCodec::for_values(&types)?))
+            .map_err(Into::into)])
+        .boxed(),
+        None => reader.stored_rows(shared.clone(), types.clone()),
+    });
+    let fields: Vec<_> = table
+        .physical_columns()
+        .iter()
+        .map(|column| Field::new(column.folded_name(), column.sql_type.arrow(), true))
+        .collect();
+    let column = |place: usize| {
+        let column =
+            table.columns.iter().find(|column| column.folded_name() == *scan.schema().field(place).name());
+        scope.engine.planner.column_expr(
+            table,
+            column.ok_or_else(|| crate::Error::internal("a scan has a column that its table lacks"))?,
+            &scope.semantics,
+        )
+    };
+    Rows { schema: Arc::new(Schema::new(fields)), open }.scan_as(&name, scan, column)
 }
 
 type Open = Box<dyn Fn() -> Chunks + Send + Sync>;
 
-/// Chunks as a table of DataFusion's, with the columns `c0`, `c1` and so on.
+/// Chunks as a table of DataFusion's.
 struct Rows {
     schema: SchemaRef,
     open: Open,
 }
 
 impl Rows {
-    fn new(types: Vec<DataType>, open: Open) -> Self {
+    /// With the columns `c0`, `c1` and so on.
+    fn numbered(types: Vec<DataType>, open: Open) -> Self {
         let fields = types
             .into_iter()
             .enumerate()
@@ -133,27 +203,33 @@ impl Rows {
         Self { schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())), open }
     }
 
-    /// A scan of the `picked` columns, or else of all, with the names and types that `original` has.
+    /// A scan with the names and types that `original` has. `column` gives each one's value.
     fn scan_as(
         self,
         name: &str,
         original: &LogicalPlan,
-        picked: Option<&[usize]>,
-    ) -> datafusion::error::Result<LogicalPlan> {
-        let schema = Arc::clone(&self.schema);
-        let columns = original.schema().iter().enumerate().map(|(place, (qualifier, wanted))| {
-            let given = schema.field(picked.map_or(place, |picked| picked[place]));
-            let value = match wanted.data_type() {
-                DataType::Null => lit(ScalarValue::Null),
-                same if same == given.data_type() => ident(given.name()),
-                other => cast(ident(given.name()), other.clone()),
-            };
-            value.alias_qualified(qualifier.cloned(), wanted.name())
-        });
-        let table = StreamingTable::try_new(Arc::clone(&schema), vec![Arc::new(self)])?;
-        LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(Arc::new(table)), None)?
-            .project(columns.collect::<Vec<_>>())?
-            .build()
+        column: impl Fn(usize) -> Result<Expr>,
+    ) -> Result<LogicalPlan> {
+        let values = (0..original.schema().fields().len()).map(column).collect::<Result<Vec<_>>>()?;
+        let build = || {
+            let table = StreamingTable::try_new(Arc::clone(&self.schema), vec![Arc::new(self)])?;
+            let scan = LogicalPlanBuilder::scan(
+                TableReference::bare(name),
+                provider_as_source(Arc::new(table)),
+                None,
+            )?;
+            let columns = original.schema().iter().zip(values).map(|((qualifier, wanted), value)| {
+                let value = match wanted.data_type() {
+                    DataType::Null => lit(ScalarValue::Null),
+                    same if *same == value.get_type(scan.schema())? => value,
+                    other => reshape_to(other).call(vec![value]),
+                };
+                Ok(value.alias_qualified(qualifier.cloned(), wanted.name()))
+            });
+            let columns = columns.collect::<datafusion::error::Result<Vec<_>>>()?;
+            scan.project(columns)?.build()
+        };
+        build().map_err(from_datafusion)
     }
 }
 

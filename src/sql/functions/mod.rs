@@ -1,15 +1,19 @@
 //! Scalar functions under Flink's names and rules. All others are DataFusion's.
 
+mod aggregates;
 mod arithmetic;
 mod calendar;
 mod divide;
+mod encode;
 mod exact;
+mod json;
 mod pool;
 mod regexp;
 mod strict;
 mod strings;
 mod text;
 mod time;
+mod typed;
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -24,13 +28,25 @@ use datafusion::logical_expr::{
 };
 pub(super) use exact::exact_aggregate;
 
+pub(crate) use aggregates::Native;
+pub(super) use aggregates::native_aggregates;
 pub(super) use divide::divide_decimals;
 pub(super) use text::as_text;
+pub(super) use time::now;
+pub(crate) use typed::custom_function;
+pub(crate) use typed::reshape_to;
 
 use crate::catalog::SqlType;
 
 pub(super) fn flink_functions() -> impl Iterator<Item = ScalarUDF> {
-    let own = [strings::functions(), regexp::functions(), time::functions(), calendar::functions()];
+    let own = [
+        strings::functions(),
+        regexp::functions(),
+        time::functions(),
+        calendar::functions(),
+        json::functions(),
+        encode::functions(),
+    ];
     own.into_iter().flatten().map(ScalarUDF::from).chain(strict::functions())
 }
 

@@ -1,4 +1,4 @@
-//! Time functions. All work in UTC.
+//! Time functions. All work in UTC, and the rule for time zones shifts their arguments.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use arrow::compute::{DatePart, cast, date_part};
 use arrow::datatypes::{DataType, Int32Type, Int64Type, TimeUnit};
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::Result;
+use datafusion::logical_expr::{Expr, ScalarUDF};
 
 use super::Parameter::{Checked, Integer, Time};
 use super::{Arguments, Function, Parameter};
@@ -63,15 +64,21 @@ pub(super) fn functions() -> Vec<Function> {
         ("current_date", &DataType::Date32),
         ("current_time", &SqlType::Time.arrow()),
     ];
-    for (name, returns) in clocks.map(|(name, returns)| (name, returns.clone())) {
-        functions.push(Function::new(name, &[], returns.clone(), move |arguments| {
-            Ok(cast(
-                &TimestampMillisecondArray::from_value(chrono::Utc::now().timestamp_millis(), arguments.rows),
-                &returns,
-            )?)
-        }));
-    }
+    functions.extend(clocks.map(|(name, returns)| clock(name, returns.clone())));
     functions
+}
+
+fn clock(name: &'static str, returns: DataType) -> Function {
+    Function::new(name, &[], returns.clone(), move |arguments| {
+        Ok(cast(
+            &TimestampMillisecondArray::from_value(chrono::Utc::now().timestamp_millis(), arguments.rows),
+            &returns,
+        )?)
+    })
+}
+
+pub(in crate::sql) fn now() -> Expr {
+    ScalarUDF::from(clock("now", SqlType::TimestampLtz(3).arrow())).call(Vec::new())
 }
 
 pub(super) fn ticks_per_second(times: &ArrayRef) -> i64 {

@@ -1,5 +1,6 @@
 //! The statement parser. Queries and expressions are sqlparser's; the statements around them are ours.
 
+mod change;
 mod table;
 
 use datafusion::sql::sqlparser::parser::Parser;
@@ -7,14 +8,15 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::errors::{from_parser, place};
 use super::text::Text;
-use super::{Action, InsertStatement, Name, ObjectKind, Query, Statement};
-use crate::catalog::Options;
+use super::types::sql_type;
+use super::{Action, Conflict, InsertStatement, Name, ObjectKind, Query, Statement};
+use crate::catalog::{Options, SqlType};
 use crate::error::{Error, Place, Result};
 
 /// Parses a whole script. Statements end in `;`, which the last may leave out.
 pub(crate) fn parse_script(sql: &str) -> Result<Vec<Statement>> {
     let text = Text::new(sql.strip_prefix('\u{feff}').unwrap_or(sql))?;
-    let mut script = Script { parser: text.parser(), text: &text, conditional: false };
+    let mut script = Script { parser: text.parser(), text: &text, conflict: Conflict::Refuse };
     let mut statements = Vec::new();
     loop {
         while script.parser.consume_token(&Token::SemiColon) {}
@@ -23,7 +25,7 @@ pub(crate) fn parse_script(sql: &str) -> Result<Vec<Statement>> {
         }
         let place = script.place();
         let action = script.action().map_err(|error| error.at(place))?;
-        statements.push(Statement { action, conditional: std::mem::take(&mut script.conditional), place });
+        statements.push(Statement { action, conflict: std::mem::take(&mut script.conflict), place });
         if !script.is_at(&Token::EOF) {
             script.expect(&Token::SemiColon)?;
         }
@@ -33,16 +35,33 @@ pub(crate) fn parse_script(sql: &str) -> Result<Vec<Statement>> {
 /// Parses the name of a table or a flow.
 pub(crate) fn parse_name(sql: &str) -> Result<Name> {
     let text = Text::new(sql)?;
-    let mut script = Script { parser: text.parser(), text: &text, conditional: false };
+    let mut script = Script { parser: text.parser(), text: &text, conflict: Conflict::Refuse };
     let name = script.name()?;
     if script.is_at(&Token::EOF) { Ok(name) } else { Err(script.expected("the end of the name")) }
+}
+
+/// What a program declares of a function: its name, its parameters, and its result.
+pub(crate) fn parse_signature(sql: &str) -> Result<(String, Vec<SqlType>, SqlType)> {
+    let text = Text::new(sql)?;
+    let mut script = Script { parser: text.parser(), text: &text, conflict: Conflict::Refuse };
+    let name = script.identifier()?.to_lowercase();
+    let has_parameters =
+        script.is_at(&Token::LParen) && !script.parser.consume_tokens(&[Token::LParen, Token::RParen]);
+    let parameters = if has_parameters { script.list(Script::data_type)? } else { Vec::new() };
+    script.needs("RETURNS")?;
+    let returns = script.data_type()?;
+    if script.is_at(&Token::EOF) {
+        Ok((name, parameters, returns))
+    } else {
+        Err(script.expected("the end of the signature"))
+    }
 }
 
 struct Script<'a> {
     text: &'a Text<'a>,
     parser: Parser<'static>,
-    /// Whether the current statement has `IF [NOT] EXISTS`.
-    conditional: bool,
+    /// The current statement's.
+    conflict: Conflict,
 }
 
 impl Script<'_> {
@@ -106,7 +125,11 @@ impl Script<'_> {
 
     /// A name that may follow `condition`.
     fn name_after(&mut self, condition: &str) -> Result<Name> {
-        self.conditional = self.takes(condition);
+        if self.sees(condition) && self.conflict == Conflict::Replace {
+            return Err(self.refusal("OR REPLACE and IF NOT EXISTS contradict each other; keep one"));
+        } else if self.takes(condition) {
+            self.conflict = Conflict::Ignore;
+        }
         self.name()
     }
 
@@ -195,6 +218,10 @@ impl Script<'_> {
                 self.expect(&Token::SemiColon)?;
             }
             Action::Insert(inserts)
+        } else if self.takes("UPDATE") {
+            self.update()?
+        } else if self.takes("DELETE FROM") {
+            self.delete()?
         } else if self.takes("DROP") {
             self.takes("TEMPORARY");
             let (kind, name) = (self.object_kind("")?, self.name_after("IF EXISTS")?);
@@ -235,7 +262,7 @@ impl Script<'_> {
             Action::Query(self.query()?)
         } else {
             return Err(self.expected(
-                "a statement: CREATE, INSERT, SELECT, DROP, ALTER, USE, SET, SHOW, DESCRIBE or EXPLAIN",
+                "a statement: CREATE, INSERT, UPDATE, DELETE, SELECT, DROP, ALTER, USE, SET, SHOW, DESCRIBE or EXPLAIN",
             ));
         })
     }
@@ -249,10 +276,8 @@ impl Script<'_> {
     }
 
     fn create(&mut self) -> Result<Action> {
-        if self.sees("OR REPLACE") {
-            return Err(self.refusal(
-                "CREATE OR REPLACE is not supported yet; DROP the object first, which discards its state",
-            ));
+        if self.takes("OR REPLACE") {
+            self.conflict = Conflict::Replace;
         }
         // A flow outlives its script, and so must the tables that it names.
         self.takes("TEMPORARY");
@@ -267,6 +292,7 @@ impl Script<'_> {
                 Action::CreateView {
                     name,
                     columns,
+                    options: if kind == ObjectKind::View { Options::new() } else { self.options()? },
                     query: self.as_query()?,
                     materialized: kind == ObjectKind::MaterializedView,
                 }
@@ -283,6 +309,12 @@ impl Script<'_> {
                 }
             }
         })
+    }
+
+    fn data_type(&mut self) -> Result<SqlType> {
+        let place = self.place();
+        let written = self.parser.parse_data_type().map_err(from_parser);
+        written.and_then(|written| sql_type(&written)).map_err(|error| error.at(place))
     }
 
     fn expr(&mut self) -> Result<datafusion::sql::sqlparser::ast::Expr> {

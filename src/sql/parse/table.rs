@@ -6,10 +6,9 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use super::Script;
 use crate::catalog::WatermarkSpec;
 use crate::error::{Error, Place, Result, did_you_mean};
-use crate::sql::errors::from_parser;
 use crate::sql::statement::ColumnValue;
 use crate::sql::text::prepare;
-use crate::sql::types::{interval_ms, sql_type};
+use crate::sql::types::interval_ms;
 use crate::sql::{Action, Name, TableDefinition};
 
 /// A column's name where a key or a watermark uses it, which may be before its definition.
@@ -107,7 +106,8 @@ impl Script<'_> {
         if !std::mem::replace(&mut elements.primary_key, key).is_empty() {
             return Err(self.refusal("the table has two primary keys; list the columns in one"));
         }
-        self.needs("NOT ENFORCED")
+        self.takes("NOT ENFORCED");
+        Ok(())
     }
 
     fn watermark(&mut self, elements: &mut Elements) -> Result<()> {
@@ -150,13 +150,7 @@ impl Script<'_> {
             prepare(&mut expr)?;
             ColumnValue::Computed { expr, sql: self.text.slice(start..self.parser.index()).to_owned() }
         } else {
-            let type_place = self.place();
-            let sql_type = self
-                .parser
-                .parse_data_type()
-                .map_err(from_parser)
-                .and_then(|written| sql_type(&written))
-                .map_err(|error| error.at(type_place))?;
+            let sql_type = self.data_type()?;
             if self.sees("METADATA") {
                 return Err(self.refusal("METADATA columns are not supported yet; remove the column"));
             }

@@ -13,12 +13,12 @@ use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
 
 use super::accumulator::{Accumulator, Selection, next_column};
 use super::{Call, Function, Slot};
-use crate::{Error, Result};
+use crate::Result;
 
 pub(super) fn create(call: &Call, input: &DataType) -> Option<Box<dyn Accumulator>> {
     use DataType::*;
     fn boxed<B: Best + 'static>(call: &Call, wide: DataType) -> Option<Box<dyn Accumulator>> {
-        let better = if call.function == Function::Min { Ordering::Less } else { Ordering::Greater };
+        let better = if matches!(call.function, Function::Min) { Ordering::Less } else { Ordering::Greater };
         Some(Box::new(Extreme { best: B::default(), better, wide, output: call.output.clone() }))
     }
     match input {
@@ -34,6 +34,7 @@ pub(super) fn create(call: &Call, input: &DataType) -> Option<Box<dyn Accumulato
 /// The best value so far of each group.
 trait Best: Default + Send {
     fn resize(&mut self, groups: usize);
+    fn clear(&mut self, slot: usize);
     fn offer(&mut self, rows: Selection<'_>, values: &dyn Array, better: Ordering);
     fn values(&self, slots: &[Slot], wide: &DataType) -> ArrayRef;
     fn size_bytes(&self) -> usize;
@@ -51,9 +52,8 @@ impl<B: Best> Accumulator for Extreme<B> {
         self.best.resize(groups);
     }
 
-    fn update(&mut self, rows: Selection<'_>, values: Option<&ArrayRef>) -> Result<()> {
-        let values = values.ok_or_else(|| Error::Internal("MIN or MAX has no argument".to_owned()))?;
-        let mut values = cast(values, &self.wide)?;
+    fn update(&mut self, rows: Selection<'_>, values: &[ArrayRef]) -> Result<()> {
+        let mut values = cast(&values[0], &self.wide)?;
         if let Some(floats) = values.as_primitive_opt::<Float64Type>() {
             // The total order puts a NaN with its sign bit set first.
             values = Arc::new(
@@ -67,15 +67,19 @@ impl<B: Best> Accumulator for Extreme<B> {
     fn merge(&mut self, slots: &[Slot], state: &mut &[ArrayRef]) -> Result<()> {
         let values = next_column(state)?;
         self.best.offer(
-            Selection { slots, mask: values.nulls().map(NullBuffer::inner) },
+            Selection { slots, mask: values.nulls().map(NullBuffer::inner), retracts: false },
             values,
             self.better,
         );
         Ok(())
     }
 
-    fn state(&self, slots: &[Slot]) -> Vec<ArrayRef> {
-        vec![self.best.values(slots, &self.wide)]
+    fn clear(&mut self, slot: usize) {
+        self.best.clear(slot);
+    }
+
+    fn state(&self, slots: &[Slot]) -> Result<Vec<ArrayRef>> {
+        Ok(vec![self.best.values(slots, &self.wide)])
     }
 
     fn finish(&self, slots: &[Slot]) -> Result<ArrayRef> {
@@ -98,6 +102,10 @@ impl<T: ArrowPrimitiveType> Default for Numbers<T> {
 impl<T: ArrowPrimitiveType> Best for Numbers<T> {
     fn resize(&mut self, groups: usize) {
         self.0.resize(groups, None);
+    }
+
+    fn clear(&mut self, slot: usize) {
+        self.0[slot] = None;
     }
 
     fn offer(&mut self, rows: Selection<'_>, values: &dyn Array, better: Ordering) {
@@ -134,6 +142,10 @@ struct Texts {
 impl Best for Texts {
     fn resize(&mut self, groups: usize) {
         self.best.resize(groups, None);
+    }
+
+    fn clear(&mut self, slot: usize) {
+        self.text_bytes -= self.best[slot].take().map_or(0, |old| old.len());
     }
 
     fn offer(&mut self, rows: Selection<'_>, values: &dyn Array, better: Ordering) {

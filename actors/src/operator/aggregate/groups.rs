@@ -4,15 +4,15 @@
 //! Keys lie end to end in one vector; nothing is allocated per group.
 
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray};
-use arrow::buffer::NullBuffer;
+use arrow::array::{Array, ArrayRef, BinaryArray};
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
-use super::Call;
-use super::accumulator::{self, Accumulator, Selection};
+use super::{Accumulators, Call};
 use crate::Result;
+use crate::message::Chunk;
 
 /// A group's place in the accumulators.
 pub(crate) type Slot = u32;
@@ -21,14 +21,13 @@ pub(crate) type Slot = u32;
 const COPY_ROWS: usize = 4096;
 
 pub(crate) struct Groups {
-    calls: Vec<Call>,
     hasher: foldhash::fast::RandomState,
     /// (Part of the key's hash, slot): enough to grow the index without reading a key.
     index: HashTable<(u32, Slot)>,
     key_bytes: Vec<u8>,
     /// Slot i's key is between offsets i and i + 1.
     key_offsets: Vec<usize>,
-    accumulators: Vec<Box<dyn Accumulator>>,
+    pub(crate) accumulators: Accumulators,
 }
 
 /// Spreads 32 bits of hash over the 64 that the index wants.
@@ -38,19 +37,30 @@ fn spread(hash: u32) -> u64 {
 
 impl Groups {
     pub(crate) fn new(calls: &[Call]) -> Result<Self> {
-        Ok(Self {
-            calls: calls.to_vec(),
+        Accumulators::new(calls, 0).map(Self::over)
+    }
+
+    fn over(accumulators: Accumulators) -> Self {
+        Self {
             hasher: Default::default(),
             index: HashTable::new(),
             key_bytes: Vec::new(),
             key_offsets: vec![0],
-            accumulators: calls.iter().map(accumulator::create).collect::<Result<_>>()?,
-        })
+            accumulators,
+        }
     }
 
     /// No groups, for the same aggregates.
     pub(crate) fn empty_like(&self) -> Result<Self> {
-        Self::new(&self.calls)
+        Accumulators::new(Arc::clone(&self.accumulators.calls), 0).map(Self::over)
+    }
+
+    /// The rows of `keys`, with each key's together and in their order.
+    pub(crate) fn rows_by_key(keys: &BinaryArray) -> Result<Vec<usize>> {
+        let (numbers, mut rows) =
+            (Self::new(&[])?.intern(keys.iter().flatten()), (0..keys.len()).collect::<Vec<_>>());
+        rows.sort_by_key(|&row| numbers[row]);
+        Ok(rows)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -61,8 +71,11 @@ impl Groups {
         &self.key_bytes[self.key_offsets[slot as usize]..self.key_offsets[slot as usize + 1]]
     }
 
-    pub(crate) fn keys(&self, slots: &[Slot]) -> BinaryArray {
-        BinaryArray::from_iter_values(slots.iter().map(|&slot| self.key(slot)))
+    /// The chunk of (key, accumulator state...) that a first step emits for `slots`.
+    pub(super) fn partial_results(&self, slots: &[Slot]) -> Result<Chunk> {
+        let keys: ArrayRef =
+            Arc::new(BinaryArray::from_iter_values(slots.iter().map(|&slot| self.key(slot))));
+        Chunk::new([vec![keys], self.accumulators.state(slots)?].concat(), slots.len())
     }
 
     /// The slot of each key, adding the groups that are new.
@@ -86,29 +99,8 @@ impl Groups {
             }
         };
         let slots = keys.map(slot_of).collect();
-        let groups = self.len();
-        self.accumulators.iter_mut().for_each(|accumulator| accumulator.resize(groups));
+        self.accumulators.resize(self.len());
         slots
-    }
-
-    /// Folds row i of the input `columns` into `slots[i]`.
-    pub(crate) fn update(&mut self, slots: &[Slot], columns: &[ArrayRef]) -> Result<()> {
-        for (call, accumulator) in self.calls.iter().zip(&mut self.accumulators) {
-            let values = call.argument.as_ref().map(|(column, _)| &columns[*column]);
-            let mut counted = values.and_then(|values| values.logical_nulls());
-            if let Some(filter) = call.filter.map(|column| columns[column].as_boolean()) {
-                let passed =
-                    NullBuffer::union(Some(&NullBuffer::new(filter.values().clone())), filter.nulls());
-                counted = NullBuffer::union(counted.as_ref(), passed.as_ref());
-            }
-            accumulator.update(Selection { slots, mask: counted.as_ref().map(NullBuffer::inner) }, values)?;
-        }
-        Ok(())
-    }
-
-    /// Folds row i of the accumulator `state` into `slots[i]`.
-    pub(crate) fn merge(&mut self, slots: &[Slot], mut state: &[ArrayRef]) -> Result<()> {
-        self.accumulators.iter_mut().try_for_each(|accumulator| accumulator.merge(slots, &mut state))
     }
 
     /// Folds `slots` of `other` in, each under the key that `rekey` makes of its own.
@@ -120,24 +112,15 @@ impl Groups {
     ) -> Result<()> {
         for slots in slots.chunks(COPY_ROWS) {
             let targets = self.intern(slots.iter().map(|&slot| rekey(other.key(slot))));
-            self.merge(&targets, &other.state(slots))?;
+            self.accumulators.merge(&targets, &other.accumulators.state(slots)?)?;
         }
         Ok(())
     }
 
-    pub(crate) fn state(&self, slots: &[Slot]) -> Vec<ArrayRef> {
-        self.accumulators.iter().flat_map(|accumulator| accumulator.state(slots)).collect()
-    }
-
-    pub(crate) fn finish(&self, slots: &[Slot]) -> Result<Vec<ArrayRef>> {
-        self.accumulators.iter().map(|accumulator| accumulator.finish(slots)).collect()
-    }
-
     pub(crate) fn size_bytes(&self) -> usize {
-        let accumulators: usize = self.accumulators.iter().map(|accumulator| accumulator.size_bytes()).sum();
         self.index.allocation_size()
             + self.key_bytes.capacity()
             + self.key_offsets.capacity() * size_of::<usize>()
-            + accumulators
+            + self.accumulators.size_bytes()
     }
 }

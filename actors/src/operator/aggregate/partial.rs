@@ -3,9 +3,7 @@
 //! It keeps nothing across a barrier. It also flushes when its table outgrows the processor's
 //! caches, and before it passes on a watermark that closes a window.
 
-use std::sync::Arc;
-
-use arrow::array::{Array, ArrayRef};
+use arrow::array::Array;
 
 use super::{Aggregation, Groups, Slot};
 use crate::Result;
@@ -17,7 +15,7 @@ use crate::state::RowCodec;
 
 const MAX_TABLE_BYTES: usize = 1 << 20;
 
-/// Folds append-only rows into chunks of (encoded key, accumulator state...).
+/// Folds rows into chunks of (encoded key, accumulator state...).
 pub struct PartialAggregate {
     groups: Groups,
     keys: RowCodec,
@@ -61,7 +59,7 @@ impl Operator for PartialAggregate {
         key_columns.extend_from_slice(&chunk.columns()[..self.key_count]);
         let keys = self.keys.encode(&key_columns, chunk.len())?;
         let slots = self.groups.intern((0..keys.len()).map(|row| keys.value(row)));
-        self.groups.update(&slots, chunk.columns())?;
+        self.groups.accumulators.change(&slots, chunk.columns(), chunk.retractions().as_ref())?;
         if self.groups.size_bytes() > MAX_TABLE_BYTES {
             self.flushing = Some(0);
         }
@@ -89,9 +87,7 @@ impl Operator for PartialAggregate {
         let slots: Vec<Slot> = (from..self.groups.len() as Slot).take(self.batch_rows).collect();
         if let Some(last) = slots.last() {
             self.flushing = Some(last + 1);
-            let keys: ArrayRef = Arc::new(self.groups.keys(&slots));
-            let columns = [vec![keys], self.groups.state(&slots)].concat();
-            return Ok(Some(Output::Chunk(Chunk::new(columns, slots.len())?)));
+            return Ok(Some(Output::Chunk(self.groups.partial_results(&slots)?)));
         }
         self.flushing = None;
         if from > 0 {

@@ -87,7 +87,7 @@ impl StoredGroups {
             },
         )?;
         if !found.is_empty() {
-            self.groups.merge(&found, &self.values.decode(values.iter().map(Vec::as_slice))?)?;
+            self.groups.accumulators.merge(&found, &self.values.decode(values.iter().map(Vec::as_slice))?)?;
             found.iter().for_each(|&slot| self.flags[slot as usize].stored = true);
         }
         Ok(slots)
@@ -102,9 +102,29 @@ impl StoredGroups {
         &self.dirty[before..]
     }
 
+    /// The groups that were touched in this epoch.
+    pub(crate) fn dirty(&self) -> &[Slot] {
+        &self.dirty
+    }
+
+    /// Empties a group, and removes its row from the table. It must not be touched again in this epoch.
+    pub(crate) fn forget(&mut self, slot: Slot) -> Result<()> {
+        self.groups.accumulators.clear(slot);
+        match std::mem::take(&mut self.flags[slot as usize]).stored {
+            true => self.table.delete(self.vnode(slot), self.groups.key(slot)),
+            false => Ok(()),
+        }
+    }
+
+    /// [`Self::forget`], for a group that may not be in memory.
+    pub(crate) fn forget_key(&mut self, key: &[u8]) -> Result<()> {
+        let slot = self.locate(&BinaryArray::from_iter_values([key]), |_, _| true)?[0];
+        self.forget(slot)
+    }
+
     /// Folds partial results into touched groups.
     pub(crate) fn merge(&mut self, slots: &[Slot], state: &[ArrayRef]) -> Result<()> {
-        self.groups.merge(slots, state)?;
+        self.groups.accumulators.merge(slots, state)?;
         self.account();
         Ok(())
     }
@@ -112,9 +132,11 @@ impl StoredGroups {
     /// Writes the changed groups for which `is_live` holds to the table, and returns them.
     pub(crate) fn write_back(&mut self, is_live: impl Fn(&[u8]) -> bool) -> Result<Vec<Slot>> {
         let mut written = std::mem::take(&mut self.dirty);
-        written.retain(|&slot| is_live(self.groups.key(slot)));
+        written.retain(|&slot| {
+            std::mem::take(&mut self.flags[slot as usize].dirty) && is_live(self.groups.key(slot))
+        });
         for slots in written.chunks(WRITE_ROWS) {
-            let values = self.values.encode(&self.groups.state(slots), slots.len())?;
+            let values = self.values.encode(&self.groups.accumulators.state(slots)?, slots.len())?;
             for (row, &slot) in slots.iter().enumerate() {
                 let (vnode, key) = (self.vnode(slot), self.groups.key(slot));
                 match std::mem::replace(&mut self.flags[slot as usize], Flags { stored: true, dirty: false })
@@ -153,7 +175,7 @@ impl StoredGroups {
         Ok(true)
     }
 
-    fn account(&mut self) {
+    pub(crate) fn account(&mut self) {
         let bytes = self.groups.size_bytes() + self.flags.capacity() * size_of::<Flags>();
         self.cache_memory.resize(bytes);
         self.dirty_memory

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 pub(super) fn create(call: &Call, input: &DataType) -> Option<Box<dyn Accumulator>> {
     let (call, counts) = (call.clone(), Count::default());
-    match (input, &call.output, call.function) {
+    match (input, &call.output, &call.function) {
         (DataType::Float64, DataType::Float64, _) => {
             Some(Box::new(FloatSum { call, sums: Vec::new(), counts }))
         }
@@ -45,10 +45,6 @@ pub fn decimal_mean(sum: i128, count: i64, extra_digits: u32) -> Option<i128> {
     scaled.checked_add(half)?.checked_div(i256::from(count))?.to_i128()
 }
 
-fn required(values: Option<&ArrayRef>) -> Result<&ArrayRef> {
-    values.ok_or_else(|| Error::Internal("a sum has no argument".to_owned()))
-}
-
 struct ExactSum {
     call: Call,
     scale: i8,
@@ -64,7 +60,8 @@ impl ExactSum {
     fn add(&mut self, rows: Selection<'_>, values: &[i128]) -> Result<()> {
         let mut overflowed = false;
         rows.for_each(|row, slot| {
-            let (sum, wrapped) = self.sums[slot].overflowing_add(values[row]);
+            let change = if rows.retracts { i128::overflowing_sub } else { i128::overflowing_add };
+            let (sum, wrapped) = change(self.sums[slot], values[row]);
             self.sums[slot] = sum;
             overflowed |= wrapped;
         });
@@ -78,27 +75,31 @@ impl Accumulator for ExactSum {
         self.counts.resize(groups);
     }
 
-    fn update(&mut self, rows: Selection<'_>, values: Option<&ArrayRef>) -> Result<()> {
-        let values = required(values)?;
+    fn update(&mut self, rows: Selection<'_>, values: &[ArrayRef]) -> Result<()> {
+        let values = &values[0];
         match values.as_primitive_opt::<Int64Type>().map(|integers| &integers.values()[..]) {
+            Some(integers) if rows.retracts => {
+                rows.for_each(|row, slot| self.sums[slot] -= i128::from(integers[row]))
+            }
             Some(integers) => rows.for_each(|row, slot| self.sums[slot] += i128::from(integers[row])),
             None => self.add(rows, values.as_primitive::<Decimal128Type>().values())?,
         }
-        self.counts.update(rows, None)
+        self.counts.update(rows, &[])
     }
 
     fn merge(&mut self, slots: &[Slot], state: &mut &[ArrayRef]) -> Result<()> {
-        self.add(
-            Selection { slots, mask: None },
-            next_column(state)?.as_primitive::<Decimal128Type>().values(),
-        )?;
+        self.add(Selection::all(slots), next_column(state)?.as_primitive::<Decimal128Type>().values())?;
         self.counts.merge(slots, state)
     }
 
-    fn state(&self, slots: &[Slot]) -> Vec<ArrayRef> {
+    fn clear(&mut self, slot: usize) {
+        (self.sums[slot], self.counts.0[slot]) = Default::default();
+    }
+
+    fn state(&self, slots: &[Slot]) -> Result<Vec<ArrayRef>> {
         let sums = Decimal128Array::from_iter_values(slots.iter().map(|&slot| self.sums[slot as usize]));
         let sums: ArrayRef = Arc::new(sums.with_data_type(DataType::Decimal128(38, self.scale)));
-        [vec![sums], self.counts.state(slots)].concat()
+        Ok(vec![sums, self.counts.column(slots)])
     }
 
     fn finish(&self, slots: &[Slot]) -> Result<ArrayRef> {
@@ -110,7 +111,7 @@ impl Accumulator for ExactSum {
             return Ok(Arc::new(sums.collect::<Result<Int64Array>>()?));
         };
         let result = |(sum, count)| {
-            let divisor = if self.call.function == Function::Avg { count } else { 1 };
+            let divisor = if matches!(self.call.function, Function::Avg) { count } else { 1 };
             let value = if divisor == 1 && scale == self.scale {
                 Some(sum)
             } else {
@@ -151,26 +152,31 @@ impl Accumulator for FloatSum {
         self.counts.resize(groups);
     }
 
-    fn update(&mut self, rows: Selection<'_>, values: Option<&ArrayRef>) -> Result<()> {
-        self.add(rows, required(values)?)?;
-        self.counts.update(rows, None)
+    fn update(&mut self, rows: Selection<'_>, values: &[ArrayRef]) -> Result<()> {
+        self.add(rows, &values[0])?;
+        self.counts.update(rows, &[])
     }
 
     fn merge(&mut self, slots: &[Slot], state: &mut &[ArrayRef]) -> Result<()> {
-        self.add(Selection { slots, mask: None }, next_column(state)?)?;
+        self.add(Selection::all(slots), next_column(state)?)?;
         self.counts.merge(slots, state)
     }
 
-    fn state(&self, slots: &[Slot]) -> Vec<ArrayRef> {
+    fn clear(&mut self, slot: usize) {
+        (self.sums[slot], self.counts.0[slot]) = Default::default();
+    }
+
+    fn state(&self, slots: &[Slot]) -> Result<Vec<ArrayRef>> {
         let sums: ArrayRef =
             Arc::new(Float64Array::from_iter_values(slots.iter().map(|&slot| self.sums[slot as usize])));
-        [vec![sums], self.counts.state(slots)].concat()
+        Ok(vec![sums, self.counts.column(slots)])
     }
 
     fn finish(&self, slots: &[Slot]) -> Result<ArrayRef> {
         let result = |&slot: &Slot| {
             let (sum, count) = (self.sums[slot as usize], self.counts.0[slot as usize]);
-            (count > 0).then(|| if self.call.function == Function::Avg { sum / count as f64 } else { sum })
+            (count > 0)
+                .then(|| if matches!(self.call.function, Function::Avg) { sum / count as f64 } else { sum })
         };
         Ok(Arc::new(slots.iter().map(result).collect::<Float64Array>()))
     }

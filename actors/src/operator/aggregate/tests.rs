@@ -7,16 +7,14 @@ use super::*;
 use crate::checkpoint::Checkpoint;
 use crate::message::Message;
 use crate::operator::{Environment, Operator};
-use crate::state::{StateTable, VirtualNodes};
-use crate::test_support::{BARRIER, Row, TABLE, chunk, drive, environment, rows, sample, seeded};
+use crate::test_support::{BARRIER, Row, chunk, drive, environment, rows, sample, seeded, space};
 
 const TYPES: [DataType; 3] = [DataType::Int64, DataType::Int64, DataType::Boolean];
 
 fn operators(environment: &Environment) -> Vec<Box<dyn Operator>> {
-    let table = StateTable::open(environment, TABLE, VirtualNodes::ALL, None).unwrap();
     vec![
         Box::new(PartialAggregate::new(environment, &sample::aggregation(), None).unwrap()),
-        Box::new(GroupAggregate::new(environment, &sample::aggregation(), table).unwrap()),
+        Box::new(GroupAggregate::new(&space(environment), &sample::aggregation()).unwrap()),
     ]
 }
 

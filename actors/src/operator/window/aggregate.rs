@@ -136,7 +136,7 @@ impl WindowAggregate {
         let mut columns = self.keys.decode(slots.iter().map(|&slot| groups.key(slot)))?;
         let ends: Int64Array = columns[1].as_primitive().clone();
         columns.drain(..Pane::TYPES.len());
-        columns.extend(groups.finish(slots)?);
+        columns.extend(groups.accumulators.finish(slots)?);
         columns.extend(self.windows.bounds(&ends));
         Chunk::new(columns, slots.len())
     }

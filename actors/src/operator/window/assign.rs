@@ -31,7 +31,7 @@ pub struct PaneAssigner {
 }
 
 /// The event times of a chunk's `column`, without the rows whose time no window can hold.
-pub(super) fn usable_times(
+pub(crate) fn usable_times(
     chunk: Chunk,
     column: usize,
     rejects: &mut Rejects,

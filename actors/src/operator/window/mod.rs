@@ -7,6 +7,7 @@ mod aggregate;
 mod assign;
 mod expand;
 mod panes;
+mod session;
 mod spilled;
 
 use std::ops::Range;
@@ -15,9 +16,11 @@ use std::sync::Arc;
 pub use aggregate::WindowAggregate;
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, TimeUnit, TimestampMillisecondType};
+pub(crate) use assign::usable_times;
 pub use assign::{PaneAssigner, WindowInput};
 pub use expand::Expand;
 pub use panes::{Pane, count_open_windows};
+pub use session::{SessionOutput, Sessions};
 
 /// The type of `window_start`, `window_end` and `window_time`.
 pub const BOUND_TYPE: DataType = DataType::Timestamp(TimeUnit::Millisecond, None);

@@ -59,6 +59,6 @@ impl SpilledWindow {
             return Ok(());
         }
         let slots = merged.intern(found.iter().map(|(group, _)| Pane::of_window(self.end).key(group)));
-        merged.merge(&slots, &stored.values.decode(found.iter().map(|(_, value)| &value[..]))?)
+        merged.accumulators.merge(&slots, &stored.values.decode(found.iter().map(|(_, value)| &value[..]))?)
     }
 }

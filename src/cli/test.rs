@@ -1,0 +1,220 @@
+//! `tidegate test`: scripts that drive a [`TestJob`]. `docs/testing.md` gives their format.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use similar::{Algorithm, ChangeTag, utils::diff_slices};
+
+use super::Script;
+use super::console::{Console, printable};
+use crate::connector::options::parse_duration;
+use crate::error::{Error, Result, did_you_mean, refuse};
+use crate::testing::{CommitStep, TestJob};
+
+const COMMANDS: [&str; 13] = [
+    "job",
+    "workers",
+    "test",
+    "sql",
+    "push",
+    "retract",
+    "watermark",
+    "end",
+    "barrier",
+    "crash",
+    "restart",
+    "advance",
+    "expect",
+];
+
+/// A line, and the indented lines below it.
+struct Step<'a> {
+    line: usize,
+    command: &'a str,
+    argument: &'a str,
+    block: Vec<&'a str>,
+}
+
+fn first_word(text: &str) -> (&str, &str) {
+    text.trim().split_once(char::is_whitespace).map_or((text.trim(), ""), |(word, rest)| (word, rest.trim()))
+}
+
+fn parse(text: &str) -> Result<Vec<Step<'_>>, (usize, Error)> {
+    let mut steps: Vec<Step<'_>> = Vec::new();
+    for (line, text) in (1..)
+        .zip(text.trim_start_matches('\u{feff}').lines())
+        .filter(|(_, text)| !text.trim().is_empty() && !text.starts_with('#'))
+    {
+        let (command, argument) = first_word(text);
+        match steps.last_mut().filter(|_| text.starts_with(char::is_whitespace)) {
+            Some(step) if ["sql", "push", "retract", "expect"].contains(&step.command) => {
+                step.block.push(text.trim())
+            }
+            Some(step) => {
+                return Err((
+                    line,
+                    Error::invalid(format!(
+                        "`{}` takes no indented lines; a command starts at the margin",
+                        step.command
+                    )),
+                ));
+            }
+            None if COMMANDS.contains(&command) => {
+                steps.push(Step { line, command, argument, block: Vec::new() })
+            }
+            None => {
+                let near = Some(did_you_mean(command, COMMANDS)).filter(|near| !near.is_empty());
+                return Err((
+                    line,
+                    Error::invalid(format!(
+                        "there is no command `{command}`{}",
+                        near.unwrap_or_else(|| "; indent rows and SQL".to_owned())
+                    )),
+                ));
+            }
+        }
+    }
+    Ok(steps)
+}
+
+fn compare(expected: &[&str], mut found: Vec<String>, in_order: bool) -> Result<()> {
+    let mut expected: Vec<String> = expected.iter().map(|&row| row.to_owned()).collect();
+    if !in_order {
+        expected.sort();
+        found.sort();
+    }
+    if expected == found {
+        return Ok(());
+    }
+    let mark = |tag| match tag {
+        ChangeTag::Equal => "          ",
+        ChangeTag::Delete => "missing   ",
+        ChangeTag::Insert => "unexpected",
+    };
+    let lines = diff_slices(Algorithm::Myers, &expected, &found)
+        .into_iter()
+        .flat_map(|(tag, rows)| rows.iter().map(move |row| format!("\n  {} {row}", mark(tag))));
+    refuse!("the rows differ:{}", lines.collect::<String>())
+}
+
+struct Run<'a> {
+    folder: &'a Path,
+    job: TestJob,
+    /// How many of each flow's changes have been expected.
+    seen: HashMap<String, usize>,
+}
+
+impl Run<'_> {
+    fn step(&mut self, Step { command, argument, block, .. }: &Step<'_>) -> Result<()> {
+        let (job, (word, rest)) = (&mut self.job, first_word(argument));
+        let workers = |text: &str| {
+            text.parse().map_err(|_| Error::invalid(format!("{text:?} is not a number of workers")))
+        };
+        match (*command, word) {
+            ("job", _) => job
+                .execute(&Script::read(&self.folder.join(argument))?.text)
+                .map_err(|error| Error::invalid(format!("{argument}, {error}"))),
+            ("sql", _) => {
+                job.execute(&[&[*argument][..], block].concat().join("\n")).map_err(Error::unplaced)
+            }
+            ("workers", _) => job.restart_with_workers(workers(argument)?),
+            ("push" | "retract", _) if block.is_empty() => {
+                refuse!("`{command}` has no rows; put them below it, indented")
+            }
+            ("push", _) => job.push(argument, &block.join("\n")),
+            ("retract", _) => job.retract(argument, &block.join("\n")),
+            ("watermark", table) => job.watermark(table, rest),
+            ("end", _) => job.end_input(argument),
+            ("barrier", "") => job.barrier(),
+            ("advance", _) => job.advance_clock(parse_duration(argument).map_err(Error::invalid)?),
+            ("crash", "") => {
+                job.crash();
+                Ok(())
+            }
+            ("crash", "at") => {
+                match CommitStep::ALL.iter().find(|step| format!("{step:?}").eq_ignore_ascii_case(rest)) {
+                    Some(&step) => job.crash_at(step),
+                    None => refuse!(
+                        "the steps of a commit are {}",
+                        format!("{:?}", CommitStep::ALL).to_lowercase()
+                    ),
+                }
+            }
+            ("restart", "") => job.restart(),
+            ("restart", "with") => job.restart_with_workers(workers(first_word(rest).0)?),
+            ("expect", "output") => {
+                let output = job.output(rest)?;
+                let seen = self.seen.insert(rest.to_lowercase(), output.len()).unwrap_or(0);
+                compare(block, output.into_iter().skip(seen).collect(), false)
+            }
+            ("expect", "state") => compare(block, job.state(rest)?, false),
+            ("expect", "metric") => {
+                compare(&[first_word(rest).1], vec![job.metric(first_word(rest).0)?.to_string()], true)
+            }
+            ("expect", "query") => {
+                let in_order =
+                    rest.to_lowercase().rsplit(')').next().is_some_and(|end| end.contains("order by"));
+                compare(block, job.query(rest).map_err(Error::unplaced)?, in_order)
+            }
+            ("expect", _) => refuse!(
+                "write `expect output FLOW`, `expect query SELECT ...`, `expect state FLOW` or `expect metric NAME VALUE`"
+            ),
+            _ => refuse!(
+                "`{command}` does not take `{argument}`; there are `barrier`, `crash [at STEP]` and `restart [with N workers]`"
+            ),
+        }
+    }
+}
+
+/// Runs one test. An error comes with its line.
+fn run(folder: &Path, steps: &[&Step<'_>]) -> Result<(), (usize, Error)> {
+    let last = steps.last().map_or(1, |step| step.line);
+    let mut run =
+        Run { folder, job: TestJob::start("").map_err(|error| (last, error))?, seen: HashMap::new() };
+    steps.iter().try_for_each(|step| run.step(step).map_err(|error| (step.line, error)))?;
+    if steps.iter().any(|step| step.command == "expect") {
+        Ok(())
+    } else {
+        Err((last, Error::invalid("the test expects nothing; add an `expect`")))
+    }
+}
+
+/// Each test of a file, with its name and how it went.
+fn run_file(path: &Path, mut report: impl FnMut(&str, Result<(), (usize, Error)>)) {
+    let text = match Script::read(path) {
+        Ok(script) => script.text,
+        Err(error) => return report("", Err((1, error))),
+    };
+    let steps = match parse(&text) {
+        Ok(steps) => steps,
+        Err(error) => return report("", Err(error)),
+    };
+    let (setup, tests) =
+        steps.split_at(steps.iter().position(|step| step.command == "test").unwrap_or(steps.len()));
+    let folder = path.parent().unwrap_or(Path::new("."));
+    if tests.is_empty() {
+        report("", run(folder, &setup.iter().collect::<Vec<_>>()));
+    }
+    for test in tests.chunk_by(|_, next| next.command != "test") {
+        report(test[0].argument, run(folder, &setup.iter().chain(&test[1..]).collect::<Vec<_>>()));
+    }
+}
+
+pub(super) fn test(files: &[PathBuf], console: &Console) -> ExitCode {
+    let (mut passed, mut failed) = (0, 0);
+    for path in files {
+        run_file(path, |name, outcome| {
+            let name = if name.is_empty() { String::new() } else { format!(": {name}") };
+            *if outcome.is_ok() { &mut passed } else { &mut failed } += 1;
+            let line = match outcome {
+                Ok(()) => format!("ok      {}{name}\n", path.display()),
+                Err((line, error)) => format!("FAILED  {}{name}\n  line {line}: {error}\n", path.display()),
+            };
+            // The exit code tells a reader who has gone.
+            drop(console.print(printable(&line).as_bytes()));
+        });
+    }
+    console.tell(&format!("{passed} passed, {failed} failed."));
+    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,138 @@
+//! The end of a flow: fits its rows to the sink's columns, and puts each key's changes in order.
+
+use arrow::datatypes::DataType;
+use datafusion::logical_expr::LogicalPlan;
+use tidegate_actors::operator::Net;
+
+use super::stream::{Op, Role, Stream, Value, key_of, stored_types};
+use super::{Lowering, union};
+use crate::catalog::{Column, SqlType};
+use crate::error::{Result, refuse};
+use crate::plan::{StreamPlan, Timing};
+use crate::sql::expression::conform;
+use crate::sql::{Planner, Semantics};
+
+/// One query's part in a flow: for each of the sink's columns, the query's column that fills it.
+pub(crate) struct Target<'a> {
+    pub(crate) plan: &'a LogicalPlan,
+    pub(crate) sources: Vec<Option<usize>>,
+}
+
+impl<'a> Target<'a> {
+    /// Fills a sink's columns in order.
+    pub(crate) fn in_order(plan: &'a LogicalPlan) -> Self {
+        Self { plan, sources: (0..plan.schema().fields().len()).map(Some).collect() }
+    }
+}
+
+/// What a flow's sink is like.
+pub(crate) struct SinkNeeds {
+    pub(crate) columns: Vec<Column>,
+    pub(crate) takes_updates: bool,
+    /// Whether the order of changes is nothing to it.
+    pub(crate) discards: bool,
+    /// Whether a row replaces an earlier one with its key.
+    pub(crate) upserts: bool,
+    /// What those who read it need of the watermark.
+    pub(crate) timing: Timing,
+}
+
+impl SinkNeeds {
+    /// A sink that takes anything.
+    pub(crate) fn any(columns: Vec<Column>) -> Self {
+        Self { columns, takes_updates: true, discards: false, upserts: false, timing: Timing::Drops }
+    }
+}
+
+impl<'a> Lowering<'a> {
+    /// The plan that writes the rows of all `targets` to a sink.
+    pub(crate) fn flow(
+        planner: &'a Planner,
+        semantics: &'a Semantics,
+        targets: &[Target<'_>],
+        sink: SinkNeeds,
+    ) -> Result<StreamPlan> {
+        let attempt = |prefers_appends| -> Result<_> {
+            let mut lowering = Self { planner, semantics, prefers_appends, warnings: Vec::new() };
+            let streams =
+                targets.iter().map(|target| lowering.target(target, &sink.columns)).collect::<Result<_>>()?;
+            Ok((union(streams), lowering.warnings))
+        };
+        let (mut stream, warnings) = match attempt(false) {
+            Ok((stream, warnings)) if sink.takes_updates || !stream.updating() => (stream, warnings),
+            first => attempt(true).or(first)?,
+        };
+        let key = stream.key.clone().filter(|_| stream.updating());
+        let mut encoded_key = None;
+        if stream.updating() && !sink.discards {
+            let by = |stream: &Stream| {
+                key_of(&key.as_ref().map_or_else(
+                    || stream.columns.clone(),
+                    |key| key.iter().map(|&column| stream.columns[column].clone()).collect(),
+                ))
+            };
+            let (head, columns, is_ordered) =
+                (by(&stream)?, stream.columns.clone(), stream.ordered && key.is_some());
+            let (shuffled, types) = (stream.with_head([head], &columns).shuffle(), stored_types(&columns)?);
+            stream = match is_ordered {
+                true => shuffled.skip(1),
+                false => shuffled.becomes(
+                    Op::new("Add up each checkpoint's changes", Timing::Passes, move |space| {
+                        Net::new(space.environment, &types)
+                    }),
+                    columns,
+                    true,
+                ),
+            };
+            encoded_key = Some(by(&stream)?.expression());
+        } else if sink.upserts {
+            stream = stream.in_order();
+        }
+        let time = stream.columns.iter().position(|column| column.role.as_time() == Role::EventTime);
+        stream.node.keep_watermarks(sink.timing);
+        let mut plan = StreamPlan {
+            root: stream.node,
+            columns: sink.columns,
+            key,
+            encoded_key,
+            time,
+            ttl_ms: semantics.ttl_ms,
+            warnings,
+        };
+        plan.number_states(None);
+        Ok(plan)
+    }
+
+    fn target(&mut self, Target { plan, sources }: &Target<'_>, columns: &[Column]) -> Result<Stream> {
+        let stream = self.input(plan)?;
+        let fit = |(source, column): (&Option<usize>, &Column)| {
+            let given = source.map(|source| &stream.columns[source]);
+            let (from, to) =
+                (given.map_or(&DataType::Null, |given| &given.data_type), column.sql_type.arrow());
+            if !column.sql_type.takes(from) {
+                refuse!(
+                    "the sink's column `{}` is a {}, and the query gives it a {}; columns go by position, so reorder them or CAST",
+                    column.name,
+                    column.sql_type,
+                    SqlType::name_of(from)
+                );
+            }
+            Ok(match given {
+                Some(given) if *from == to && column.nullable => given.clone(),
+                // Another type of string, a wider integer and a check for NULL all keep values apart.
+                _ => {
+                    let is_lossless = SqlType::holding(from).as_ref() == Some(&column.sql_type)
+                        || (from.is_integer() && to.is_integer());
+                    Value {
+                        scalar: conform(*source, column),
+                        data_type: to,
+                        role: Role::Plain,
+                        source: source.filter(|_| is_lossless),
+                    }
+                }
+            })
+        };
+        let values = sources.iter().zip(columns).map(fit).collect::<Result<_>>()?;
+        Ok(stream.project(values))
+    }
+}

@@ -1,0 +1,131 @@
+//! Respells what sqlparser cannot read. Tokens are changed in their places, blanks too, so that all keep their indexes.
+
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Whitespace};
+
+/// The name of the definition that a pattern's `WITHIN` becomes.
+pub(super) const WITHIN: &str = "WITHIN INTERVAL";
+/// The function that `MAP[...]` becomes.
+pub(super) const MAP_OF: &str = "MAP OF";
+
+const BLANK: Token = Token::Whitespace(Whitespace::Space);
+
+fn quoted(text: &str) -> Token {
+    Token::make_word(text, Some('`'))
+}
+
+struct Tokens<'a> {
+    all: &'a mut [TokenWithSpan],
+    /// The indexes of those that were not blank.
+    filled: Vec<usize>,
+}
+
+impl Tokens<'_> {
+    fn get(&self, place: usize) -> &Token {
+        self.filled.get(place).map_or(&Token::EOF, |&index| &self.all[index].token)
+    }
+
+    fn set(&mut self, place: usize, token: Token) {
+        self.all[self.filled[place]].token = token;
+    }
+
+    fn is(&self, place: usize, words: &str) -> bool {
+        words.split(' ').zip(place..).all(|(word, place)| matches!(self.get(place), Token::Word(found) if found.quote_style.is_none() && found.value == word))
+    }
+
+    /// Puts a token in the blank after `place`, if there is one.
+    fn add_after(&mut self, place: usize, token: Token) {
+        self.all
+            .get_mut(self.filled[place] + 1)
+            .filter(|next| matches!(next.token, Token::Whitespace(_)))
+            .into_iter()
+            .for_each(|next| next.token = token.clone());
+    }
+
+    /// The place that closes the bracket at `open`, where `depth` tells what each token opens or closes.
+    fn close(&self, open: usize, depth: fn(&Token) -> i32) -> Option<usize> {
+        let mut level = 0;
+        (open..).take_while(|&place| !matches!(self.get(place), Token::EOF | Token::SemiColon)).find(
+            |&place| {
+                level += depth(self.get(place));
+                level <= 0
+            },
+        )
+    }
+}
+
+fn brackets(token: &Token) -> i32 {
+    i32::from(matches!(token, Token::LParen | Token::LBracket))
+        - i32::from(matches!(token, Token::RParen | Token::RBracket))
+}
+
+fn angles(token: &Token) -> i32 {
+    match token {
+        Token::Lt => 1,
+        Token::Gt => -1,
+        Token::ShiftRight => -2,
+        _ => 0,
+    }
+}
+
+/// Changes folded tokens. Given `text`, which has the text of some of them, a nested type becomes one name, which is that text.
+pub(super) fn respell<'t>(
+    tokens: &mut [TokenWithSpan],
+    text: Option<&dyn Fn(std::ops::Range<usize>) -> &'t str>,
+) {
+    let filled =
+        (0..tokens.len()).filter(|&index| !matches!(tokens[index].token, Token::Whitespace(_))).collect();
+    let mut tokens = Tokens { all: tokens, filled };
+    for place in 0..tokens.filled.len() {
+        let next = tokens.get(place + 1).clone();
+        if tokens.is(place, "with local time") {
+            tokens.set(place + 1, BLANK);
+        } else if tokens.is(place, "skip to")
+            && !["first", "last", "next"].iter().any(|word| tokens.is(place + 2, word))
+        {
+            tokens.add_after(place + 1, Token::make_keyword("LAST"));
+        } else if tokens.is(place, "within interval")
+            && let Some(define) = (place..place + 10).find(|&place| tokens.is(place, "define"))
+        {
+            tokens.set(place, Token::make_keyword("DEFINE"));
+            tokens.add_after(place, quoted(WITHIN));
+            tokens.set(place + 1, Token::make_keyword("AS"));
+            tokens.add_after(place + 1, Token::make_keyword("INTERVAL"));
+            tokens.set(define, Token::Comma);
+        } else if tokens.is(place, "map")
+            && next == Token::LBracket
+            && let Some(close) = tokens.close(place + 1, brackets)
+        {
+            tokens.set(place, quoted(MAP_OF));
+            tokens.set(place + 1, Token::LParen);
+            tokens.set(close, Token::RParen);
+        } else if tokens.is(place, "json_object") && next == Token::LParen {
+            let mut level = 0;
+            for inner in place + 1..tokens.close(place + 1, brackets).unwrap_or(0) {
+                level += brackets(tokens.get(inner));
+                let starts_pair = matches!(tokens.get(inner - 1), Token::LParen | Token::Comma);
+                if level == 1 && tokens.is(inner, if starts_pair { "key" } else { "value" }) {
+                    tokens.set(inner, if starts_pair { BLANK } else { Token::Comma });
+                }
+            }
+        } else if let Some(text) = text
+            && ["array", "map", "row"].iter().any(|word| tokens.is(place, word))
+            && let Some(close) = match next {
+                Token::Lt => tokens.close(place + 1, angles),
+                // `ROW(a INT)` is a type, and `ROW(a, b)` a value.
+                Token::LParen if tokens.is(place, "row") && is_field(&tokens, place + 2) => {
+                    tokens.close(place + 1, brackets)
+                }
+                _ => None,
+            }
+        {
+            tokens.set(place, quoted(text(tokens.filled[place]..tokens.filled[close] + 1)));
+            (place + 1..=close).for_each(|inner| tokens.set(inner, BLANK));
+        }
+    }
+}
+
+/// Whether a name and then a type come at `place`.
+fn is_field(tokens: &Tokens<'_>, place: usize) -> bool {
+    const TYPES: &str = "array bigint boolean bytes char date decimal double float int integer map row smallint string time timestamp timestamp_ltz tinyint varchar";
+    matches!(tokens.get(place), Token::Word(_)) && TYPES.split(' ').any(|word| tokens.is(place + 1, word))
+}

@@ -33,6 +33,8 @@ fn run(rows_per_epoch: u32, point_deletes: bool) -> Result<Duration> {
         memory,
         metrics: Metrics::new(Arc::new(metrics::NoopRecorder)),
         batch_rows: 4096,
+        clock: Default::default(),
+        resumed_from: Default::default(),
     };
     let cleaning = Cleaning { point_deletes, ..Cleaning::default() };
     let mut table = StateTable::open(

@@ -15,7 +15,8 @@
 //! let changes = engine.subscribe("s").backfill().run()?.next().unwrap()?;
 //! assert_eq!(changes.rows().deserialize::<(i64,)>()?, [(3,)]);
 //! assert!(engine.render_metrics().contains("tidegate_rows_in_total"));
-//! engine.close()
+//! engine.close()?;
+//! # Ok::<(), tidegate::Error>(())
 //! ```
 
 use std::pin::pin;

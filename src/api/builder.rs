@@ -23,7 +23,7 @@ use crate::plan::Until;
 /// ```
 /// # let folder = tempfile::tempdir().unwrap(); let state = folder.path();
 /// let engine = tidegate::Engine::builder().state_dir(state).memory_bytes(256 << 20).open_blocking()?;
-/// # engine.close()
+/// # engine.close()?; Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Clone)]
 #[must_use]
@@ -69,7 +69,7 @@ impl EngineBuilder {
     /// let builder = tidegate::Engine::builder().state_dir(state);
     /// let first = builder.clone().open_blocking()?;
     /// assert!(builder.open_blocking().is_err());
-    /// # first.close()
+    /// # first.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn state_dir(self, path: impl Into<PathBuf>) -> Self {
         self.with(|config| config.state_dir = Some(path.into()))
@@ -125,7 +125,7 @@ impl EngineBuilder {
     /// ```
     /// let engine = tidegate::Engine::builder().replace().open_blocking()?;
     /// engine.execute("CREATE VIEW v AS SELECT 1 AS n; CREATE VIEW v AS SELECT 2 AS n").run()?;
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn replace(self) -> Self {
         self.with(|config| config.replaces_all = true)
@@ -136,7 +136,7 @@ impl EngineBuilder {
     /// ```
     /// let engine = tidegate::Engine::builder().recorder(tidegate::metrics::NoopRecorder).open_blocking()?;
     /// assert_eq!(engine.render_metrics(), "");
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn recorder(self, recorder: impl metrics::Recorder + Send + Sync + 'static) -> Self {
         self.with(|config| config.recorder = Some(Arc::new(recorder)))
@@ -152,7 +152,7 @@ impl EngineBuilder {
     ///     .function("count_char(STRING, STRING) RETURNS BIGINT", |(text, part): (String, String)| Ok(text.matches(&part).count()))
     ///     .open_blocking()?;
     /// assert_eq!(engine.query("SELECT count_char('banana', 'a')").run()?.deserialize::<(i64,)>()?, [(3,)]);
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn function<A: DeserializeOwned, R: Serialize>(
         self,
@@ -171,7 +171,7 @@ impl EngineBuilder {
     ///
     /// let engine = tidegate::Engine::builder().arrow_function("minus(BIGINT) RETURNS BIGINT", |columns| Ok(neg(&columns[0])?)).open_blocking()?;
     /// assert_eq!(engine.query("SELECT minus(4)").run()?.deserialize::<(i64,)>()?, [(-4,)]);
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn arrow_function(
         self,
@@ -215,7 +215,7 @@ impl EngineBuilder {
     /// let engine = tidegate::Engine::builder().sink("queue", move |changes| Ok(sender.send(changes.rows().deserialize::<(i64,)>()?)?)).open_blocking()?;
     /// engine.execute("CREATE TABLE out WITH ('connector' = 'custom:queue') AS SELECT 7 AS n").run()?;
     /// assert_eq!(receiver.recv().unwrap(), [(7,)]);
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn sink(
         self,
@@ -245,7 +245,7 @@ impl EngineBuilder {
     ///
     /// ```
     /// let engine = tidegate::Engine::builder().open_blocking()?;
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn open_blocking(self) -> Result<blocking::Engine> {
         blocking::wait(self.open()).map(blocking::Engine)

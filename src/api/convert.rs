@@ -3,15 +3,19 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::kernels::zip::zip;
+use arrow::compute::{cast, is_not_null, nullif};
 use arrow::datatypes::{DataType, Field, FieldRef};
+use arrow::error::ArrowError;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_actors::message::Chunk;
 
+use super::shape::{Shape, wanted_names};
 use crate::catalog::{Column, SqlType};
 use crate::engine::fit;
 use crate::error::{Error, ErrorKind, Result, did_you_mean, refuse};
-use crate::sql::reshape;
+use crate::sql::{reshape, reshape_with};
 
 /// Rows for a table: an Arrow `RecordBatch`, or a slice, a vector or an array of anything that serde serializes.
 ///
@@ -19,7 +23,8 @@ use crate::sql::reshape;
 /// table lacks is an error. In serde, a `TIMESTAMP(3)` is an ISO 8601 string or milliseconds since 1970, and a `DECIMAL` is a string or a number.
 ///
 /// ```
-/// use tidegate::arrow::array::record_batch;
+/// use std::sync::Arc;
+/// use tidegate::arrow::array::{RecordBatch, StringArray};
 ///
 /// #[derive(serde::Serialize)]
 /// struct Reading { sensor: &'static str, celsius: f64 }
@@ -29,9 +34,9 @@ use crate::sql::reshape;
 /// let readings = engine.table("readings")?;
 /// readings.append([Reading { sensor: "roof", celsius: -3.5 }])?;
 /// readings.append([("hall", 19.0)])?;
-/// readings.append(record_batch!(("sensor", Utf8, ["cellar"])).unwrap())?;
+/// readings.append(RecordBatch::try_from_iter([("sensor", Arc::new(StringArray::from(vec!["cellar"])) as _)]).unwrap())?;
 /// assert_eq!(engine.query("SELECT * FROM readings").run()?.len(), 3);
-/// # engine.close()
+/// # engine.close()?; Ok::<(), tidegate::Error>(())
 /// ```
 pub trait IntoRows: Sealed {}
 
@@ -75,11 +80,13 @@ impl Sealed for RecordBatch {
     }
 }
 
-/// A type as serde_arrow should see it. A decimal goes by its text, which rounds and does not truncate.
-fn serde_type(data_type: &DataType) -> DataType {
-    let inner =
-        |field: &FieldRef| Arc::new(Field::clone(field).with_data_type(serde_type(field.data_type())));
+/// A type as serde_arrow should see it. A decimal goes by its text, which rounds and does not truncate. With `as_text`, so does a timestamp.
+fn serde_type(data_type: &DataType, as_text: bool) -> DataType {
+    let inner = |field: &FieldRef| {
+        Arc::new(Field::clone(field).with_data_type(serde_type(field.data_type(), as_text)))
+    };
     match data_type {
+        DataType::Timestamp(..) if as_text => DataType::Utf8View,
         DataType::Timestamp(unit, Some(_)) => DataType::Timestamp(*unit, Some("UTC".into())),
         DataType::Decimal128(..) => DataType::Utf8View,
         DataType::List(element) => DataType::List(inner(element)),
@@ -89,8 +96,34 @@ fn serde_type(data_type: &DataType) -> DataType {
     }
 }
 
-fn serde_field(name: &str, data_type: &DataType) -> FieldRef {
-    Arc::new(Field::new(name, serde_type(data_type), true))
+fn serde_field(name: &str, data_type: &DataType, as_text: bool) -> FieldRef {
+    Arc::new(Field::new(name, serde_type(data_type, as_text), true))
+}
+
+/// Casts values, where the text of a timestamp may also be its number.
+fn cast_text(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRef, ArrowError> {
+    if !matches!((values.data_type(), data_type), (DataType::Utf8View, DataType::Timestamp(..))) {
+        return reshape(values, data_type);
+    }
+    let numbers = cast(&cast(values, &DataType::Int64)?, data_type)?;
+    let is_number = is_not_null(&numbers)?;
+    zip(&is_number, &numbers, &reshape(&nullif(values, &is_number)?, data_type)?)
+}
+
+/// `rows` as columns with these names and types.
+fn serialize(rows: &(impl Serialize + ?Sized), columns: &[(&str, DataType)]) -> Result<Vec<ArrayRef>> {
+    let attempt = |as_text| {
+        serde_arrow::to_arrow(
+            &Vec::from_iter(columns.iter().map(|(name, data_type)| serde_field(name, data_type, as_text))),
+            rows,
+        )
+    };
+    // serde_arrow takes only an `i64` or one spelling for a timestamp, and is faster for that.
+    let arrays = attempt(false).or_else(|_| attempt(true)).map_err(misfit)?;
+    let typed = |(values, (name, data_type)): (&ArrayRef, &(&str, DataType))| {
+        reshape_with(values, data_type, cast_text).map_err(|cause| misfit(format_args!("`{name}`: {cause}")))
+    };
+    arrays.iter().zip(columns).map(typed).collect()
 }
 
 fn misfit(cause: impl std::fmt::Display) -> Error {
@@ -102,28 +135,15 @@ impl<T: Serialize> IntoRows for [T] {}
 impl<T: Serialize> Sealed for [T] {
     fn chunk(&self, Columns(columns): Columns<'_>) -> Result<Chunk> {
         // serde_arrow goes by exact names, and passes over those that it does not know.
-        let names: Vec<String> = match self.first().map(serde_json::to_value) {
-            Some(Ok(serde_json::Value::Object(first))) => first.into_iter().map(|(name, _)| name).collect(),
-            Some(Ok(serde_json::Value::Array(first))) if first.len() != columns.len() => {
-                refuse!("a row has {} values, and the table {} columns", first.len(), columns.len())
-            }
-            _ => Vec::new(),
-        };
-        let field = |(place, column): (Option<usize>, &Column)| {
-            serde_field(place.map_or(&column.name, |place| &names[place]), &column.sql_type.arrow())
-        };
-        let fields: Vec<_> = places(names.iter(), columns)?.into_iter().zip(columns).map(field).collect();
-        let arrays = serde_arrow::to_arrow(&fields, self).map_err(misfit)?;
-        let fitted = arrays.iter().zip(columns).map(|(values, column)| {
-            fit(
-                Some(
-                    &reshape(values, &column.sql_type.arrow())
-                        .map_err(|cause| misfit(format_args!("`{}`: {cause}", column.name)))?,
-                ),
-                self.len(),
-                column,
-            )
+        let Shape { names, widths, .. } = Shape::of(self).map_err(misfit)?;
+        if let Some(width) = widths.iter().find(|&&width| width != columns.len()) {
+            refuse!("a row has {width} values, and the table {} columns", columns.len());
+        }
+        let named = places(names.iter(), columns)?.into_iter().zip(columns).map(|(place, column)| {
+            (&place.map_or(&column.name, |place| &names[place])[..], column.sql_type.arrow())
         });
+        let arrays = serialize(self, &named.collect::<Vec<_>>())?;
+        let fitted = arrays.iter().zip(columns).map(|(values, column)| fit(Some(values), self.len(), column));
         Ok(Chunk::new(fitted.collect::<Result<_>>()?, self.len())?)
     }
 }
@@ -154,10 +174,7 @@ impl<R: IntoRows + ?Sized> Sealed for &R {
 
 /// One column of `values`.
 pub(super) fn column_of<T: Serialize>(values: &[T], sql_type: &SqlType) -> Result<ArrayRef> {
-    let arrays =
-        serde_arrow::to_arrow(&[serde_field("item", &sql_type.arrow())], serde_arrow::utils::Items(values))
-            .map_err(misfit)?;
-    reshape(&arrays[0], &sql_type.arrow()).map_err(misfit)
+    Ok(serialize(&serde_arrow::utils::Items(values), &[("item", sql_type.arrow())])?.swap_remove(0))
 }
 
 /// The rows for which `wanted` holds, of columns with these `names`.
@@ -166,8 +183,14 @@ pub(super) fn deserialize<'a, T: DeserializeOwned>(
     columns: &[ArrayRef],
     wanted: impl Iterator<Item = usize>,
 ) -> Result<Vec<T>> {
-    let fields: Vec<_> =
-        names.zip(columns).map(|(name, column)| serde_field(name, column.data_type())).collect();
+    let own = wanted_names::<T>();
+    let spelled = |name: &'a str| {
+        own.iter().copied().find(|own| own.to_lowercase() == name.to_lowercase()).unwrap_or(name)
+    };
+    let fields: Vec<_> = names
+        .zip(columns)
+        .map(|(name, column)| serde_field(spelled(name), column.data_type(), false))
+        .collect();
     let arrays = columns
         .iter()
         .zip(&fields)

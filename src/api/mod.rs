@@ -6,6 +6,7 @@ mod convert;
 pub mod extend;
 mod host;
 mod rows;
+mod shape;
 mod statement;
 mod subscription;
 mod table;
@@ -45,7 +46,7 @@ impl Engine {
     ///
     /// ```
     /// let engine = tidegate::Engine::builder().workers(2).open_blocking()?;
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn builder() -> EngineBuilder {
         EngineBuilder::default()

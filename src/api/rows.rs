@@ -48,7 +48,7 @@ impl std::fmt::Display for Epoch {
 /// # let engine = tidegate::Engine::builder().open_blocking()?;
 /// let rows = engine.query("VALUES (1, 'one'), (2, NULL)").run()?;
 /// assert_eq!(rows.deserialize::<(i64, Option<String>)>()?, [(1, Some("one".into())), (2, None)]);
-/// # engine.close()
+/// # engine.close()?; Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Debug, Clone)]
 pub struct Rows {
@@ -88,7 +88,7 @@ impl Rows {
     /// ```
     /// # let engine = tidegate::Engine::builder().open_blocking()?;
     /// assert_eq!(engine.query("SELECT 1 AS One").run()?.schema().field(0).name(), "One");
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn schema(&self) -> &SchemaRef {
         &self.schema
@@ -99,7 +99,7 @@ impl Rows {
     /// ```
     /// # let engine = tidegate::Engine::builder().open_blocking()?;
     /// assert_eq!(engine.query("SELECT 1, 2").run()?.batches()[0].num_columns(), 2);
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn batches(&self) -> &[RecordBatch] {
         &self.batches
@@ -110,7 +110,7 @@ impl Rows {
     /// ```
     /// # let engine = tidegate::Engine::builder().open_blocking()?;
     /// assert_eq!(engine.query("VALUES (1), (2)").run()?.len(), 2);
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn len(&self) -> usize {
         self.batches.iter().map(RecordBatch::num_rows).sum()
@@ -121,13 +121,13 @@ impl Rows {
     /// ```
     /// # let engine = tidegate::Engine::builder().open_blocking()?;
     /// assert!(engine.query("SHOW TABLES").run()?.is_empty());
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Each row as a struct, by its columns' names as they are spelled, or as a tuple.
+    /// Each row as a struct, by its columns' names in any case, or as a tuple.
     ///
     /// A `DECIMAL` is a string. A `TIMESTAMP(3)` is an ISO 8601 string or milliseconds since 1970, as the field asks.
     ///
@@ -138,7 +138,7 @@ impl Rows {
     /// # let engine = tidegate::Engine::builder().open_blocking()?;
     /// let sales: Vec<Sale> = engine.query("SELECT 1.50 AS price, TO_TIMESTAMP_LTZ(9, 0) AS `at`").run()?.deserialize()?;
     /// assert_eq!((&*sales[0].price, sales[0].at), ("1.50", 9000));
-    /// # engine.close()
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn deserialize<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         let mut rows = Vec::with_capacity(self.len());
@@ -201,7 +201,7 @@ impl std::fmt::Display for ChangeKind {
 /// assert_eq!(changes.kinds(), [UpdateBefore, UpdateAfter]);
 /// assert_eq!(changes.rows().deserialize::<(i64,)>()?, [(1,), (2,)]);
 /// assert_eq!((changes.epoch(), changes.completed_epoch()), (Some(epoch), Some(epoch)));
-/// # engine.close()
+/// # engine.close()?; Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Debug, Clone)]
 pub struct Changes {

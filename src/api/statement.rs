@@ -19,7 +19,7 @@ use crate::sql::{self, Action, parse_script};
 /// # let engine = tidegate::Engine::builder().open_blocking()?;
 /// let rows = engine.query("SELECT $1, $2 IS NULL").bind("'; DROP TABLE t").bind(None::<i64>).run()?;
 /// assert_eq!(rows.deserialize::<(String, bool)>()?, [("'; DROP TABLE t".into(), true)]);
-/// # engine.close()
+/// # engine.close()?; Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Debug, Clone)]
 pub struct Parameter(sql::Parameter);

@@ -169,6 +169,9 @@ impl Feed {
                 "the changes of `{}` after epoch {epoch} have left its log; start with backfill(), and raise its 'log.retention' or 'log.max-size'",
                 info.label()
             ),
+            Start::After(epoch) if epoch.0 > engine.tables.written().0 => refuse!(
+                "there has been no epoch {epoch}, so it is from another state folder; start with backfill()"
+            ),
             Start::After(epoch) => Position::after(message::Epoch(epoch.0)),
             Start::Backfill => Position::START,
             Start::Now | Start::Uncommitted => Position::after(table.head()?),

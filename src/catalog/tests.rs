@@ -21,6 +21,7 @@ fn name(table: &str) -> TableName {
 fn table(id: u32, table: &str) -> TableInfo {
     let columns = vec![Column::new("v", SqlType::Decimal(8, 2))];
     TableInfo {
+        keeping: None,
         id,
         version: 0,
         name: name(table),
@@ -36,6 +37,8 @@ fn table(id: u32, table: &str) -> TableInfo {
 fn flow(id: u32, partitions: &[u32], sources: &[u32]) -> FlowInfo {
     let (catalog, name) = (DEFAULT_CATALOG.to_owned(), format!("f{id}"));
     FlowInfo {
+        is_stale: false,
+        last_state: 2,
         id,
         version: 0,
         catalog,

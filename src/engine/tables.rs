@@ -122,7 +122,7 @@ impl Tables {
     }
 
     /// An epoch up to which every write is visible.
-    pub(super) fn written(&self) -> Epoch {
+    pub(crate) fn written(&self) -> Epoch {
         let _writing = self.writing.lock();
         self.epochs.last()
     }

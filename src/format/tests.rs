@@ -7,8 +7,9 @@ use crate::seeded;
 
 fn decoder(format: Format, types: &[SqlType]) -> Decoder {
     let columns: Vec<_> =
-        types.iter().zip(["a", "b"]).map(|(&sql_type, name)| Column::new(name, sql_type)).collect();
+        types.iter().zip(["a", "b"]).map(|(sql_type, name)| Column::new(name, sql_type.clone())).collect();
     Decoder {
+        has_key: false,
         options: FormatOptions::plain(format),
         wanted: (0..columns.len()).collect(),
         columns,
@@ -28,9 +29,10 @@ fn value(sql_type: SqlType, text: &str) -> Option<String> {
 }
 
 fn check(sql_type: SqlType, good: &[(&str, &str)], bad: &[&str]) {
-    good.iter()
-        .for_each(|(text, expected)| assert_eq!(value(sql_type, text).as_deref(), Some(*expected), "{text}"));
-    bad.iter().for_each(|text| assert_eq!(value(sql_type, text), None, "{text}"));
+    good.iter().for_each(|(text, expected)| {
+        assert_eq!(value(sql_type.clone(), text).as_deref(), Some(*expected), "{text}")
+    });
+    bad.iter().for_each(|text| assert_eq!(value(sql_type.clone(), text), None, "{text}"));
 }
 
 #[test]
@@ -118,7 +120,7 @@ proptest! {
         let mut text = Vec::new();
         RowWriter::new(style, vec!["a".into(), "b".into()]).write(&Chunk::new(columns.clone(), rows.len()).unwrap(), &mut text).unwrap();
 
-        let decoder = decoder(format, &[SqlType::String; 2]);
+        let decoder = decoder(format, &[SqlType::String, SqlType::String]);
         let (first, second) = text.split_at(decoder.frame(&Layout::by_position(b',', 2), &text[..=cut.index(text.len())]));
         let [first, second] = [first, second].map(|text| decode(&decoder, text, &mut Rejects::new(0)).unwrap());
         for (index, column) in columns.iter().enumerate() {
@@ -129,7 +131,7 @@ proptest! {
     #[test]
     fn any_bytes_give_valid_columns_and_both_ways_of_splitting_agree(lines in prop::collection::vec(prop::collection::vec(prop::sample::select(b"aaaaaaaaaa,,\r\"\xc3\xa9".to_vec()), 0..30), 0..4)) {
         let text: Vec<u8> = lines.into_iter().flat_map(|line| line.into_iter().chain([b'\n'])).collect();
-        let lenient = Decoder { source: Arc::new(SourcePolicy { reject_errors: true, ..Default::default() }), ..decoder(Format::Csv, &[SqlType::String; 2]) };
+        let lenient = Decoder { source: Arc::new(SourcePolicy { reject_errors: true, ..Default::default() }), ..decoder(Format::Csv, &[SqlType::String, SqlType::String]) };
         for column in decode(&lenient, &text, &mut Rejects::new(9)).unwrap().columns() {
             column.to_data().validate_full().unwrap();
         }

@@ -71,7 +71,7 @@ impl RowWriter {
     pub(crate) fn lines(&self, chunk: &Chunk) -> Result<Vec<String>> {
         let line = |row| {
             let mut text = Vec::new();
-            self.write(&chunk.slice(row, 1), &mut text)?;
+            self.write(&chunk.slice(row, 1).with_kinds(vec![chunk.kind(row)]), &mut text)?;
             text.pop();
             Ok(String::from_utf8_lossy(&text).into_owned())
         };

@@ -104,6 +104,18 @@ pub(super) fn pick(column: usize, name: &str) -> Scalar {
 
 /// Casts values, and fails on one that does not fit. A row's fields go by their places.
 pub(crate) fn reshape(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRef, ArrowError> {
+    reshape_with(values, data_type, |values, data_type| {
+        cast_with_options(values, data_type, &CastOptions { safe: false, ..Default::default() })
+    })
+}
+
+/// As [`reshape`], with a `cast` for what is not nested.
+pub(crate) fn reshape_with(
+    values: &ArrayRef,
+    data_type: &DataType,
+    cast: fn(&ArrayRef, &DataType) -> Result<ArrayRef, ArrowError>,
+) -> Result<ArrayRef, ArrowError> {
+    let reshape = |values: &ArrayRef, data_type: &DataType| reshape_with(values, data_type, cast);
     Ok(match (values.data_type(), data_type) {
         (from, to) if from == to => Arc::clone(values),
         (DataType::Struct(from), DataType::Struct(to)) if from.len() == to.len() => {
@@ -139,7 +151,7 @@ pub(crate) fn reshape(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRe
                 *sorted,
             )?)
         }
-        _ => cast_with_options(values, data_type, &CastOptions { safe: false, ..Default::default() })?,
+        _ => cast(values, data_type)?,
     })
 }
 

@@ -27,7 +27,7 @@ mod zone;
 
 pub(crate) use bind::{Bound, Extensions, Names, Planner, Relation, SYSTEM_SCHEMA, Semantics};
 pub(crate) use errors::{from_datafusion, into_datafusion};
-pub(crate) use expression::reshape;
+pub(crate) use expression::{reshape, reshape_with};
 pub(crate) use functions::{Native, custom_function, reshape_to};
 pub(crate) use lower::{Lowering, SinkNeeds, Target, has_stream, needs_flow};
 pub(crate) use node::CustomOperator;

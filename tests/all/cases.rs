@@ -4,8 +4,9 @@
 //! | --- | --- |
 //! | `== case NAME` | Starts a case in an empty folder. |
 //! | `== table T (COLUMNS) [OPTIONS]` | Declares a CSV table on the folder `T/`. The body becomes `T/0.txt`. |
+//! | `== changes T (COLUMNS)` | The same in `debezium-json`, from lines such as `+a,1` and `-a,1`. |
 //! | `== file PATH [utf-8-sig]`, `== append PATH`, `== move OLD NEW`, `== remove PATH` | Changes files. |
-//! | `== query` | Runs the body as a materialized view on fresh state, and reads it. |
+//! | `== query` | Runs the body on fresh state, its last statement as a materialized view, and reads that. |
 //! | `== run [FLAGS]` | Runs the tables and the body on the case's lasting state; by default `--until end`. |
 //! | `== rows`, `== ordered` | What the last run printed below its header: in any order, or in this one. |
 //! | `== written FOLDER` | The rows of a sink's JSON files. |
@@ -14,11 +15,13 @@
 //! `@7` is 7 seconds after 2026-01-01. `\r` and `\t` are what they are in Rust, and a closing `\c` drops the last newline.
 //! Each case runs in every [`Mode`].
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::sync::LazyLock;
 
 use chrono::{NaiveDate, NaiveDateTime, TimeDelta};
 use regex::{Captures, Regex};
+use serde_json::json;
 
 use crate::process::{Ended, Folder, sorted, written};
 
@@ -73,6 +76,26 @@ fn json_row(line: &str) -> Vec<String> {
     VALUE.captures_iter(line).map(|value| canonical(value.extract::<1>().1[0])).collect()
 }
 
+/// Lines such as `+a,1` as Debezium's records, for a table with these `columns`.
+fn debezium(columns: &str, lines: &str) -> String {
+    static NAME: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?:\(|, )`?([a-z_]\w*)`? [A-Z]"));
+    let record = |line: &str| {
+        let cells = NAME.captures_iter(columns).zip(line[1..].split(','));
+        let row: BTreeMap<_, _> = cells
+            .map(|(name, cell)| (name[1].to_owned(), Some(cell).filter(|cell| !cell.is_empty())))
+            .collect();
+        format!(
+            "{}\n",
+            if line.starts_with('+') {
+                json!({"op": "c", "after": row})
+            } else {
+                json!({"op": "d", "before": row})
+            }
+        )
+    };
+    lines.lines().map(record).collect()
+}
+
 struct Case {
     mode: Mode,
     folder: Folder,
@@ -85,13 +108,14 @@ struct Case {
 }
 
 impl Case {
-    fn declare(&mut self, header: &str, body: &str) {
+    fn declare(&mut self, header: &str, format: &str, body: &str) {
         let (name, rest) = header.split_once(' ').unwrap();
         let (columns, options) =
             rest.split_once(") '").map_or((rest.to_owned(), String::new()), |(columns, options)| {
                 (format!("{columns})"), format!(", '{options}"))
             });
-        let format = if options.contains("'format'") { "" } else { ", 'format' = 'csv'" };
+        let format =
+            if options.contains("'format'") { String::new() } else { format!(", 'format' = '{format}'") };
         self.tables += &format!(
             "CREATE TABLE {name} {columns} WITH ('connector' = 'filesystem', 'path' = '{name}'{format}{options});\n"
         );
@@ -115,7 +139,10 @@ impl Case {
                 &format!("{state} --workers 3 --batch-rows 1 --checkpoint-interval 1ms {flags}"),
             ),
             Mode::Restarted => {
-                match script.find("\nSELECT").filter(|_| script.starts_with("CREATE MATERIALIZED")) {
+                match script
+                    .find("\nSELECT")
+                    .filter(|_| script.starts_with("CREATE MATERIALIZED") || state.ends_with("fresh"))
+                {
                     Some(select) => {
                         let (definitions, select) =
                             script.split_at(script.rfind(";\nSELECT").map_or(select, |end| end + 1));
@@ -136,7 +163,8 @@ impl Case {
 
     fn query(&mut self, select: &str) {
         drop(fs::remove_dir_all(self.folder.path("fresh")));
-        let view = format!("CREATE MATERIALIZED VIEW answer AS {};", select.trim());
+        let (before, select) = select.split_at(select.trim().rfind(";\n").map_or(0, |end| end + 2));
+        let view = format!("{before}CREATE MATERIALIZED VIEW answer AS {};", select.trim());
         if self.mode == Mode::Restarted {
             let alone = self
                 .cuttable
@@ -160,7 +188,8 @@ impl Case {
         let expected = || body.lines().map(csv_row).collect::<Vec<_>>();
         let printed = || self.last.as_ref().unwrap().stdout.lines().skip(1).map(csv_row).collect::<Vec<_>>();
         match (verb, rest.split_once(' ')) {
-            ("table", _) => self.declare(rest, body),
+            ("table", _) => self.declare(rest, "csv", body),
+            ("changes", _) => self.declare(rest, "debezium-json", &debezium(rest, body)),
             ("file", Some((name, "utf-8-sig"))) => self.folder.write(name, format!("\u{feff}{body}")),
             ("file", None) => self.folder.write(rest, body),
             ("append", None) => self.folder.append(rest, body),
@@ -233,4 +262,4 @@ macro_rules! case_files {
     )*};
 }
 
-case_files!(catalog core errors files flows queries);
+case_files!(catalog core errors files flows queries sql);

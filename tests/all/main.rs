@@ -3,10 +3,14 @@
 mod barriers;
 mod cases;
 mod command;
+mod embedding;
+mod extensions;
 mod formats;
 mod functions;
 mod kills;
 mod metrics;
 mod model;
+mod patterns;
 mod process;
+mod random;
 mod state;

@@ -24,6 +24,27 @@ pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Runs `check` with `count` seeds. `PROPTEST_CASES` sets another count, and `PROPTEST_RNG_SEED` the first seed.
+pub fn for_seeds<T: Send>(count: u64, check: impl Fn(fastrand::Rng) -> T + Sync) -> Vec<T> {
+    let setting = |name| std::env::var(name).ok().map(|number| number.parse().unwrap());
+    let first = setting("PROPTEST_RNG_SEED").unwrap_or(1);
+    let run = |seed| {
+        // A panic names its thread, and so its seed.
+        let thread = std::thread::Builder::new().name(format!("seed {seed}"));
+        std::thread::scope(|scope| {
+            thread
+                .spawn_scoped(scope, || check(fastrand::Rng::with_seed(seed)))
+                .unwrap()
+                .join()
+                .map_err(|_| seed)
+        })
+    };
+    let outcomes: Vec<_> = (first..first + setting("PROPTEST_CASES").unwrap_or(count)).map(run).collect();
+    let failed: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
+    assert!(failed.is_empty(), "the seeds {failed:?} fail");
+    outcomes.into_iter().flatten().collect()
+}
+
 pub fn sorted<T: Ord>(mut items: Vec<T>) -> Vec<T> {
     items.sort();
     items

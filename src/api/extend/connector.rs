@@ -38,7 +38,7 @@ use crate::connector::{CustomSink, CustomSource};
 /// let engine = tidegate::Engine::builder().source("squares", Squares).open_blocking()?;
 /// engine.execute("CREATE TABLE t (v BIGINT) WITH ('connector' = 'custom:squares')").run()?;
 /// assert_eq!(engine.query("SELECT SUM(v) FROM t").run()?.deserialize::<(i64,)>()?, [(14,)]);
-/// # engine.close()
+/// # engine.close()?; Ok::<(), tidegate::Error>(())
 /// ```
 pub trait Source: Send + Sync + 'static {
     /// What a read gives.

@@ -85,7 +85,7 @@ pub(in crate::api) fn column_function(
 /// let engine = tidegate::Engine::builder().aggregate("weighted_mean(DOUBLE, DOUBLE) RETURNS DOUBLE", WeightedMean).open_blocking()?;
 /// let rows = engine.query("SELECT weighted_mean(v, w) FROM (VALUES (1, 3), (5, 1)) AS t (v, w)").run()?;
 /// assert_eq!(rows.deserialize::<(f64,)>()?, [(2.0,)]);
-/// # engine.close()
+/// # engine.close()?; Ok::<(), tidegate::Error>(())
 /// ```
 pub trait Aggregate: Send + Sync + 'static {
     /// The arguments, as a tuple.

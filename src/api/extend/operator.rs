@@ -58,10 +58,10 @@ use crate::sql::{CustomOperator, parse_signature};
 /// ).run()?;
 /// let epoch = engine.table("pings")?.append([("a", 9, 0), ("a", 8, 30_000), ("b", 5, 100_000)])?;
 /// assert_eq!(engine.query("SELECT * FROM silent").after(epoch).run()?.deserialize::<(String, i32)>()?, [("a".into(), 8)]);
-/// # engine.close()
+/// # engine.close()?; Ok::<(), tidegate::Error>(())
 /// ```
 pub trait KeyedOperator: Send + Sync + Sized + 'static {
-    /// A row of its table. A struct takes the columns that it names, in lower case.
+    /// A row of its table. A struct takes the columns that it names.
     type Input: DeserializeOwned + Send;
     /// What it keeps for a key.
     type State: Serialize + DeserializeOwned;

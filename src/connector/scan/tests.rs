@@ -56,7 +56,11 @@ impl Input for Numbers {
 
     fn decode(&self, first: u64, _: &mut Rejects) -> Result<Decoded> {
         let numbers = UInt64Array::from_iter_values(first..first + BLOCK_ROWS);
-        Ok(Decoded { chunk: Chunk::new(vec![Arc::new(numbers)], BLOCK_ROWS as usize)?, watermark: None })
+        Ok(Decoded {
+            chunk: Chunk::new(vec![Arc::new(numbers)], BLOCK_ROWS as usize)?,
+            watermark: None,
+            is_unsorted: false,
+        })
     }
 }
 
@@ -71,8 +75,16 @@ impl Expression for FirstColumn {
 
 fn readers(environment: &Environment, count: usize) -> Vec<Box<dyn Source>> {
     let setup = ScanSetup {
+        in_order: false,
+        is_changelog: false,
+        signals_end: false,
         state: StateTableId { owner: 1, number: 2 },
-        options: SourceOptions { policy: Arc::default(), unsorted: false, max_future: Duration::ZERO },
+        options: SourceOptions {
+            policy: Arc::default(),
+            unsorted: false,
+            max_future: Duration::ZERO,
+            idle_timeout: None,
+        },
         reading: Reading { follows: false, closes_windows: false, is_final: false },
         shape: Calc::project(vec![Arc::new(FirstColumn)]),
         time: None,
@@ -80,7 +92,7 @@ fn readers(environment: &Environment, count: usize) -> Vec<Box<dyn Source>> {
         progress: Arc::default(),
     };
     let scan = Scan::recover(environment, count, 0, Numbers, setup).unwrap();
-    (0..count).map(|_| scan.reader()).collect()
+    (0..count).map(|worker| scan.reader(worker)).collect()
 }
 
 /// One poll, which adds its rows to `rows`. False if the reader is idle.
@@ -103,7 +115,7 @@ proptest! {
         let folder = tempfile::tempdir().unwrap();
         let store = Arc::new(Store::open(folder.path(), 8 << 20, false).unwrap());
         let metrics = Metrics::new(Arc::new(metrics::NoopRecorder));
-        let environment = Environment { store, memory: MemoryBudget::new(1 << 20), metrics, batch_rows: 2 };
+        let environment = Environment { store, memory: MemoryBudget::new(1 << 20), metrics, batch_rows: 2, clock: Default::default(), resumed_from: Default::default() };
 
         let (mut readers_before, mut checkpoint) = (readers(&environment, 3), Checkpoint::default());
         let (mut kept, mut lost, mut passed) = (Vec::new(), Vec::new(), [false; 3]);

@@ -221,7 +221,9 @@ impl Lowering<'_> {
                     .collect::<Vec<_>>()
             };
             let projections: Vec<_> = copies.iter().map(copy).collect();
-            let make = move |_: &StateSpace<'_>| Ok(Fanout::new(projections.iter().cloned().map(Calc::project).collect()));
+            let make = move |_: &StateSpace<'_>| {
+                Ok(Fanout::new(projections.iter().cloned().map(Calc::project).collect()))
+            };
             input = input.then(Op::new(
                 format!("Copy each row to its {} grouping sets", sets.len()),
                 Timing::Passes,

@@ -31,8 +31,10 @@ pub use error::{Error, ErrorKind, Result};
 /// The release of `metrics` that a [recorder](EngineBuilder::recorder) is from.
 pub use metrics;
 
-/// Runs the manual's example as a test.
+/// Runs the manual's examples as tests.
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/testing.md")]
 struct Manual;
 

@@ -33,7 +33,7 @@ TIMEOUT = 600
 
 
 def query_text(name: str, engine: str = "") -> str:
-    return TEXT.get(f"{name} {engine}", TEXT[name]).strip()
+    return TEXT.get(f"{name} {engine}", TEXT[name]).replace("{bands}", TEXT["bands"].strip()).strip()
 
 
 def write_job(folder: Path, data: Path, statement: str) -> Path:
@@ -79,7 +79,8 @@ def differing_rows(name: str, data: Path, folder: Path, flags: list[str]) -> int
     db.execute(f"CREATE TABLE want AS {query_text(name, 'duckdb')}")
     db.execute(f"CREATE TABLE got AS FROM want LIMIT 0; COPY got FROM '{got}' (HEADER true, AUTO_DETECT false)")
     types = {row[0]: row[1] for row in db.execute("DESCRIBE want").fetchall()}
-    columns = ", ".join(f"{column}::FLOAT" if types[column] == "DOUBLE" else column for column in types)
+    names = re.findall(r"\w+", TEXT.get(f"{name} compare", "")) or list(types)
+    columns = ", ".join(f"{column}::FLOAT" if types[column] == "DOUBLE" else column for column in names)
     missing, extra = (
         len(db.sql(f"SELECT {columns} FROM {a} EXCEPT ALL SELECT {columns} FROM {b}"))
         for a, b in (("want", "got"), ("got", "want"))

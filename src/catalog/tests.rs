@@ -29,6 +29,7 @@ fn table(id: u32, table: &str) -> TableInfo {
         kind: TableKind::Connector,
         columns,
         primary_key: vec![],
+        partitioned_by: vec![],
         watermark: None,
         options: Options::new(),
     }

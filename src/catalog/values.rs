@@ -122,6 +122,8 @@ pub(crate) struct TableInfo {
     pub(crate) kind: TableKind,
     pub(crate) columns: Vec<Column>,
     pub(crate) primary_key: Vec<usize>,
+    /// The columns whose values name a sink's folders.
+    pub(crate) partitioned_by: Vec<usize>,
     pub(crate) watermark: Option<WatermarkSpec>,
     pub(crate) options: Options,
     /// How a stored table or a materialized view holds its rows.

@@ -126,7 +126,7 @@ impl Connector {
             }
             "filesystem" => {
                 ignored = options.check_names(&[&options::SOURCE[..], &file::OPTIONS].concat())?;
-                kind = Kind::Filesystem(FileOptions::read(&options)?);
+                kind = Kind::Filesystem(FileOptions::read(&options, table)?);
             }
             "datagen" => {
                 let names = Datagen::option_names(table);
@@ -146,6 +146,9 @@ impl Connector {
                 did_you_mean(name, CONNECTORS)
             ),
         }
+        if !table.partitioned_by.is_empty() && !matches!(kind, Kind::Filesystem(_)) {
+            refuse!("only a 'filesystem' sink takes PARTITIONED BY; remove it");
+        }
         let policy = SourcePolicy {
             name: table.label(),
             reject_errors: options.is("on-error", "reject", "fail")?,
@@ -164,10 +167,12 @@ impl Connector {
 
     pub(crate) fn warn_of_ignored_options(&self) {
         for name in &self.ignored {
-            tracing::warn!(
-                "table `{}`: the option '{name}' only tunes Flink, and is ignored",
-                self.source.policy.name
-            );
+            let why = if name.contains("partition-commit") {
+                "is for Flink's partition commits, such as _SUCCESS files, which are not made"
+            } else {
+                "only tunes Flink"
+            };
+            tracing::warn!("table `{}`: the option '{name}' {why}, and is ignored", self.source.policy.name);
         }
     }
 
@@ -184,6 +189,9 @@ impl Connector {
     pub(crate) fn unreadable(&self) -> Option<&'static str> {
         match &self.kind {
             Kind::Print(_) | Kind::Blackhole => Some("its connector is a sink"),
+            Kind::Filesystem(file) if !file.partitions.is_empty() => Some(
+                "a table that is PARTITIONED BY is only a sink; to read its files, declare a table of its other columns",
+            ),
             _ => None,
         }
     }

@@ -11,8 +11,10 @@ pub(super) const SOURCE: [&str; 5] =
     ["on-error", "on-late", "scan.order", "scan.watermark.idle-timeout", "watermark.max-future"];
 
 /// Options that only tune Flink, by how they start.
-const FLINK_TUNING: [&str; 8] = [
+const FLINK_TUNING: [&str; 10] = [
     "sink.parallelism",
+    "sink.partition-commit.",
+    "partition.time-extractor.",
     "scan.parallelism",
     "sink.shuffle-by-partition",
     "sink.rolling-policy.check-interval",

@@ -54,6 +54,8 @@ pub(super) fn table_difference(stored: &TableInfo, wanted: &TableInfo) -> Option
             .map_or_else(|| "it has no WATERMARK".to_owned(), |watermark| format!("it has {watermark}"))
     } else if stored.primary_key != wanted.primary_key {
         "its PRIMARY KEY differs".to_owned()
+    } else if stored.partitioned_by != wanted.partitioned_by {
+        "its PARTITIONED BY differs".to_owned()
     } else {
         let name = options
             .find(|name| !may_change(name) && stored.options.get(*name) != wanted.options.get(*name))?;
@@ -121,6 +123,7 @@ impl Session {
             kind,
             columns,
             primary_key: Vec::new(),
+            partitioned_by: Vec::new(),
             watermark: None,
             options: options.clone(),
         })
@@ -141,6 +144,7 @@ impl Session {
         )?;
         let mut wanted = TableInfo {
             primary_key: definition.primary_key.clone(),
+            partitioned_by: definition.partitioned_by.clone(),
             watermark: definition.watermark,
             ..draft
         };

@@ -32,7 +32,14 @@ fn create_table(table: &TableInfo) -> String {
             column_list(table.primary_key.iter().map(|&index| &table.columns[index].name))
         ));
     }
-    format!("CREATE TABLE {} (\n  {}\n){}", table.sql_name(), parts.join(",\n  "), with_options(table))
+    let folders = column_list(table.partitioned_by.iter().map(|&index| &table.columns[index].name));
+    let folders = if folders.is_empty() { folders } else { format!(" PARTITIONED BY{folders}") };
+    format!(
+        "CREATE TABLE {} (\n  {}\n){folders}{}",
+        table.sql_name(),
+        parts.join(",\n  "),
+        with_options(table)
+    )
 }
 
 fn with_options(table: &TableInfo) -> String {

@@ -11,6 +11,8 @@ use super::time::Instant;
 #[derive(Debug, Clone)]
 pub(crate) struct Pattern {
     items: Vec<Item<'static>>,
+    /// The same, where an offset may have any spelling.
+    to_read: Vec<Item<'static>>,
     /// The seconds in its finest field, or 0 if it shows fractions. Times within one such step look alike.
     pub(crate) step_seconds: i64,
 }
@@ -37,6 +39,7 @@ fn field(letter: char, count: usize) -> Option<(&'static str, i64)> {
         ('S', 3) => ("%3f", 0),
         ('S', 6) => ("%6f", 0),
         ('S', 9) => ("%9f", 0),
+        ('X' | 'x', 1) => ("%:::z", DAY),
         ('X' | 'x', 3) => ("%:z", DAY),
         ('Z', 1..=3) | ('X' | 'x', 2) => ("%z", DAY),
         _ => return None,
@@ -67,10 +70,19 @@ impl Pattern {
                 literal => translated.push(literal),
             }
         }
-        let items = StrftimeItems::new(&translated)
-            .parse_to_owned()
-            .map_err(|cause| format!("the pattern '{pattern}' is not valid: {cause}"))?;
-        Ok(Self { items, step_seconds })
+        let compile = |text: &str| {
+            StrftimeItems::new(text)
+                .parse_to_owned()
+                .map_err(|cause| format!("the pattern '{pattern}' is not valid: {cause}"))
+        };
+        let lenient = translated.split("%%").map(|part| {
+            ["%:::z", "%:z", "%z"].iter().fold(part.to_owned(), |part, offset| part.replace(offset, "%#z"))
+        });
+        Ok(Self {
+            items: compile(&translated)?,
+            to_read: compile(&lenient.collect::<Vec<_>>().join("%%"))?,
+            step_seconds,
+        })
     }
 
     /// Appends a time in UTC. `None` if it is outside the calendar.
@@ -83,10 +95,18 @@ impl Pattern {
         .ok()
     }
 
-    /// Parses a time. Hours and minutes that the pattern lacks are zero.
+    /// Parses a time. Days, hours and minutes that the pattern lacks are the first.
     pub(crate) fn read(&self, text: &str) -> Option<Instant> {
+        self.read_start(text).filter(|(_, rest)| rest.is_empty()).map(|(time, _)| time)
+    }
+
+    /// As [`Self::read`], with the text that is left.
+    pub(crate) fn read_start<'a>(&self, text: &'a str) -> Option<(Instant, &'a str)> {
         let mut parsed = Parsed::new();
-        chrono::format::parse(&mut parsed, text, self.items.iter()).ok()?;
+        let rest = chrono::format::parse_and_remainder(&mut parsed, text, self.to_read.iter()).ok()?;
+        if parsed.day().is_none() && parsed.month().is_some() {
+            parsed.set_day(1).ok()?;
+        }
         if parsed.hour_mod_12().is_none() {
             parsed.set_hour(0).ok()?;
         }
@@ -95,8 +115,11 @@ impl Pattern {
         }
         let time = parsed.to_naive_date().ok()?.and_time(parsed.to_naive_time().ok()?).and_utc();
         Some((
-            time.timestamp() - i64::from(parsed.offset().unwrap_or(0)),
-            time.timestamp_subsec_nanos().into(),
+            (
+                time.timestamp() - i64::from(parsed.offset().unwrap_or(0)),
+                time.timestamp_subsec_nanos().into(),
+            ),
+            rest,
         ))
     }
 }

@@ -3,12 +3,13 @@
 use std::any::TypeId;
 
 use datafusion::sql::sqlparser::ast::{Expr, Query};
-use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect};
+use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
-use super::syntax::{call, plain_arguments};
+use super::syntax::{call, plain_arguments, text};
+use super::tokens::ROWS_OF;
 
 /// The function that holds a table argument and its keys.
 pub(super) const PARTITION_BY: &str = "PARTITION BY";
@@ -64,9 +65,38 @@ impl Dialect for Flink {
 
     /// Reads the argument `TABLE t` as the subquery `SELECT * FROM t`, so that `t` is resolved like any table.
     fn parse_prefix(&self, parser: &mut Parser<'_>) -> Option<Result<Expr, ParserError>> {
+        if parser.index().checked_sub(2).is_some_and(
+            |before| matches!(&parser.token_at(before).token, Token::Word(word) if word.value == ROWS_OF),
+        ) {
+            return Some(parser.parse_query().map(Expr::Subquery));
+        }
         let is_argument = parser.peek_keyword(Keyword::TABLE)
             && matches!(parser.peek_nth_token(1).token, Token::Word(_) | Token::LParen);
         is_argument.then(|| parse_table_argument(parser))
+    }
+
+    fn parse_infix(&self, parser: &mut Parser<'_>, left: &Expr, _: u8) -> Option<Result<Expr, ParserError>> {
+        // sqlparser would take all that follows for the right side, also an `AND`.
+        let is_same = parser.parse_keywords(&[Keyword::IS, Keyword::NOT, Keyword::DISTINCT, Keyword::FROM]);
+        if is_same || parser.parse_keywords(&[Keyword::IS, Keyword::DISTINCT, Keyword::FROM]) {
+            let test = if is_same { Expr::IsNotDistinctFrom } else { Expr::IsDistinctFrom };
+            return Some(
+                parser
+                    .parse_subexpr(self.prec_value(Precedence::Is))
+                    .map(|right| test(Box::new(left.clone()), Box::new(right))),
+            );
+        }
+        let negated = parser.parse_keywords(&[Keyword::IS, Keyword::NOT, Keyword::JSON]);
+        if !negated && !parser.parse_keywords(&[Keyword::IS, Keyword::JSON]) {
+            return None;
+        }
+        let kinds = [("value", ""), ("object", "{"), ("array", "["), ("scalar", "\"-0123456789tfn")];
+        let kind = kinds
+            .into_iter()
+            .find(|(word, _)| parser.peek_token().token.to_string() == *word)
+            .inspect(|_| parser.advance_token());
+        let test = call("IS JSON", [left.clone(), text(kind.map_or("", |(_, starts)| starts))]);
+        Some(Ok(if negated { Expr::IsFalse(Box::new(test)) } else { test }))
     }
 }
 

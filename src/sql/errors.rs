@@ -52,11 +52,24 @@ pub(crate) fn from_datafusion(cause: DataFusionError) -> Error {
             ErrorKind::Unavailable,
             "the query needs more memory than its share of the budget; raise --memory",
         ),
-        _ => Error::invalid(root.message()),
+        _ => Error::invalid(plain(&root.message())),
     };
     match cause.diagnostic().and_then(|diagnostic| diagnostic.span) {
         Some(span) => error.at(Place { line: span.start.line, column: span.start.column }),
         None => error,
+    }
+}
+
+/// A message without the layers that DataFusion puts around a function's own complaint.
+fn plain(message: &str) -> String {
+    match message.rsplit_once("coercion failed with: ") {
+        Some((_, own)) => own
+            .trim_start_matches("Error during planning: ")
+            .split(" No function matches")
+            .next()
+            .unwrap_or(own)
+            .to_owned(),
+        None => message.replace("Invalid function '", "there is no function '"),
     }
 }
 

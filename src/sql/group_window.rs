@@ -10,6 +10,7 @@ use datafusion::sql::sqlparser::parser::Parser;
 
 use super::dialect::{Flink, PARTITION_BY};
 use super::errors::{from_parser, place};
+use super::naming::name_columns;
 use super::relation::isolate_dependent_joins;
 use super::syntax::call;
 use super::window::BOUND_COLUMNS;
@@ -39,6 +40,7 @@ pub(super) fn rewrite(query: &mut ast::Query) -> Result<()> {
     while let Some((body, order)) = pending.pop() {
         match body {
             SetExpr::Select(select) => {
+                name_columns(select);
                 rewrite_select(select, order)?;
                 isolate_dependent_joins(&mut select.from);
             }

@@ -10,6 +10,7 @@ mod expression;
 mod functions;
 mod group_window;
 mod lower;
+mod naming;
 mod node;
 mod parameter;
 mod parse;

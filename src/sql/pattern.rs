@@ -158,7 +158,8 @@ fn variables(pattern: &MatchRecognizePattern) -> Result<Vec<Variable>> {
                 name: name.value.clone(),
                 least,
                 most,
-                is_greedy,
+                // As in Flink, a row that an optional variable can take is offered to the next too.
+                is_greedy: is_greedy && (least, most) != (0, 1),
                 condition: Condition::Column(0),
             }),
             Symbol(MatchRecognizeSymbol::Named(name)) => {

@@ -6,11 +6,14 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use datafusion::common::{Column, NullHandling, UnnestOptions};
 use datafusion::functions::core::expr_ext::FieldAccessor;
+use datafusion::functions::core::expr_fn::coalesce;
 use datafusion::functions_nested::expr_fn::{array_length, gen_series, map_entries};
 use datafusion::logical_expr::planner::{
     PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
 };
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, cast, ident, lit};
+use datafusion::logical_expr::{
+    Expr, ExprSchemable, JoinType, LogicalPlan, LogicalPlanBuilder, cast, ident, lit,
+};
 use datafusion::sql::sqlparser::ast::{
     self, FunctionArg, FunctionArgExpr, FunctionArguments, Join, JoinConstraint, JoinOperator, Spanned,
     TableAlias, TableFactor, TableVersion, TableWithJoins,
@@ -21,11 +24,25 @@ use super::dialect::table_argument;
 use super::errors::{from_datafusion, into_datafusion, place};
 use super::node::{CustomOperator, FlowNode, Kind};
 use super::pattern;
+use super::tokens::ROWS_OF;
 use super::window::{descriptor, plan_window};
 use crate::error::{Error, Place, Result, did_you_mean, refuse};
 
-fn depends_on_left(relation: &TableFactor) -> bool {
-    matches!(relation, TableFactor::UNNEST { .. } | TableFactor::Table { version: Some(_), .. })
+/// A right or a full join on shared names, whose shared columns DataFusion would take from the left side alone.
+fn outer_using(join: &Join) -> Option<(JoinType, &JoinConstraint)> {
+    match &join.join_operator {
+        JoinOperator::Right(constraint) | JoinOperator::RightOuter(constraint) => {
+            Some((JoinType::Right, constraint))
+        }
+        JoinOperator::FullOuter(constraint) => Some((JoinType::Full, constraint)),
+        _ => None,
+    }
+    .filter(|(_, constraint)| matches!(constraint, JoinConstraint::Using(_) | JoinConstraint::Natural))
+}
+
+fn depends_on_left(join: &Join) -> bool {
+    matches!(join.relation, TableFactor::UNNEST { .. } | TableFactor::Table { version: Some(_), .. })
+        || outer_using(join).is_some()
 }
 
 fn nested(table: TableWithJoins) -> TableFactor {
@@ -54,7 +71,7 @@ pub(super) fn isolate_dependent_joins(from: &mut Vec<TableWithJoins>) {
     }
     for table in from {
         for join in std::mem::take(&mut table.joins) {
-            if depends_on_left(&join.relation) {
+            if depends_on_left(&join) {
                 let left = TableWithJoins {
                     relation: table.relation.clone(),
                     joins: std::mem::take(&mut table.joins),
@@ -127,7 +144,7 @@ impl RelationPlanner for Relations {
             }
             TableFactor::NestedJoin { table_with_joins, alias }
                 if let [join] = &table_with_joins.joins[..]
-                    && depends_on_left(&join.relation) =>
+                    && depends_on_left(join) =>
             {
                 let at = place(join.relation.span().start);
                 (at, dependent_join(&table_with_joins.relation, join, at, context), alias)
@@ -136,6 +153,13 @@ impl RelationPlanner for Relations {
                 let one_row = LogicalPlanBuilder::empty(true).build()?;
                 (place(relation.span().start), unnest(one_row, &relation, false, context), &None)
             }
+            TableFactor::Derived { lateral: true, .. } | TableFactor::Function { lateral: true, .. } => (
+                place(relation.span().start),
+                Err(Error::invalid(
+                    "LATERAL is not supported; move the condition into a JOIN ... ON, or use UNNEST",
+                )),
+                &None,
+            ),
             TableFactor::Table { version: Some(_), name, .. } => (
                 place(name.span().start),
                 Err(Error::invalid("FOR SYSTEM_TIME AS OF goes on the right side of a JOIN ... ON")),
@@ -158,6 +182,11 @@ impl Relations {
         at: Place,
         context: Context<'_>,
     ) -> Result<LogicalPlan> {
+        if let [FunctionArg::Unnamed(FunctionArgExpr::Expr(ast::Expr::Subquery(query)))] = arguments
+            && name.contains(ROWS_OF)
+        {
+            return plan_query(query, context);
+        }
         const WINDOWS: [&str; 4] = ["tumble", "hop", "cumulate", "session"];
         if WINDOWS.contains(&name) {
             return plan_window(name, arguments, at, context);
@@ -190,7 +219,55 @@ impl Relations {
     }
 }
 
+/// The shared columns, each from the side that has it, and then the others of both sides.
+fn join_using(
+    sides: [LogicalPlan; 2],
+    kind: JoinType,
+    constraint: &JoinConstraint,
+) -> datafusion::error::Result<LogicalPlan> {
+    let [left, right] = sides;
+    let names: Vec<String> = match constraint {
+        JoinConstraint::Using(names) => {
+            names.iter().filter_map(|name| Some(name.0.last()?.as_ident()?.value.clone())).collect()
+        }
+        _ => left
+            .schema()
+            .fields()
+            .iter()
+            .map(|field| field.name().clone())
+            .filter(|name| right.schema().has_column_with_unqualified_name(name))
+            .collect(),
+    };
+    let of = |side: &LogicalPlan| {
+        names
+            .iter()
+            .map(|name| Ok(Expr::from(side.schema().qualified_field_with_unqualified_name(name)?)))
+            .collect::<datafusion::error::Result<Vec<_>>>()
+    };
+    let pairs: Vec<_> = of(&left)?.into_iter().zip(of(&right)?).collect();
+    let joined = LogicalPlanBuilder::from(left).join_on(
+        right,
+        kind,
+        pairs.iter().map(|(left, right)| left.clone().eq(right.clone())).chain([lit(true)]),
+    )?;
+    let shared =
+        pairs.into_iter().zip(&names).map(|((left, right), name)| coalesce(vec![left, right]).alias(name));
+    let others = joined
+        .schema()
+        .columns()
+        .into_iter()
+        .filter(|column| !names.contains(&column.name))
+        .map(Expr::Column);
+    joined.project(shared.chain(others).collect::<Vec<_>>())?.build()
+}
+
 fn dependent_join(left: &TableFactor, join: &Join, at: Place, context: Context<'_>) -> Result<LogicalPlan> {
+    if let Some((kind, constraint)) = outer_using(join) {
+        let mut plan = || {
+            join_using([context.plan(left.clone())?, context.plan(join.relation.clone())?], kind, constraint)
+        };
+        return plan().map_err(from_datafusion);
+    }
     let (kind, condition) = match &join.join_operator {
         JoinOperator::Join(constraint)
         | JoinOperator::Inner(constraint)

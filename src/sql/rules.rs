@@ -22,7 +22,9 @@ use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 use tidegate_actors::operator::time::Zone;
 
 use super::expression::{is_subquery, show};
-use super::functions::{as_text, checked, checked_operator, divide_decimals, exact_aggregate, reshape_to};
+use super::functions::{
+    as_text, checked, checked_operator, divide_decimals, element_at, exact_aggregate, reshape_to, round,
+};
 use super::zone::in_zone;
 
 /// The most nodes in a condition that is repeated as a guard. Without a bound, a chain of guards would double at each.
@@ -47,7 +49,7 @@ pub(super) fn analyzer_rules(zone: Option<(String, Zone)>) -> Vec<Arc<dyn Analyz
         .collect()
 }
 
-/// Refuses a cast between a number and a timestamp, whose unit nobody could guess, and makes one to a nested type go by position. It runs before
+/// Refuses a cast between a number and a timestamp, whose unit nobody could guess, makes one to a nested type go by position, and rounds a float by its decimal digits. It runs before
 /// the other rules, which may add such casts of their own.
 pub(super) fn check_casts(plan: LogicalPlan, options: &ConfigOptions) -> Result<LogicalPlan> {
     let check = |expr: Expr, schema: &DFSchema| {
@@ -63,6 +65,18 @@ pub(super) fn check_casts(plan: LogicalPlan, options: &ConfigOptions) -> Result<
                     return plan_err!(
                         "a timestamp cannot be CAST to a number; use EXTRACT(EPOCH FROM ts) for seconds"
                     );
+                }
+                (from, to)
+                    if from.is_nested()
+                        && to.is_string()
+                        && let Some(spell) = as_text(&from) =>
+                {
+                    return Ok(Transformed::yes(spell.call(vec![(**value).clone()])));
+                }
+                (DataType::Float32 | DataType::Float64, &DataType::Decimal128(_, scale)) => {
+                    let rounded =
+                        |value| Ok(Transformed::yes(round().call(vec![value, lit(i64::from(scale))])));
+                    return expr.map_children(rounded);
                 }
                 (from, to) if to.is_nested() && matches!(expr, Expr::Cast(_)) => {
                     if from.is_string() {
@@ -100,7 +114,7 @@ impl ExprPlanner for NamedArguments {
     }
 }
 
-/// Finds a row's field by its name in any case.
+/// Finds a row's field by its name in any case, an array's element and a map's value.
 #[derive(Debug)]
 pub(super) struct FieldNames;
 
@@ -140,6 +154,12 @@ impl ExprPlanner for FieldNames {
             (GetFieldAccess::NamedStructField { name }, Ok(row @ DataType::Struct(_))) => {
                 PlannerResult::Planned(field_of(access.expr, &row, &name.to_string())?.0)
             }
+            (GetFieldAccess::NamedStructField { name }, Ok(DataType::Map(..))) => {
+                PlannerResult::Planned(element_at(true).call(vec![access.expr, lit(name.clone())]))
+            }
+            (GetFieldAccess::ListIndex { key }, Ok(whole)) => PlannerResult::Planned(
+                element_at(matches!(whole, DataType::Map(..))).call(vec![access.expr, (**key).clone()]),
+            ),
             _ => PlannerResult::Original(access),
         })
     }

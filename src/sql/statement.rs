@@ -51,6 +51,7 @@ pub(crate) enum ColumnValue {
 pub(crate) struct TableDefinition {
     pub(crate) columns: Vec<(String, ColumnValue)>,
     pub(crate) primary_key: Vec<usize>,
+    pub(crate) partitioned_by: Vec<usize>,
     pub(crate) watermark: Option<WatermarkSpec>,
 }
 

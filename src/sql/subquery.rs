@@ -5,11 +5,12 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, NullEquality, ScalarValue};
 use datafusion::error::Result;
+use datafusion::functions_aggregate::expr_fn::count;
 use datafusion::functions_window::expr_fn::row_number;
-use datafusion::logical_expr::expr::InSubquery;
+use datafusion::logical_expr::expr::{Exists, InSubquery};
 use datafusion::logical_expr::{
-    BinaryExpr, Expr, ExprFunctionExt, Filter, Join, LogicalPlan, LogicalPlanBuilder, Operator, exists,
-    ident, lit, when,
+    BinaryExpr, Expr, ExprFunctionExt, Filter, Join, LogicalPlan, LogicalPlanBuilder, Operator, Projection,
+    exists, ident, lit, scalar_subquery, when,
 };
 
 use super::expression::is_subquery;
@@ -19,6 +20,15 @@ pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
         LogicalPlan::Filter(Filter { predicate, input, .. }) => {
             let predicate = with_nulls(predicate, input.schema(), true)?;
             Ok(Transformed::yes(LogicalPlan::Filter(Filter::try_new(predicate, input)?)))
+        }
+        LogicalPlan::Projection(Projection { expr, input, .. }) => {
+            let values = expr
+                .into_iter()
+                .map(|expr| Ok(with_nulls(expr, input.schema(), false)?.transform_up(as_count)?.data));
+            Ok(Transformed::yes(LogicalPlan::Projection(Projection::try_new(
+                values.collect::<Result<_>>()?,
+                input,
+            )?)))
         }
         // Only a set operation has such a join before it is optimized.
         LogicalPlan::Join(join)
@@ -76,6 +86,16 @@ fn with_nulls(expr: Expr, schema: &DFSchema, null_is_false: bool) -> Result<Expr
     when(matches, lit(!negated))
         .when(has_null.or(value.is_null().and(has_row)), lit(ScalarValue::Boolean(None)))
         .otherwise(lit(*negated))
+}
+
+/// Outside a filter, DataFusion makes a join only of a subquery for a value.
+fn as_count(expr: Expr) -> Result<Transformed<Expr>> {
+    let Expr::Exists(Exists { subquery, negated }) = expr else { return Ok(Transformed::no(expr)) };
+    let counted = LogicalPlanBuilder::from(subquery.subquery)
+        .aggregate(Vec::<Expr>::new(), [count(lit(1i64))])?
+        .build()?;
+    let rows = scalar_subquery(Arc::new(counted));
+    Ok(Transformed::yes(if negated { rows.eq(lit(0i64)) } else { rows.gt(lit(0i64)) }))
 }
 
 /// Numbers the copies of each row on both sides, so that the n-th can match only an n-th.

@@ -2,11 +2,12 @@
 
 use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{
-    BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, ExactNumberInfo, Expr,
-    Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArgumentList, FunctionArguments,
-    Ident, JsonNullClause, NullTreatment, UnaryOperator, Value,
+    AccessExpr, BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, ExactNumberInfo,
+    Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArgumentList,
+    FunctionArguments, Ident, Interval, JsonNullClause, NullTreatment, UnaryOperator, Value,
 };
 
+use super::types::interval_words;
 use crate::error::{Result, refuse};
 
 /// A helper's name is several words in capitals. SQL text is folded to lower case, so it cannot call one.
@@ -50,12 +51,16 @@ pub(super) fn plain_arguments(function: &Function) -> Option<Vec<&Expr>> {
         .collect()
 }
 
-fn text(text: impl ToString) -> Expr {
+pub(super) fn text(text: impl ToString) -> Expr {
     Expr::value(Value::SingleQuotedString(text.to_string()))
 }
 
 pub(super) fn cast(expr: Expr, data_type: DataType) -> Expr {
     Expr::Cast { kind: CastKind::Cast, expr: Box::new(expr), data_type, array: false, format: None }
+}
+
+fn literal(expr: &Expr) -> Option<String> {
+    if let Expr::Value(value) = expr { value.value.clone().into_string() } else { None }
 }
 
 fn double(expr: Expr) -> Expr {
@@ -97,6 +102,11 @@ pub(super) fn rewrite(expr: &Expr) -> Result<Option<Expr>> {
                 .unwrap_or_else(|| Expr::value(Value::Number("1".to_owned(), false)));
             call("substring", [(**expr).clone(), from].into_iter().chain(substring_for.as_deref().cloned()))
         }
+        Expr::InSubquery { expr, .. } if matches!(**expr, Expr::Tuple(_)) => {
+            refuse!(
+                "IN takes one column; write EXISTS (SELECT 1 FROM ... WHERE ...) with a condition for each"
+            )
+        }
         Expr::SimilarTo { escape_char: Some(_), .. } => {
             refuse!("SIMILAR TO takes no ESCAPE; put the character in brackets, as in [%]")
         }
@@ -111,6 +121,62 @@ pub(super) fn rewrite(expr: &Expr) -> Result<Option<Expr>> {
             let pattern = Box::new(call("replace", [(**pattern).clone(), text('\\'), text("\\\\")]));
             Expr::Like { negated: *negated, any: *any, expr: expr.clone(), pattern, escape_char: None }
         }
+        Expr::Like { negated, any, expr, pattern, escape_char: Some(escape) }
+            if let Some(escape) = escape.value.clone().into_string().filter(|escape| escape != "\\") =>
+        {
+            let Some(written) = literal(pattern).filter(|_| escape.chars().count() == 1) else {
+                refuse!("with ESCAPE, the pattern is a constant, and the escape is one character")
+            };
+            let (mut chars, mut translated) = (written.chars(), String::new());
+            while let Some(char) = chars.next() {
+                let plain = if escape.starts_with(char) {
+                    chars.next()
+                } else {
+                    Some(char).filter(|&char| char == '\\')
+                };
+                translated.extend(plain.map(|_| '\\').into_iter().chain(plain.or(Some(char))));
+            }
+            Expr::Like {
+                negated: *negated,
+                any: *any,
+                expr: expr.clone(),
+                pattern: Box::new(text(translated)),
+                escape_char: None,
+            }
+        }
+        Expr::Value(value) if let Value::UnicodeStringLiteral(plain) = &value.value => text(plain),
+        Expr::Interval(interval) if let Some(words) = interval_words(interval) => Expr::Interval(Interval {
+            value: Box::new(text(words)),
+            leading_field: None,
+            leading_precision: None,
+            last_field: None,
+            fractional_seconds_precision: None,
+        }),
+        Expr::BinaryOp { left, op: BinaryOperator::Multiply, right }
+            if matches!(**left, Expr::Interval(_)) =>
+        {
+            call("INTERVAL TIMES", [(**left).clone(), (**right).clone()])
+        }
+        Expr::BinaryOp { left, op: BinaryOperator::Multiply, right }
+            if matches!(**right, Expr::Interval(_)) =>
+        {
+            call("INTERVAL TIMES", [(**right).clone(), (**left).clone()])
+        }
+        // After a subscript, DataFusion wants a field's name as a string.
+        Expr::CompoundFieldAccess { root, access_chain } => {
+            let (mut access_chain, mut is_name) =
+                (access_chain.clone(), matches!(**root, Expr::Identifier(_) | Expr::CompoundIdentifier(_)));
+            for access in &mut access_chain {
+                match access {
+                    AccessExpr::Dot(Expr::Identifier(name)) if !is_name => {
+                        *access = AccessExpr::Dot(text(&name.value))
+                    }
+                    AccessExpr::Dot(_) => {}
+                    AccessExpr::Subscript(_) => is_name = false,
+                }
+            }
+            Expr::CompoundFieldAccess { root: root.clone(), access_chain }
+        }
         Expr::Floor { expr, field: CeilFloorKind::DateTimeField(unit) }
             if *unit != DateTimeField::NoDateTime =>
         {
@@ -121,11 +187,24 @@ pub(super) fn rewrite(expr: &Expr) -> Result<Option<Expr>> {
         {
             call("CEIL TO", [text(unit), (**expr).clone()])
         }
+        Expr::Floor { expr, field: CeilFloorKind::DateTimeField(_) } => call("floor", [(**expr).clone()]),
+        Expr::Ceil { expr, field: CeilFloorKind::DateTimeField(_) } => call("ceil", [(**expr).clone()]),
         Expr::Extract { field: DateTimeField::Dow, expr, .. } => call("dayofweek", [(**expr).clone()]),
-        Expr::Extract { field: DateTimeField::Millisecond, expr, .. } => {
-            call("EXTRACT MILLISECOND", [(**expr).clone()])
+        Expr::Extract {
+            field:
+                field @ (DateTimeField::Millisecond
+                | DateTimeField::Microsecond
+                | DateTimeField::Nanosecond
+                | DateTimeField::Epoch),
+            expr,
+            ..
+        } => call(&format!("EXTRACT {field}"), [(**expr).clone()]),
+        Expr::Extract {
+            field: field @ (DateTimeField::Century | DateTimeField::Decade | DateTimeField::Millennium),
+            ..
+        } => {
+            refuse!("EXTRACT has no {field}; work it out from the YEAR")
         }
-        Expr::Extract { field: DateTimeField::Epoch, expr, .. } => call("EXTRACT EPOCH", [(**expr).clone()]),
         Expr::Function(function) => match rewrite_call(function) {
             None if ["timestampadd", "timestampdiff"].contains(&&*function.name.to_string()) => {
                 refuse!(
@@ -152,7 +231,10 @@ fn rewrite_call(function: &Function) -> Option<Expr> {
         Expr::value(Value::Boolean(stated.map_or(default, |nulls| *nulls == JsonNullClause::NullOnNull)))
     };
     // A call of a JSON constructor is JSON already.
-    let json = |value: Expr| {
+    let json = |mut value: Expr| {
+        while let Expr::Nested(inner) = value {
+            value = *inner;
+        }
         if matches!(&value, Expr::Function(inner) if inner.name.to_string() == "`JSON OF`") {
             value
         } else {
@@ -160,7 +242,7 @@ fn rewrite_call(function: &Function) -> Option<Expr> {
         }
     };
     Some(match (&*name, &arguments[..]) {
-        ("row_number" | "rank" | "dense_rank" | "ntile" | "cardinality", _) => bigint(itself()),
+        ("row_number" | "rank" | "dense_rank" | "ntile", _) => bigint(itself()),
         ("first_value" | "last_value", _)
             if function.null_treatment.is_none()
                 && !list
@@ -184,7 +266,7 @@ fn rewrite_call(function: &Function) -> Option<Expr> {
         }
         ("variance", _) => Expr::Function(renamed("var_samp")),
         ("percentile", _) => Expr::Function(renamed("percentile_cont")),
-        ("`MAP OF`", _) => call("map", [array(every_second(0)), array(every_second(1))]),
+        ("`MAP OF`", _) => call("map_from_arrays", [array(every_second(0)), array(every_second(1))]),
         ("json_object", _) => {
             call("JSON OF", [array(every_second(0)), array(every_second(1).map(json)), keeps_nulls(true)])
         }
@@ -231,10 +313,17 @@ fn rewrite_call(function: &Function) -> Option<Expr> {
             right: Box::new(divisor.clone()),
         },
         ("log", &[value]) => call("ln", [value.clone()]),
-        ("power" | "pow", &[base, exponent]) => {
-            call("power", [double(base.clone()), double(exponent.clone())])
+        ("grouping_id", _) => Expr::Function(renamed("grouping")),
+        ("pow", _) => Expr::Function(renamed("power")),
+        ("ifnull", [_, _]) => Expr::Function(renamed("coalesce")),
+        ("startswith", _) => Expr::Function(renamed("starts_with")),
+        ("endswith", _) => Expr::Function(renamed("ends_with")),
+        ("array_prepend", &[array, element]) => call("array_prepend", [element.clone(), array.clone()]),
+        ("encode" | "decode", &[value, charset])
+            if literal(charset).is_some_and(|charset| charset.eq_ignore_ascii_case("utf-8")) =>
+        {
+            cast(value.clone(), if name == "encode" { DataType::Bytes(None) } else { DataType::String(None) })
         }
-        ("truncate", arguments) => call("trunc", arguments.iter().copied().cloned()),
         ("unix_timestamp", []) => call("EXTRACT EPOCH", [call("now", [])]),
         ("timestampadd" | "timestampdiff", &[Expr::Identifier(unit), first, second]) => {
             call(&name, [text(&unit.value), first.clone(), second.clone()])

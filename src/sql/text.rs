@@ -9,7 +9,7 @@ use std::ops::{ControlFlow, Range};
 use datafusion::sql::sqlparser::ast::{self, Expr, SetExpr, TableFactor, VisitMut, VisitorMut};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;
-use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace};
+use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer, Whitespace};
 
 use super::dialect::Flink;
 use super::errors::{from_parser, place};
@@ -187,9 +187,10 @@ pub(crate) struct Query {
 }
 
 impl Query {
-    /// Parses a stored query.
+    /// Parses a stored query. Its parts have no places, since it is in no script.
     pub(crate) fn parse(sql: &str) -> Result<Self> {
-        let text = Text::new(sql)?;
+        let mut text = Text::new(sql)?;
+        text.tokens.iter_mut().for_each(|token| token.span = Span::empty());
         text.parse_query(&mut text.parser())
     }
 }
@@ -229,6 +230,19 @@ impl VisitorMut for Prepare {
             if let SetExpr::SetOperation { left, .. } = body { Some(left) } else { None }
         });
         within_limit(chain.count(), "queries in one set operation", "split it with views")?;
+        if let Some(fetch) = query.fetch.take_if(|fetch| !fetch.with_ties && !fetch.percent) {
+            let offset = match query.limit_clause.take() {
+                Some(ast::LimitClause::LimitOffset { limit: None, offset, .. }) => offset,
+                Some(_) => {
+                    return ControlFlow::Break(Error::invalid(
+                        "the query has both LIMIT and FETCH; remove one",
+                    ));
+                }
+                None => None,
+            };
+            let limit = fetch.quantity.or(Some(syntax::number(1)));
+            query.limit_clause = Some(ast::LimitClause::LimitOffset { limit, offset, limit_by: Vec::new() });
+        }
         group_window::rewrite(query).map_or_else(ControlFlow::Break, ControlFlow::Continue)
     }
 
@@ -259,7 +273,7 @@ impl VisitorMut for Prepare {
             _ => match syntax::rewrite(expr) {
                 Ok(Some(rewritten)) => *expr = rewritten,
                 Ok(None) => {}
-                Err(error) => return ControlFlow::Break(error),
+                Err(error) => return ControlFlow::Break(error.at(place(ast::Spanned::span(expr).start))),
             },
         }
         ControlFlow::Continue(())

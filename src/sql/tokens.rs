@@ -7,6 +7,9 @@ pub(super) const WITHIN: &str = "WITHIN INTERVAL";
 /// The function that `MAP[...]` becomes.
 pub(super) const MAP_OF: &str = "MAP OF";
 
+/// The table function that is put around a subquery before `MATCH_RECOGNIZE`.
+pub(super) const ROWS_OF: &str = "ROWS OF";
+
 const BLANK: Token = Token::Whitespace(Whitespace::Space);
 
 fn quoted(text: &str) -> Token {
@@ -91,6 +94,32 @@ pub(super) fn respell<'t>(
             tokens.set(place + 1, Token::make_keyword("AS"));
             tokens.add_after(place + 1, Token::make_keyword("INTERVAL"));
             tokens.set(define, Token::Comma);
+        } else if ["both from", "leading from", "trailing from"].iter().any(|words| tokens.is(place, words))
+            && place > 1
+            && tokens.is(place - 2, "trim")
+        {
+            tokens.add_after(place, Token::SingleQuotedString(" ".to_owned()));
+        } else if (tokens.is(place, "final") || tokens.is(place, "running"))
+            && ["first", "last", "count", "sum", "avg", "min", "max"]
+                .iter()
+                .any(|word| tokens.is(place + 1, word))
+            && *tokens.get(place + 2) == Token::LParen
+        {
+            // With one row for each match, both mean the same.
+            tokens.set(place, BLANK);
+        } else if (tokens.is(place, "from") || tokens.is(place, "join"))
+            && next == Token::LParen
+            && let Some(close) = tokens.close(place + 1, brackets)
+            && (1..4)
+                .take_while(|step| {
+                    matches!(tokens.get(close + step), Token::Word(_)) && !tokens.is(close + step, "join")
+                })
+                .any(|step| tokens.is(close + step, "match_recognize"))
+        {
+            let before = tokens.filled[place + 1] - 1;
+            if before > tokens.filled[place] {
+                tokens.all[before].token = quoted(ROWS_OF);
+            }
         } else if tokens.is(place, "map")
             && next == Token::LBracket
             && let Some(close) = tokens.close(place + 1, brackets)
@@ -103,7 +132,10 @@ pub(super) fn respell<'t>(
             for inner in place + 1..tokens.close(place + 1, brackets).unwrap_or(0) {
                 level += brackets(tokens.get(inner));
                 let starts_pair = matches!(tokens.get(inner - 1), Token::LParen | Token::Comma);
-                if level == 1 && tokens.is(inner, if starts_pair { "key" } else { "value" }) {
+                if level == 1
+                    && (tokens.is(inner, if starts_pair { "key" } else { "value" })
+                        || *tokens.get(inner) == Token::Colon)
+                {
                     tokens.set(inner, if starts_pair { BLANK } else { Token::Comma });
                 }
             }

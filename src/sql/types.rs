@@ -5,7 +5,9 @@ use std::sync::Arc;
 use arrow::compute::kernels::cast_utils::parse_interval_month_day_nano;
 use arrow::datatypes::{Field, FieldRef};
 use datafusion::logical_expr::planner::TypePlanner;
-use datafusion::sql::sqlparser::ast::{DataType, ExactNumberInfo, Expr, TimezoneInfo, UnaryOperator};
+use datafusion::sql::sqlparser::ast::{
+    DataType, ExactNumberInfo, Expr, Interval, TimezoneInfo, UnaryOperator,
+};
 use tidegate_actors::operator::window::Windows;
 
 use datafusion::sql::sqlparser::keywords::Keyword;
@@ -147,20 +149,44 @@ impl TypePlanner for FlinkTypes {
     }
 }
 
+/// A constant interval with units, such as `INTERVAL '1:30' HOUR TO MINUTE`, in words: `1 hour 30 minute`.
+pub(super) fn interval_words(Interval { value, leading_field, last_field, .. }: &Interval) -> Option<String> {
+    const UNITS: [&str; 6] = ["YEAR", "MONTH", "DAY", "HOUR", "MINUTE", "SECOND"];
+    let Expr::Value(value) = &**value else { return None };
+    let (written, first) = (value.to_string(), leading_field.as_ref()?.to_string());
+    let written = written.trim_matches(['\'', ' ']);
+    let Some(last) = last_field else {
+        return Some(if first == "QUARTER" {
+            format!("{} MONTH", written.parse::<i32>().ok()?.checked_mul(3)?)
+        } else {
+            format!("{written} {first}")
+        });
+    };
+    let place = |unit: &str| UNITS.iter().position(|known| *known == unit);
+    let (units, sign) = (
+        UNITS.get(place(&first)?..=place(&last.to_string())?)?,
+        if written.starts_with('-') { "-" } else { "" },
+    );
+    let parts: Vec<_> = written.trim_start_matches(['-', '+']).split([' ', ':', '-']).collect();
+    (parts.len() == units.len()).then(|| {
+        parts
+            .iter()
+            .zip(units)
+            .map(|(part, unit)| format!("{sign}{part} {unit}"))
+            .collect::<Vec<_>>()
+            .join(" ")
+    })
+}
+
 /// The milliseconds of a literal such as `INTERVAL '5' MINUTE`.
 pub(super) fn interval_ms(expr: &Expr) -> Result<i64> {
     let text = match expr {
         Expr::Nested(inner) => return interval_ms(inner),
         Expr::UnaryOp { op: UnaryOperator::Minus, expr } => return Ok(-interval_ms(expr)?),
-        Expr::Interval(interval)
-            if interval.last_field.is_none() && matches!(*interval.value, Expr::Value(_)) =>
-        {
-            format!(
-                "{} {}",
-                interval.value.to_string().trim_matches('\''),
-                interval.leading_field.as_ref().map(ToString::to_string).unwrap_or_default()
-            )
+        Expr::Interval(interval) if interval.leading_field.is_some() => {
+            interval_words(interval).unwrap_or_default()
         }
+        Expr::Interval(interval) => interval.value.to_string().trim_matches('\'').to_owned(),
         _ => String::new(),
     };
     let parsed =

@@ -262,4 +262,4 @@ macro_rules! case_files {
     )*};
 }
 
-case_files!(catalog core errors files flows queries sql);
+case_files!(catalog core errors files flows operators queries sql tables);

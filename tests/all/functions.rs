@@ -16,7 +16,10 @@ fn expressions_give_flinks_answers_in_flows_and_in_batch_queries() -> tidegate::
         for table in ["t", "m"] {
             let got = job
                 .query(&format!("SELECT '~' || COALESCE(CAST({expression} AS STRING), 'NULL') FROM {table}"));
-            if got.as_ref().ok() != Some(&vec![format!("~{answer}"); 2]) {
+            let quoted = format!("\"~{}\"", answer.replace('"', "\"\""));
+            if got.as_ref().ok()
+                != Some(&vec![if answer.contains([',', '"']) { quoted } else { format!("~{answer}") }; 2])
+            {
                 wrong.push(format!(
                     "{expression} on {table} gives {:?}, not {answer}",
                     got.map_err(|error| error.to_string())

@@ -24,10 +24,13 @@ fn job(source_options: &str) -> String {
          {} SELECT id, v FROM e;
          {} SELECT window_end, k, COUNT(*) AS n, SUM(v) AS total, MAX(v) AS hi
             FROM TABLE(HOP(TABLE e, DESCRIPTOR(ts), INTERVAL '2' SECOND, INTERVAL '6' SECOND)) GROUP BY window_start, window_end, k;
-         {} SELECT k, SUM(v) AS total FROM e GROUP BY k;",
+         {} SELECT k, SUM(v) AS total FROM e GROUP BY k;
+         {} SELECT k, window_end, COUNT(DISTINCT v) AS n FROM SESSION(TABLE e PARTITION BY k, DESCRIPTOR(ts), INTERVAL '1' SECOND) GROUP BY k, window_start, window_end;
+         {} SELECT a.id, b.id AS next FROM e a LEFT JOIN e b ON a.v = b.v AND b.ts BETWEEN a.ts + INTERVAL '0.001' SECOND AND a.ts + INTERVAL '2' SECOND WHERE a.k < 30;
+         {} SELECT k, id FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY k ORDER BY v, id) AS place FROM e) WHERE place <= 3;",
         sink("copied", "csv"),
         sink("windows", "json"),
-        sink("totals", "debezium-json"),
+        sink("totals", "debezium-json"), sink("sessions", "csv"), sink("pairs", "csv"), sink("lowest", "debezium-json"),
     )
 }
 
@@ -101,10 +104,12 @@ fn thirty_kills_change_nothing_in_the_sinks() {
     assert!(!shown.is_empty(), "the killed processes committed nothing");
 
     assert_eq!(folder.run(&last_run, "--state state --until end").lines(), undisturbed.lines());
-    for sink in ["copied", "windows"] {
+    for sink in ["copied", "windows", "sessions", "pairs"] {
         assert!(written(&folder.path(sink)) == written(&calm.path(sink)), "{sink} differs");
     }
-    assert_eq!(net(&written(&folder.path("totals"))), net(&written(&calm.path("totals"))));
+    for sink in ["totals", "lowest"] {
+        assert_eq!(net(&written(&folder.path(sink))), net(&written(&calm.path(sink))));
+    }
     let well_formed =
         input.lines().map(|line| line.split(',').collect::<Vec<_>>()).filter(|row| row[2] != "many");
     assert!(

@@ -13,4 +13,5 @@ mod model;
 mod patterns;
 mod process;
 mod random;
+mod scripts;
 mod state;

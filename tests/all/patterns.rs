@@ -29,7 +29,12 @@ fn check(mut rng: Rng) -> tidegate::Result<usize> {
     let mut variables: Vec<_> = (0..rng.usize(0..3))
         .map(|_| {
             let (least, most) = [(1, 1), (1, 99), (0, 99), (0, 1), (2, 3)][rng.usize(..5)];
-            Variable { least, most, is_greedy: most == 1 || rng.u8(..3) > 0, refuses: rng.u8(..3) }
+            Variable {
+                least,
+                most,
+                is_greedy: if most == 1 { least == 1 } else { rng.u8(..3) > 0 },
+                refuses: rng.u8(..3),
+            }
         })
         .collect();
     variables.push(Variable { least: 1, most: 1, is_greedy: true, refuses: rng.u8(..3) });
@@ -50,7 +55,7 @@ fn check(mut rng: Rng) -> tidegate::Result<usize> {
             (0, _) => "*",
             _ => "{2,3}",
         };
-        format!("x{place}{quantifier}{}", if is_greedy { "" } else { "?" })
+        format!("x{place}{quantifier}{}", if is_greedy || most == 1 { "" } else { "?" })
     };
     let mut job = TestJob::builder().workers(2).batch_rows(rng.usize(1..9)).start(&format!(
         "CREATE TABLE t (k INT, v INT, s BIGINT, ts AS TO_TIMESTAMP_LTZ(s, 0), WATERMARK FOR ts AS ts - INTERVAL '3' SECOND) WITH ('connector' = 'datagen');

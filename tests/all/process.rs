@@ -137,7 +137,15 @@ impl Folder {
     }
 
     pub fn tidegate(&self, arguments: &str) -> Ended {
-        let Output { status, stdout, stderr } = self.command(arguments).output().unwrap();
+        self.piped(arguments, "")
+    }
+
+    /// With `input` on its standard input.
+    pub fn piped(&self, arguments: &str, input: &str) -> Ended {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(input.as_bytes()).unwrap();
+        drop(writer);
+        let Output { status, stdout, stderr } = self.command(arguments).stdin(reader).output().unwrap();
         Ended {
             code: status.code(),
             stdout: String::from_utf8(stdout).unwrap(),

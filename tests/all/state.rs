@@ -106,3 +106,42 @@ fn rows_that_a_view_stores_ahead_of_their_commit_are_unseen_and_gone_after_a_cra
     assert_eq!(job.query("SELECT COUNT(*), COUNT(DISTINCT k) FROM wide")?, [format!("{},{KEYS}", KEYS + 1)]);
     Ok(())
 }
+
+/// Each query's state is about 20 MiB, and its rows come in two rounds, so that the second needs what the first left on disk.
+#[test]
+fn every_operator_gives_the_same_answer_past_its_memory() -> Result<()> {
+    const KEYS: usize = 10_000;
+    let (first, pair) = (
+        "ROW_NUMBER() OVER (PARTITION BY k ORDER BY wide DESC)",
+        "SELECT a.wide, b.wide AS other FROM e a JOIN e b ON a.k = b.k AND a.ts < b.ts",
+    );
+    let queries = [
+        pair.to_owned(),
+        format!("{pair} AND b.ts < a.ts + INTERVAL '1' HOUR"),
+        format!("SELECT wide FROM (SELECT *, {first} AS place FROM e) WHERE place = 1"),
+        "SELECT MAX(wide) AS wide FROM e GROUP BY k, SESSION(ts, INTERVAL '1' HOUR)".to_owned(),
+        "SELECT MAX(wide) AS wide FROM (SELECT k, ts, MIN(wide) AS wide FROM e GROUP BY k, ts) GROUP BY k".to_owned(),
+        "SELECT MAX(ts) AS wide FROM e GROUP BY k HAVING COUNT(DISTINCT wide) = 2".to_owned(),
+        "SELECT wide FROM (SELECT LAG(wide) OVER (PARTITION BY k ORDER BY ts) AS wide FROM e) WHERE wide IS NOT NULL".to_owned(),
+        "SELECT wide FROM (SELECT LEAD(wide) OVER (PARTITION BY k ORDER BY ts) AS wide FROM e) WHERE wide IS NOT NULL".to_owned(),
+        "SELECT wide FROM e MATCH_RECOGNIZE (PARTITION BY k ORDER BY ts MEASURES a.wide AS wide PATTERN (a b) DEFINE b AS b.wide > a.wide)".to_owned(),
+    ];
+    for query in queries {
+        let mut job = TestJob::builder().workers(2).batch_rows(256).memory_bytes(16 << 20).start(&format!(
+            "CREATE TABLE e (k INT, ts TIMESTAMP(3), wide AS RPAD(CAST(ts AS STRING), 1000, CAST(k AS STRING) || ' '), WATERMARK FOR ts AS ts) WITH ('connector' = 'datagen');
+             CREATE MATERIALIZED VIEW m AS {query}"
+        ))?;
+        for time in ["00:00:01", "00:00:02"] {
+            job.push("e", &keys(KEYS as u32, time))?;
+            job.barrier()?;
+        }
+        job.end_input("e").and_then(|()| job.barrier())?;
+        assert_eq!(
+            job.query("SELECT COUNT(*), COUNT(DISTINCT LEFT(CAST(wide AS STRING), 23)) FROM m")?,
+            [format!("{KEYS},1")],
+            "{query}"
+        );
+        assert!(job.metric("tidegate_state_evictions_total")? > 0.0, "{query}");
+    }
+    Ok(())
+}

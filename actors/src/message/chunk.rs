@@ -190,6 +190,16 @@ impl Chunk {
         }
     }
 
+    /// About `rows` rows, and the rest if there is any. It never parts the halves of an update.
+    pub fn split(self, rows: usize) -> (Self, Option<Self>) {
+        let rows = rows + usize::from(rows < self.len() && self.kind(rows) == ChangeKind::UpdateAfter);
+        if rows >= self.len() {
+            (self, None)
+        } else {
+            (self.slice(0, rows), Some(self.slice(rows, self.len() - rows)))
+        }
+    }
+
     /// The rows for which `keep` is true. An update that loses one half becomes an insert or a delete.
     pub fn filter(self, keep: &BooleanArray) -> Result<Self> {
         let predicate = FilterBuilder::new(keep).optimize().build();

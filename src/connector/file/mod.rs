@@ -3,6 +3,7 @@
 mod cursor;
 mod identity;
 mod listing;
+mod partition;
 pub(super) mod sink;
 pub(super) mod source;
 
@@ -11,6 +12,7 @@ use std::time::Duration;
 pub(super) use listing::Location;
 
 use super::options::{Reader, parse_size};
+use crate::catalog::TableInfo;
 use crate::error::{Result, did_you_mean, refuse};
 use crate::format::{Format, FormatOptions, TimeFormat};
 
@@ -36,12 +38,27 @@ pub(crate) struct FileOptions {
     pub(super) monitor_interval: Option<Duration>,
     /// Whether a new flow may write to a folder that holds another's files.
     appends: bool,
+    /// The place among the physical columns, and the name, of each column that names a folder.
+    pub(super) partitions: Vec<(usize, String)>,
     roll_bytes: u64,
     roll_interval: Duration,
 }
 
 impl FileOptions {
-    pub(super) fn read(options: &Reader<'_>) -> Result<Self> {
+    pub(super) fn read(options: &Reader<'_>, table: &TableInfo) -> Result<Self> {
+        let physical = table.physical_columns();
+        let partition = |&column: &usize| {
+            Some((
+                physical.iter().position(|own| *own == table.columns[column])?,
+                table.columns[column].name.clone(),
+            ))
+        };
+        let partitions = table.partitioned_by.iter().map(partition).collect::<Option<Vec<_>>>();
+        let Some(partitions) =
+            partitions.filter(|partitions| !partition::without(&physical, partitions).is_empty())
+        else {
+            refuse!("PARTITIONED BY takes columns that are not computed, and must leave one for the files")
+        };
         let Some(path) = options.text("path").filter(|path| !path.is_empty()) else {
             refuse!("it needs a 'path': a file, a folder or a glob")
         };
@@ -82,6 +99,7 @@ impl FileOptions {
         Ok(Self {
             path: path.to_owned(),
             format,
+            partitions,
             monitor_interval: options
                 .duration("source.monitor-interval")?
                 .map(|interval| interval.max(Duration::from_millis(1))),

@@ -1,10 +1,11 @@
 //! The exactly-once file sink.
 //!
-//! Each actor writes to a hidden file. At a barrier the file is synced and its length is stored as an
+//! Each actor writes to a hidden file at the top of the folder, one for each partition. At a barrier the file is synced and its length is stored as an
 //! intent. After the commit that closes it, it is renamed into view and the intent is removed.
 //! Recovery cuts every file that has an intent to its stored length, shows it, and deletes the
 //! flow's other hidden files. Each of those steps can be repeated.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
@@ -21,12 +22,12 @@ use tidegate_actors::rejects::Rejects;
 use tidegate_actors::state::{Family, StateTableId, Store, record};
 use tidegate_actors::{Error, IoContext, Result};
 
-use super::FileOptions;
+use super::{FileOptions, partition};
 use crate::format::{Format, RowWriter, Style};
 
 const PART: &str = "part-";
 
-/// Stored under the file's visible name.
+/// Stored under the file's visible path in the folder.
 #[derive(Serialize, Deserialize)]
 struct Intent {
     bytes: u64,
@@ -73,6 +74,28 @@ fn names_in(path: &Path) -> Result<Vec<String>> {
         .collect()
 }
 
+/// The first of a sink's files under `path`, or under its partitions, whose name is `wanted`.
+fn find_file(path: &Path, wanted: &dyn Fn(&String) -> bool) -> Result<Option<String>> {
+    for name in names_in(path)? {
+        let is_partition =
+            name.contains('=') && fs::symlink_metadata(path.join(&name)).is_ok_and(|entry| entry.is_dir());
+        if let Some(found) =
+            if is_partition { find_file(&path.join(name), wanted)? } else { Some(name).filter(wanted) }
+        {
+            return Ok(Some(found));
+        }
+    }
+    Ok(None)
+}
+
+/// Makes a folder, and each missing one above it, durably.
+fn create_folder(path: &Path) -> Result<()> {
+    let missing: Vec<_> =
+        path.ancestors().take_while(|folder| !folder.exists()).filter_map(Path::parent).collect();
+    fs::create_dir_all(path).during("create the folder", path)?;
+    missing.into_iter().try_for_each(sync_folder)
+}
+
 impl FileSinkFolder {
     pub(crate) fn new(
         base_dir: &Path,
@@ -101,7 +124,7 @@ impl FileSinkFolder {
         let is_foreign = |name: &String| {
             name.strip_prefix(PART).is_some_and(|rest| !tokens.iter().any(|token| rest.starts_with(token)))
         };
-        match names_in(&self.path)?.into_iter().find(|name| !self.options.appends && is_foreign(name)) {
+        match if self.options.appends { None } else { find_file(&self.path, &is_foreign)? } {
             Some(name) => Err(Error::Input(format!(
                 "{} holds the files of another flow or run, such as {name}. Empty it, resume that run with its --state, or set 'sink.existing' = 'append'",
                 self.path.display()
@@ -115,15 +138,11 @@ impl FileSinkFolder {
     }
 
     fn hidden(&self, name: &str) -> PathBuf {
-        self.path.join(format!(".{name}.inprogress"))
+        self.path.join(format!(".{}.inprogress", name.rsplit('/').next().unwrap_or(name)))
     }
 
-    /// Makes the folder, and each missing one above it, durably.
     pub(crate) fn create(&self) -> Result<()> {
-        let missing: Vec<_> =
-            self.path.ancestors().take_while(|folder| !folder.exists()).filter_map(Path::parent).collect();
-        fs::create_dir_all(&self.path).during("create the folder", &self.path)?;
-        missing.into_iter().try_for_each(sync_folder)
+        create_folder(&self.path)
     }
 
     /// Shows what was committed, and removes what was not.
@@ -167,12 +186,19 @@ impl FileSinkFolder {
 
     fn rename(&self, name: &str) -> Result<()> {
         let (hidden, shown) = (self.hidden(name), self.path.join(name));
+        let folder = shown.parent().unwrap_or(&self.path);
+        if folder != self.path {
+            create_folder(folder)?;
+        }
         let renamed = match renameat_with(CWD, &hidden, CWD, &shown, RenameFlags::NOREPLACE) {
             // Some file systems lack the flag. No other flow makes this name, so a check will do.
             Err(rustix::io::Errno::INVAL) if !shown.exists() => fs::rename(&hidden, &shown),
             renamed => renamed.map_err(Into::into),
         };
         renamed.during("publish", &shown)?;
+        if folder != self.path {
+            sync_folder(folder)?;
+        }
         sync_folder(&self.path)
     }
 
@@ -195,10 +221,11 @@ impl FileSinkFolder {
         };
         Box::new(FileSink {
             folder: Arc::clone(self),
-            rows: RowWriter::new(style, columns).with_null_literal(format.null_literal.clone()),
+            rows: RowWriter::new(style, partition::without(&columns, &self.options.partitions))
+                .with_null_literal(format.null_literal.clone()),
             stem: format!("{}{:010}-{worker:03}", self.prefix, start.0),
             files_made: 0,
-            open: None,
+            open: BTreeMap::new(),
             closed: Vec::new(),
             text: Vec::new(),
         })
@@ -207,7 +234,8 @@ impl FileSinkFolder {
 
 struct Part {
     name: String,
-    file: Arc<File>,
+    /// A partition's file is not kept open, since there may be more of them than a process can have.
+    file: Option<Arc<File>>,
     bytes: u64,
     /// Whether it has grown since the last barrier.
     grown: bool,
@@ -219,20 +247,22 @@ struct FileSink {
     rows: RowWriter,
     stem: String,
     files_made: u64,
-    open: Option<Part>,
+    /// By partition.
+    open: BTreeMap<String, Part>,
     /// The names and sizes of files that filled up in this epoch.
     closed: Vec<(String, u64)>,
     text: Vec<u8>,
 }
 
 impl FileSink {
-    fn create(&mut self) -> Result<Part> {
+    fn create(&mut self, partition: &str) -> Result<Part> {
         let extension = extension(&self.folder.options);
-        let name = format!("{}-{:08}.{extension}", self.stem, self.files_made);
+        let name = format!("{partition}{}-{:08}.{extension}", self.stem, self.files_made);
         self.files_made += 1;
         let path = self.folder.hidden(&name);
         Ok(Part {
-            file: Arc::new(File::create_new(&path).during("create", &path)?),
+            file: Some(Arc::new(File::create_new(&path).during("create", &path)?))
+                .filter(|_| partition.is_empty()),
             name,
             bytes: 0,
             grown: false,
@@ -267,17 +297,22 @@ impl FileSink {
 }
 
 impl Operator for FileSink {
-    fn on_chunk(&mut self, chunk: Chunk, _: &mut Rejects) -> Result<()> {
-        self.text.clear();
-        self.rows.write(&chunk, &mut self.text)?;
-        let mut part = self.open.take().map_or_else(|| self.create(), Ok)?;
-        (&*part.file).write_all(&self.text).during("write", &self.folder.hidden(&part.name))?;
-        part.bytes += self.text.len() as u64;
-        part.grown = true;
-        if part.bytes >= self.folder.options.roll_bytes {
-            self.closed.push((part.name, part.bytes));
-        } else {
-            self.open = Some(part);
+    fn on_chunk(&mut self, chunk: Chunk, rejects: &mut Rejects) -> Result<()> {
+        for (partition, rows) in partition::split(chunk, &self.folder.options.partitions, rejects)? {
+            self.text.clear();
+            self.rows.write(&rows, &mut self.text)?;
+            let mut part = self.open.remove(&partition).map_or_else(|| self.create(&partition), Ok)?;
+            let path = self.folder.hidden(&part.name);
+            let file =
+                part.file.clone().map_or_else(|| File::options().append(true).open(&path).map(Arc::new), Ok);
+            file.and_then(|file| (&*file).write_all(&self.text)).during("write", &path)?;
+            part.bytes += self.text.len() as u64;
+            part.grown = true;
+            if part.bytes >= self.folder.options.roll_bytes {
+                self.closed.push((part.name, part.bytes));
+            } else {
+                self.open.insert(partition, part);
+            }
         }
         Ok(())
     }
@@ -286,17 +321,18 @@ impl Operator for FileSink {
         for (name, bytes) in std::mem::take(&mut self.closed) {
             self.stage(name, Intent { bytes, closed: true }, None, checkpoint)?;
         }
-        let Some(part) = self.open.take() else { return Ok(()) };
-        let closed = barrier.flush || part.opened.elapsed() >= self.folder.options.roll_interval;
-        if closed || part.grown {
-            self.stage(
-                part.name.clone(),
-                Intent { bytes: part.bytes, closed },
-                Some(Arc::clone(&part.file)),
-                checkpoint,
-            )?;
+        for (partition, part) in std::mem::take(&mut self.open) {
+            let closed = barrier.flush || part.opened.elapsed() >= self.folder.options.roll_interval;
+            if closed || part.grown {
+                self.stage(
+                    part.name.clone(),
+                    Intent { bytes: part.bytes, closed },
+                    part.file.clone(),
+                    checkpoint,
+                )?;
+            }
+            self.open.extend((!closed).then_some((partition, Part { grown: false, ..part })));
         }
-        self.open = (!closed).then_some(Part { grown: false, ..part });
         Ok(())
     }
 }

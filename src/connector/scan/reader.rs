@@ -199,8 +199,7 @@ impl<I: Input> Source for Reader<I> {
         let scan = &*self.scan;
         if let Some(mut chunk) = self.unsent.take() {
             if chunk.len() > scan.batch_rows {
-                self.unsent = Some(chunk.slice(scan.batch_rows, chunk.len() - scan.batch_rows));
-                chunk = chunk.slice(0, scan.batch_rows);
+                (chunk, self.unsent) = chunk.split(scan.batch_rows);
             }
             return Ok(SourceStep::Output(Output::Chunk(chunk)));
         }

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Date32Array, Int64Array, TimestampMillisecondArray};
+use arrow::array::{
+    ArrayRef, AsArray, Date32Array, Int64Array, IntervalMonthDayNanoArray, TimestampMillisecondArray,
+};
 use arrow::compute::cast;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit};
 use chrono::{DateTime, Datelike, Months, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta};
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
+use datafusion::logical_expr::ReturnFieldArgs;
 
-use super::Parameter::{Checked, Integer, Text, Time};
+use super::Parameter::{Checked, Integer, Interval, Text, Time, TimeOrDate};
 use super::pool::Pool;
 use super::time::{PATTERN, date_format, ticks, ticks_per_second};
 use super::{Arguments, Function, Parameter};
@@ -118,13 +121,21 @@ fn times(arguments: &Arguments, position: usize) -> Result<Vec<Option<NaiveDateT
     ticks.iter().map(|tick| tick.map(|tick| Ok(in_calendar(time(tick))?.naive_utc())).transpose()).collect()
 }
 
-/// Applies `change` to each time of the last argument, and gives that argument's type.
+/// Applies `change` to each time of the last argument, and gives the call's type.
 fn map_times(
     arguments: &Arguments,
     counts: impl Iterator<Item = Option<i64>>,
     change: fn(Unit, i64, NaiveDateTime) -> Option<NaiveDateTime>,
 ) -> Result<ArrayRef> {
     let (unit, last) = (unit(arguments)?, arguments.arrays.len() - 1);
+    if *arguments.arrays[last].data_type() == DataType::Date32 {
+        let midnights = cast(&arguments.arrays[last], &SqlType::Timestamp(3).arrow())?;
+        return map_times(
+            &arguments.with([&arguments.arrays[..last], &[midnights]].concat()),
+            counts,
+            change,
+        );
+    }
     let per_second = ticks_per_second(&arguments.arrays[last]);
     let tick = |time: NaiveDateTime| {
         time.and_utc()
@@ -135,7 +146,32 @@ fn map_times(
     let changed = counts.zip(times(arguments, last)?).map(|(count, time)| {
         count.zip(time).map(|(count, time)| in_calendar(change(unit, count, time).and_then(tick))).transpose()
     });
-    Ok(cast(&changed.collect::<Result<Int64Array>>()?, arguments.arrays[last].data_type())?)
+    Ok(cast(
+        &cast(&changed.collect::<Result<Int64Array>>()?, arguments.arrays[last].data_type())?,
+        &arguments.returns,
+    )?)
+}
+
+/// The type of the last argument, except that a date cannot hold parts of a day.
+fn moved_type(call: &ReturnFieldArgs<'_>) -> Result<DataType> {
+    let unit = call.scalar_arguments[0].and_then(|unit| Unit::parse(unit.try_as_str()??).ok());
+    Ok(match (call.arg_fields[call.arg_fields.len() - 1].data_type(), unit) {
+        (DataType::Date32, Some(Unit::Millis(..DAY_MS))) => SqlType::Timestamp(3).arrow(),
+        (same, _) => same.clone(),
+    })
+}
+
+fn multiply(arguments: &Arguments) -> Result<ArrayRef> {
+    let times = |IntervalMonthDayNano { months, days, nanoseconds }, count: i64| {
+        let part = |part: i32| i32::try_from(i64::from(part).checked_mul(count)?).ok();
+        Some(IntervalMonthDayNano::new(part(months)?, part(days)?, nanoseconds.checked_mul(count)?))
+    };
+    let intervals = arguments.each_row(0)?;
+    let pairs = intervals.as_primitive::<IntervalMonthDayNanoType>().iter().zip(arguments.integers(1));
+    let products = pairs.map(|(interval, count)| {
+        interval.zip(count).map(|(interval, count)| in_calendar(times(interval, count))).transpose()
+    });
+    Ok(Arc::new(products.collect::<Result<IntervalMonthDayNanoArray>>()?))
 }
 
 fn difference(arguments: &Arguments) -> Result<ArrayRef> {
@@ -147,7 +183,7 @@ fn difference(arguments: &Arguments) -> Result<ArrayRef> {
     Ok(Arc::new(counts.collect::<Result<Int64Array>>()?))
 }
 
-/// Each text in milliseconds since 1970, by its pattern or else year first. NULL if it does not fit.
+/// Each text in milliseconds since 1970, by its pattern or else year first. As in Flink, text after the pattern is passed over. NULL if it does not fit.
 fn parse(arguments: &Arguments, patterns: &Pool<Pattern>) -> Result<TimestampMillisecondArray> {
     if arguments.arrays.len() == 1 {
         return Ok(arguments.texts(0).map(|text| Some(parse_event_time(text?)?.0)).collect());
@@ -155,7 +191,14 @@ fn parse(arguments: &Arguments, patterns: &Pool<Pattern>) -> Result<TimestampMil
     let mut lease = patterns.lease();
     let read = |(text, pattern): (Option<&str>, Option<&str>)| {
         let Some((text, pattern)) = text.zip(pattern) else { return Ok(None) };
-        Ok(lease.get(pattern)?.read(text).map(|(seconds, nanos)| seconds * 1000 + nanos / 1_000_000))
+        let (pattern, millis) =
+            (lease.get(pattern)?, |(seconds, nanos): (i64, i64)| seconds * 1000 + nanos / 1_000_000);
+        let year_first = || Some(parse_event_time(text)?.0).filter(|_| arguments.returns != DataType::Int64);
+        Ok(pattern
+            .read(text)
+            .map(millis)
+            .or_else(year_first)
+            .or_else(|| pattern.read_start(text).map(|(time, _)| millis(time))))
     };
     arguments.texts(0).zip(arguments.texts(1)).map(read).collect()
 }
@@ -163,10 +206,7 @@ fn parse(arguments: &Arguments, patterns: &Pool<Pattern>) -> Result<TimestampMil
 fn from_unixtime(arguments: &Arguments) -> Result<ArrayRef> {
     let default = || Arc::new(arrow::array::StringViewArray::from(vec!["yyyy-MM-dd HH:mm:ss"])) as ArrayRef;
     let times = cast(&arguments.arrays[0], &SqlType::Timestamp(0).arrow())?;
-    date_format(&Arguments {
-        arrays: vec![times, arguments.arrays.get(1).cloned().unwrap_or_else(default)],
-        rows: arguments.rows,
-    })
+    date_format(&arguments.with(vec![times, arguments.arrays.get(1).cloned().unwrap_or_else(default)]))
 }
 
 pub(super) fn functions() -> Vec<Function> {
@@ -188,13 +228,19 @@ pub(super) fn functions() -> Vec<Function> {
         }),
         Function::new("from_unixtime", &[Integer, PATTERN], DataType::Utf8View, from_unixtime).optional(1),
         Function::new("timestampdiff", &[UNIT, Time, Time], DataType::Int64, difference),
-        Function::like_last("timestampadd", &[UNIT, Integer, Time], |arguments| {
+        Function::new(
+            "INTERVAL TIMES",
+            &[Interval, Integer],
+            DataType::Interval(IntervalUnit::MonthDayNano),
+            multiply,
+        ),
+        Function::typed("timestampadd", &[UNIT, Integer, TimeOrDate], moved_type, |arguments| {
             map_times(arguments, arguments.integers(1), Unit::add)
         }),
-        Function::like_last("FLOOR TO", &[UNIT, Time], move |arguments| {
+        Function::typed("FLOOR TO", &[UNIT, TimeOrDate], moved_type, move |arguments| {
             map_times(arguments, always(), |unit, _, time| unit.floor(time))
         }),
-        Function::like_last("CEIL TO", &[UNIT, Time], move |arguments| {
+        Function::typed("CEIL TO", &[UNIT, TimeOrDate], moved_type, move |arguments| {
             map_times(arguments, always(), |unit, _, time| unit.ceil(time))
         }),
     ]

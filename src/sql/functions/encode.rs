@@ -5,15 +5,17 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, ListBuilder, MapBuilder, StringViewArray, StringViewBuilder};
 use arrow::datatypes::DataType;
 use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use chrono::DateTime;
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
+use percent_encoding::percent_decode_str;
+use sha1::{Digest, Sha1};
 use tidegate_actors::operator::time::Zone;
 
-use super::Parameter::{Any, Integer, Text};
+use super::Parameter::{Any, Checked, Integer, Text};
 use super::pool::Pool;
-use super::{Arguments, Function};
+use super::{Arguments, Function, Parameter};
 use crate::catalog::SqlType;
 use crate::format::parse_event_time;
 use crate::sql::expression::reshape;
@@ -76,7 +78,7 @@ fn str_to_map(arguments: &Arguments, patterns: &Pool<regex::Regex>) -> Result<Ar
         arguments.texts(0).zip(separators(1, ",").zip(separators(2, "=")))
     {
         let given = text.zip(between.zip(within));
-        if let Some((text, (between, within))) = given {
+        if let Some((text, (between, within))) = given.filter(|(text, _)| !text.is_empty()) {
             let [pairs, halves] = &mut leases;
             let within = halves.get(within)?;
             let pairs = pairs
@@ -130,14 +132,16 @@ fn parse_url(arguments: &Arguments) -> Result<ArrayRef> {
     }))
 }
 
+const ZONE: Parameter = Checked(|name| zone_named(name).map(drop));
+
+fn zone_named(name: &str) -> Result<Zone, String> {
+    Zone::named(name).ok_or_else(|| {
+        format!("there is no time zone {name:?}; name one such as 'Europe/Berlin' or '+02:00'")
+    })
+}
+
 fn convert_tz(arguments: &Arguments) -> Result<ArrayRef> {
-    let zone = |name: &str| {
-        Zone::named(name).ok_or_else(|| {
-            exec_datafusion_err!(
-                "there is no time zone {name:?}; name one such as 'Europe/Berlin' or '+02:00'"
-            )
-        })
-    };
+    let zone = |name: &str| zone_named(name).map_err(|why| exec_datafusion_err!("{why}"));
     let each = |(time, (from, to)): (Option<&str>, (Option<&str>, Option<&str>))| {
         let Some((time, (from, to))) = time.and_then(parse_event_time).zip(from.zip(to)) else {
             return Ok(None);
@@ -160,20 +164,34 @@ pub(super) fn functions() -> Vec<Function> {
     let text = |name, parameters, body: fn(&Arguments) -> Result<ArrayRef>| {
         Function::new(name, parameters, DataType::Utf8View, body)
     };
-    let patterns = Pool::new(|pattern| regex::Regex::new(pattern).map_err(|cause| cause.to_string()));
+    let patterns = Pool::new(super::regexp::java_regex);
+    let each = |name, change: fn(&str) -> Option<String>| {
+        Function::new(name, &[Text], DataType::Utf8View, move |arguments| {
+            texts(arguments.texts(0).map(|text| change(text?)))
+        })
+    };
     vec![
         text("hex", &[Any][..], hex),
         text("bin", &[Integer], |arguments| {
             texts(arguments.integers(0).map(|number| Some(format!("{:b}", number?))))
         }),
-        text("to_base64", &[Text], |arguments| {
-            texts(arguments.texts(0).map(|text| Some(BASE64_STANDARD.encode(text?))))
+        each("to_base64", |text| Some(BASE64_STANDARD.encode(text))),
+        each("from_base64", |text| {
+            String::from_utf8(BASE64_STANDARD_NO_PAD.decode(text.trim_end_matches('=')).ok()?).ok()
         }),
-        text("from_base64", &[Text], |arguments| {
-            texts(arguments.texts(0).map(|text| String::from_utf8(BASE64_STANDARD.decode(text?).ok()?).ok()))
+        each("sha1", |text| Some(Sha1::digest(text).iter().map(|byte| format!("{byte:02x}")).collect())),
+        each("url_encode", |text| Some(form_urlencoded::byte_serialize(text.as_bytes()).collect())),
+        each("url_decode", |text| {
+            let is_whole = |escape: &str| {
+                escape.get(..2).is_some_and(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))
+            };
+            text.split('%')
+                .skip(1)
+                .all(is_whole)
+                .then(|| percent_decode_str(&text.replace('+', " ")).decode_utf8_lossy().into_owned())
         }),
         text("parse_url", &[Text, Text, Text], parse_url).optional(1),
-        text("convert_tz", &[Text, Text, Text], convert_tz),
+        text("convert_tz", &[Text, ZONE, ZONE], convert_tz),
         Function::new("split", &[Text, Text], SqlType::Array(Box::new(SqlType::String)).arrow(), split),
         Function::new("str_to_map", &[Text, Text, Text], map_type(), move |arguments| {
             str_to_map(arguments, &patterns)

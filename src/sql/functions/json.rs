@@ -39,7 +39,14 @@ fn parse_path(path: &str) -> Result<Vec<Step>, String> {
             } else {
                 let name = rest.strip_prefix('.')?;
                 let (name, rest) = name.split_at(name.find(['.', '[']).unwrap_or(name.len()));
-                (Step::Name(Some(name).filter(|name| !["", "*"].contains(name))?.to_owned()), rest)
+                (
+                    Step::Name(
+                        Some(name)
+                            .filter(|name| !["", "*"].contains(name) && !name.ends_with("()"))?
+                            .to_owned(),
+                    ),
+                    rest,
+                )
             };
             steps.push(step);
         }
@@ -146,6 +153,17 @@ pub(super) fn functions() -> Vec<Function> {
         }),
         Function::new("json_string", &[Any], DataType::Utf8View, |arguments| {
             Ok(Arc::new(StringViewArray::from(encoded(&arguments.each_row(0)?)?)))
+        }),
+        // The second argument has the characters that the text may start with, and is empty for any.
+        Function::new("IS JSON", &[Text, Text], DataType::Boolean, |arguments| {
+            let is_json = |(text, starts): (Option<&str>, Option<&str>)| {
+                Some(
+                    text.and_then(|text| find(text, &[]))
+                        .zip(starts)
+                        .is_some_and(|(json, starts)| starts.is_empty() || starts.contains(&json[..1])),
+                )
+            };
+            Ok(Arc::new(arguments.texts(0).zip(arguments.texts(1)).map(is_json).collect::<BooleanArray>()))
         }),
         Function::new("JSON OF", &[Any, Any, Any], DataType::Utf8View, assemble),
     ]

@@ -3,10 +3,12 @@
 mod aggregates;
 mod arithmetic;
 mod calendar;
+mod collections;
 mod divide;
 mod encode;
 mod exact;
 mod json;
+mod numbers;
 mod pool;
 mod regexp;
 mod strict;
@@ -20,7 +22,7 @@ use std::sync::Arc;
 
 pub(super) use arithmetic::{checked, checked_operator};
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::datatypes::{DataType, Field, FieldRef, Int64Type};
+use arrow::datatypes::{DataType, Field, FieldRef, Int64Type, IntervalUnit};
 use datafusion::common::{ScalarValue, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{
@@ -30,7 +32,9 @@ pub(super) use exact::exact_aggregate;
 
 pub(crate) use aggregates::Native;
 pub(super) use aggregates::native_aggregates;
+pub(super) use collections::element_at;
 pub(super) use divide::divide_decimals;
+pub(super) use numbers::round;
 pub(super) use text::as_text;
 pub(super) use time::now;
 pub(crate) use typed::custom_function;
@@ -46,6 +50,8 @@ pub(super) fn flink_functions() -> impl Iterator<Item = ScalarUDF> {
         calendar::functions(),
         json::functions(),
         encode::functions(),
+        numbers::functions(),
+        collections::functions(),
     ];
     own.into_iter().flatten().map(ScalarUDF::from).chain(strict::functions())
 }
@@ -60,6 +66,16 @@ enum Parameter {
     Integer,
     /// A timestamp of any precision; a date or a string becomes one.
     Time,
+    /// As `Time`, but a date stays one.
+    TimeOrDate,
+    Boolean,
+    Double,
+    /// One of any type, which it keeps.
+    Number,
+    Interval,
+    List,
+    /// A list or a map.
+    Collection,
 }
 
 impl Parameter {
@@ -68,7 +84,12 @@ impl Parameter {
             Self::Any => "a value",
             Self::Text | Self::Checked(_) => "a string",
             Self::Integer => "an integer",
-            Self::Time => "a timestamp",
+            Self::Time | Self::TimeOrDate => "a timestamp",
+            Self::Boolean => "a boolean",
+            Self::Double | Self::Number => "a number",
+            Self::Interval => "an interval",
+            Self::List => "an array",
+            Self::Collection => "an array or a map",
         }
     }
 }
@@ -77,6 +98,7 @@ impl Parameter {
 struct Arguments {
     arrays: Vec<ArrayRef>,
     rows: usize,
+    returns: DataType,
 }
 
 impl Arguments {
@@ -105,7 +127,12 @@ impl Arguments {
         }
     }
 
-    fn places(&self, array: &impl Array) -> impl Iterator<Item = Option<usize>> {
+    /// Other arguments for the same rows.
+    fn with(&self, arrays: Vec<ArrayRef>) -> Self {
+        Self { arrays, rows: self.rows, returns: self.returns.clone() }
+    }
+
+    fn places(&self, array: &dyn Array) -> impl Iterator<Item = Option<usize>> {
         let step = usize::from(array.len() > 1);
         (0..self.rows).map(move |row| Some(row * step).filter(|&place| array.is_valid(place)))
     }
@@ -113,14 +140,15 @@ impl Arguments {
 
 type Body = Box<dyn Fn(&Arguments) -> Result<ArrayRef> + Send + Sync>;
 
+type Typing = Box<dyn Fn(&ReturnFieldArgs<'_>) -> Result<DataType> + Send + Sync>;
+
 /// A function with fixed parameters.
 struct Function {
     name: &'static str,
     parameters: &'static [Parameter],
     /// How many of the last parameters may be left out.
     optional: usize,
-    /// Absent for the type of the last argument.
-    returns: Option<DataType>,
+    returns: Typing,
     signature: Signature,
     body: Body,
 }
@@ -132,22 +160,27 @@ impl Function {
         returns: DataType,
         body: impl Fn(&Arguments) -> Result<ArrayRef> + Send + Sync + 'static,
     ) -> Self {
+        Self::typed(name, parameters, move |_| Ok(returns.clone()), body)
+    }
+
+    /// A function whose type follows from its arguments.
+    fn typed(
+        name: &'static str,
+        parameters: &'static [Parameter],
+        returns: impl Fn(&ReturnFieldArgs<'_>) -> Result<DataType> + Send + Sync + 'static,
+        body: impl Fn(&Arguments) -> Result<ArrayRef> + Send + Sync + 'static,
+    ) -> Self {
         // A function of nothing reads the clock, and must not be folded when it is planned.
         let signature = if parameters.is_empty() {
             Signature::nullary(Volatility::Volatile)
         } else {
             Signature::user_defined(Volatility::Immutable)
         };
-        Self { name, parameters, optional: 0, returns: Some(returns), signature, body: Box::new(body) }
+        Self { name, parameters, optional: 0, returns: Box::new(returns), signature, body: Box::new(body) }
     }
 
-    /// A function whose result has the type of its last argument.
-    fn like_last(
-        name: &'static str,
-        parameters: &'static [Parameter],
-        body: impl Fn(&Arguments) -> Result<ArrayRef> + Send + Sync + 'static,
-    ) -> Self {
-        Self { returns: None, ..Self::new(name, parameters, DataType::Null, body) }
+    fn volatile(self) -> Self {
+        Self { signature: Signature::user_defined(Volatility::Volatile), ..self }
     }
 
     fn optional(self, optional: usize) -> Self {
@@ -185,7 +218,9 @@ impl ScalarUDFImpl for Function {
     }
 
     fn return_type(&self, given: &[DataType]) -> Result<DataType> {
-        Ok(self.returns.as_ref().or(given.last()).cloned().unwrap_or(DataType::Null))
+        let fields: Vec<_> =
+            given.iter().map(|given| Arc::new(Field::new("", given.clone(), true))).collect();
+        (self.returns)(&ReturnFieldArgs { arg_fields: &fields, scalar_arguments: &vec![None; fields.len()] })
     }
 
     fn return_field_from_args(&self, call: ReturnFieldArgs<'_>) -> Result<FieldRef> {
@@ -196,18 +231,32 @@ impl ScalarUDFImpl for Function {
                 check(text).map_err(|why| plan_datafusion_err!("{}: {why}", self.name.to_uppercase()))?;
             }
         }
-        let given: Vec<_> = call.arg_fields.iter().map(|field| field.data_type().clone()).collect();
-        Ok(Arc::new(Field::new(self.name, self.return_type(&given)?, true)))
+        Ok(Arc::new(Field::new(self.name, (self.returns)(&call)?, true)))
     }
 
     fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>> {
-        let coerce = |(parameter, given): (&Parameter, &DataType)| match (parameter, SqlType::holding(given)?)
-        {
-            (Parameter::Any, _) => Some(given.clone()),
-            (Parameter::Text | Parameter::Checked(_), SqlType::String) => Some(DataType::Utf8View),
+        let coerce = |(parameter, given): (&Parameter, &DataType)| match (parameter, given) {
+            (Parameter::Text | Parameter::Checked(_), _) if given.is_string() || given.is_null() => {
+                Some(DataType::Utf8View)
+            }
             (Parameter::Integer, _) if given.is_integer() || given.is_null() => Some(DataType::Int64),
-            (Parameter::Time, time) if time.is_timestamp() => Some(given.clone()),
-            (Parameter::Time, SqlType::Date | SqlType::String) => Some(SqlType::Timestamp(6).arrow()),
+            (Parameter::Double, _) if given.is_numeric() => Some(DataType::Float64),
+            (Parameter::Double | Parameter::Number, DataType::Null) => Some(DataType::Float64),
+            (Parameter::Number, _) if given.is_numeric() => Some(given.clone()),
+            (Parameter::Boolean, DataType::Boolean | DataType::Null) => Some(DataType::Boolean),
+            (Parameter::Interval, DataType::Interval(_)) => {
+                Some(DataType::Interval(IntervalUnit::MonthDayNano))
+            }
+            (Parameter::Any, _)
+            | (Parameter::List | Parameter::Collection, DataType::List(_))
+            | (Parameter::Collection, DataType::Map(..))
+            | (Parameter::Time | Parameter::TimeOrDate, DataType::Timestamp(..))
+            | (Parameter::TimeOrDate, DataType::Date32) => Some(given.clone()),
+            (Parameter::Time | Parameter::TimeOrDate, _)
+                if matches!(SqlType::holding(given)?, SqlType::Date | SqlType::String) =>
+            {
+                Some(SqlType::Timestamp(6).arrow())
+            }
             _ => None,
         };
         let counts = self.parameters.len() - self.optional..=self.parameters.len();
@@ -223,6 +272,11 @@ impl ScalarUDFImpl for Function {
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let arrays = call.args.into_iter().map(|argument| argument.into_array(1)).collect::<Result<_>>()?;
-        (self.body)(&Arguments { arrays, rows: call.number_rows }).map(ColumnarValue::Array)
+        (self.body)(&Arguments {
+            arrays,
+            rows: call.number_rows,
+            returns: call.return_field.data_type().clone(),
+        })
+        .map(ColumnarValue::Array)
     }
 }

@@ -5,17 +5,25 @@ use std::sync::Arc;
 use arrow::array::BooleanArray;
 use arrow::buffer::NullBuffer;
 use arrow::compute::nullif;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::error::Result;
 use datafusion::functions::{core, string};
-use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature};
+use datafusion::functions_nested::concat;
+use datafusion::logical_expr::{
+    ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
+};
 
 pub(super) fn functions() -> impl Iterator<Item = ScalarUDF> {
-    [string::concat(), core::greatest(), core::least()].into_iter().map(|lenient| Strict(lenient).into())
+    let all = [string::concat(), core::greatest(), core::least(), concat::array_concat_udf()]
+        .map(|lenient| Strict(lenient, None));
+    all.into_iter()
+        .chain([Strict(concat::array_append_udf(), Some(0)), Strict(concat::array_prepend_udf(), Some(1))])
+        .map(Into::into)
 }
 
+/// With the one argument that must not be NULL, unless all must not.
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Strict(Arc<ScalarUDF>);
+struct Strict(Arc<ScalarUDF>, Option<usize>);
 
 impl ScalarUDFImpl for Strict {
     fn name(&self) -> &str {
@@ -34,9 +42,14 @@ impl ScalarUDFImpl for Strict {
         self.0.return_type(arguments)
     }
 
+    fn return_field_from_args(&self, call: ReturnFieldArgs<'_>) -> Result<FieldRef> {
+        Ok(Arc::new(Field::clone(&*self.0.return_field_from_args(call)?).with_nullable(true)))
+    }
+
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let rows = call.number_rows;
-        let nulls = call.args.iter().try_fold(None, |nulls: Option<NullBuffer>, argument| -> Result<_> {
+        let strict = self.1.map_or(&call.args[..], |place| &call.args[place..=place]);
+        let nulls = strict.iter().try_fold(None, |nulls: Option<NullBuffer>, argument| -> Result<_> {
             Ok(match argument {
                 ColumnarValue::Array(values) => {
                     NullBuffer::union(nulls.as_ref(), values.logical_nulls().as_ref())

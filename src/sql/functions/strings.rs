@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, StringViewArray};
+use arrow::array::{ArrayRef, BooleanArray, Int64Array, StringViewArray};
 use arrow::datatypes::DataType;
 use datafusion::common::exec_err;
 use datafusion::error::Result;
@@ -17,7 +17,22 @@ pub(super) fn functions() -> Vec<Function> {
     let text = |name, parameters, body: fn(&Arguments) -> Result<ArrayRef>| {
         Function::new(name, parameters, DataType::Utf8View, body)
     };
+    let test = |name, holds: fn(&str) -> bool| {
+        Function::new(name, &[Text], DataType::Boolean, move |arguments| {
+            Ok(Arc::new(
+                arguments
+                    .texts(0)
+                    .map(|text| Some(text.is_some_and(|text| !text.is_empty() && holds(text))))
+                    .collect::<BooleanArray>(),
+            ))
+        })
+    };
     vec![
+        test("is_digit", |text| text.bytes().all(|byte| byte.is_ascii_digit())),
+        test("is_alpha", |text| text.chars().all(char::is_alphabetic)),
+        test("is_decimal", |text| {
+            text.contains(|char: char| char.is_ascii_digit()) && text.parse::<f64>().is_ok()
+        }),
         text("split_index", &[Text, Text, Integer][..], split_index),
         text("substring", &[Text, Integer, Integer], substring).optional(1),
         text("left", &[Text, Integer], |arguments| end(arguments, |text, count| split_after(text, count).0)),

@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, StringViewBuilder, TimestampMillisecondArray};
+use arrow::array::{
+    ArrayRef, AsArray, Float64Array, Int64Array, StringViewBuilder, TimestampMillisecondArray,
+};
 use arrow::compute::{DatePart, cast, date_part};
-use arrow::datatypes::{DataType, Int32Type, Int64Type, TimeUnit};
+use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type, TimeUnit};
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, ScalarUDF};
 
-use super::Parameter::{Checked, Integer, Time};
+use super::Parameter::{Checked, Integer, Number, Time};
 use super::{Arguments, Function, Parameter};
 use crate::catalog::SqlType;
 use crate::format::Pattern;
+use crate::sql::expression::reshape;
 
 pub(super) const PATTERN: Parameter = Checked(|pattern| Pattern::parse(pattern).map(drop));
 
@@ -20,16 +23,22 @@ pub(super) fn functions() -> Vec<Function> {
     let instant = SqlType::TimestampLtz(3).arrow();
     let mut functions = vec![
         Function::new("date_format", &[Time, PATTERN], DataType::Utf8View, date_format),
-        Function::new("to_timestamp_ltz", &[Integer, Integer], instant.clone(), to_timestamp_ltz).optional(1),
+        Function::new("to_timestamp_ltz", &[Number, Integer], instant.clone(), to_timestamp_ltz).optional(1),
         Function::new("EXTRACT EPOCH", &[Time], DataType::Int64, |arguments| {
             let (ticks, per_second) = ticks(arguments, 0)?;
             Ok(Arc::new(ticks.unary::<_, Int64Type>(|tick| tick.div_euclid(per_second))))
         }),
-        Function::new("EXTRACT MILLISECOND", &[Time], DataType::Int64, |arguments| {
-            let (ticks, per_second) = ticks(arguments, 0)?;
-            Ok(Arc::new(ticks.unary::<_, Int64Type>(|tick| tick.rem_euclid(per_second) * 1000 / per_second)))
-        }),
     ];
+    for (name, nanos) in
+        [("EXTRACT MILLISECOND", 1_000_000), ("EXTRACT MICROSECOND", 1000), ("EXTRACT NANOSECOND", 1)]
+    {
+        functions.push(Function::new(name, &[Time], DataType::Int64, move |arguments| {
+            let (ticks, per_second) = ticks(arguments, 0)?;
+            Ok(Arc::new(ticks.unary::<_, Int64Type>(|tick| {
+                tick.rem_euclid(per_second) * (1_000_000_000 / per_second) / nanos
+            })))
+        }));
+    }
     for (name, seconds, count) in [("hour", 3600, 24), ("minute", 60, 60), ("second", 1, 60)] {
         functions.push(Function::new(name, &[Time], DataType::Int64, move |arguments| {
             let (ticks, per_second) = ticks(arguments, 0)?;
@@ -134,6 +143,25 @@ pub(super) fn date_format(arguments: &Arguments) -> Result<ArrayRef> {
 
 /// An epoch number in seconds (precision 0) or milliseconds (3, the default).
 fn to_timestamp_ltz(arguments: &Arguments) -> Result<ArrayRef> {
+    if !arguments.arrays[0].data_type().is_integer() {
+        let epochs = cast(&arguments.each_row(0)?, &DataType::Float64)?;
+        let pairs = epochs.as_primitive::<Float64Type>().iter().zip(arguments.integers_or(1, 3));
+        let millis: Float64Array = pairs
+            .map(|(epoch, precision)| Some(if precision? == 0 { (epoch? * 1000.0).round() } else { epoch? }))
+            .collect();
+        let precisions: Int64Array = arguments
+            .integers_or(1, 3)
+            .map(|precision| precision.map(|precision| if precision == 0 { 3 } else { precision }))
+            .collect();
+        return to_timestamp_ltz(
+            &arguments.with(vec![
+                reshape(&(Arc::new(millis) as ArrayRef), &DataType::Int64)?,
+                Arc::new(precisions),
+            ]),
+        );
+    }
+    let arguments = arguments
+        .with([&[reshape(&arguments.arrays[0], &DataType::Int64)?], &arguments.arrays[1..]].concat());
     let millis = |(epoch, precision): (Option<i64>, Option<i64>)| match epoch.zip(precision) {
         None => Ok(None),
         Some((millis, 3)) => Ok(Some(millis)),

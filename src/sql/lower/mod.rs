@@ -28,7 +28,7 @@ use super::expression::{compile, is_subquery, unaliased};
 use super::node::{FlowNode, Kind};
 use super::{Planner, Relation, Semantics};
 use crate::catalog::TableKind;
-use crate::error::{Result, refuse};
+use crate::error::{Error, Place, Result, refuse};
 use crate::plan::{Step, Timing};
 
 /// The column that an expression is, if it is no more than that.
@@ -38,6 +38,15 @@ fn column_index(expr: &Expr, schema: &DFSchema) -> Option<usize> {
 
 fn columns_in<'e>(expr: &'e Expr, schema: &'e DFSchema) -> impl Iterator<Item = usize> + 'e {
     expr.column_refs().into_iter().filter_map(|column| schema.maybe_index_of_column(column))
+}
+
+/// Points an error at the first column that `exprs` name, unless it has a place.
+fn placed<'e>(error: Error, exprs: impl IntoIterator<Item = &'e Expr>) -> Error {
+    let spans = exprs.into_iter().flat_map(Expr::column_refs).filter_map(|column| column.spans().first());
+    match spans.map(|span| (span.start.line, span.start.column)).min() {
+        Some((line, column)) => error.at(Place { line, column }),
+        None => error,
+    }
 }
 
 fn is_connector(plan: &LogicalPlan) -> bool {
@@ -88,6 +97,13 @@ pub(crate) struct Lowering<'a> {
 
 impl Lowering<'_> {
     fn lower(&mut self, plan: &LogicalPlan, want: Want) -> Result<Stream> {
+        self.lower_top(plan, want).map_err(|error| match FlowNode::of(plan) {
+            Some(node) => error.at(node.place()),
+            None => placed(error, &plan.expressions()),
+        })
+    }
+
+    fn lower_top(&mut self, plan: &LogicalPlan, want: Want) -> Result<Stream> {
         match plan {
             LogicalPlan::TableScan(scan) => self.scan(Relation::of(plan), scan, want.versions),
             LogicalPlan::SubqueryAlias(alias) => self.lower(&alias.input, want),
@@ -111,8 +127,7 @@ impl Lowering<'_> {
                 &Kind::Temporal(kind) => self.temporal_join(node, kind),
                 Kind::Pattern(spec) => self.pattern(node, spec),
                 Kind::Operator(operator, has_time) => self.custom(node, operator, *has_time),
-            }
-            .map_err(|error| error.at(node.place())),
+            },
             _ => refuse!("a flow cannot run this part of the query: {}", plan.display()),
         }
     }
@@ -149,7 +164,7 @@ impl Lowering<'_> {
     fn computed(&self, expr: &Expr, schema: &DFSchema) -> Result<Value> {
         if expr.exists(|part| Ok(is_subquery(part))).map_err(from_datafusion)? {
             refuse!(
-                "a flow cannot run this subquery. It runs IN and EXISTS in a WHERE, and a subquery for a value that is one aggregate; write others as a JOIN"
+                "a flow cannot run this subquery. It runs IN, EXISTS, and a subquery for a value that is one aggregate; write others as a JOIN"
             );
         }
         let is_clock = matches!(unaliased(expr), Expr::ScalarFunction(call) if call.name() == "proctime");
@@ -167,7 +182,10 @@ impl Lowering<'_> {
         schema: &DFSchema,
         input: &Stream,
     ) -> Result<Vec<Value>> {
-        exprs.into_iter().map(|expr| self.value(expr, schema, input)).collect()
+        exprs
+            .into_iter()
+            .map(|expr| self.value(expr, schema, input).map_err(|error| placed(error, [expr])))
+            .collect()
     }
 
     fn order(

@@ -240,10 +240,19 @@ impl Lowering<'_> {
         functions: &[(&WindowFunction, DataType)],
     ) -> Result<Stream> {
         let params = &functions[0].0.params;
-        let (keys, order) = (
+        let (keys, mut order, width) = (
             self.values_of(&params.partition_by, schema, &input)?,
             self.order(&params.order_by, schema, &input)?,
+            input.columns.len(),
         );
+        // The clock is read into a column.
+        if let Some((time, _)) =
+            order.first_mut().filter(|(time, _)| time.role.is_time() && time.source.is_none())
+        {
+            let columns = [&input.columns[..], std::slice::from_ref(time)].concat();
+            input = input.project(columns);
+            *time = input.columns[width].clone();
+        }
         let (mut inputs, mut calls, mut outcomes) =
             (Inputs::after_columns(self, &input, schema), Vec::new(), Vec::new());
         for (function, result) in functions {
@@ -265,7 +274,7 @@ impl Lowering<'_> {
                     nulls_first: *nulls_first,
                 }
             });
-        let (mut values, width) = (inputs.values, input.columns.len());
+        let mut values = inputs.values;
         calls
             .iter_mut()
             .filter_map(|framed| framed.call.filter.as_mut())

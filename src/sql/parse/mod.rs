@@ -281,6 +281,11 @@ impl Script<'_> {
         }
         // A flow outlives its script, and so must the tables that it names.
         self.takes("TEMPORARY");
+        if self.sees("FUNCTION") || self.sees("SYSTEM FUNCTION") {
+            return Err(self.refusal(
+                "there is no JVM to run a function in; add it in Rust, with EngineBuilder::function",
+            ));
+        }
         let (kind, name) = (self.object_kind("")?, self.name_after("IF NOT EXISTS")?);
         Ok(match kind {
             ObjectKind::Catalog => Action::CreateCatalog(name),

@@ -44,11 +44,9 @@ impl Script<'_> {
             self.list(|script| script.element(&mut elements))?;
         }
         self.skip_comment()?;
-        if self.sees("PARTITIONED") {
-            return Err(
-                self.refusal("PARTITIONED BY is not supported yet; without it, the files go in one folder")
-            );
-        }
+        let folders = if self.takes("PARTITIONED BY") { self.list(Self::mention)? } else { Vec::new() };
+        let partitioned_by =
+            folders.iter().map(|mention| elements.resolve(mention)).collect::<Result<_>>()?;
         let options = self.options()?;
         if self.sees("LIKE") {
             return Err(
@@ -76,6 +74,7 @@ impl Script<'_> {
             name,
             definition: TableDefinition {
                 primary_key,
+                partitioned_by,
                 watermark: watermark.transpose()?,
                 columns: elements.columns,
             },

@@ -5,7 +5,7 @@
 //! one entry for that, and others read them all. Counts and sums beside them are folded as in a partial aggregate.
 //!
 //! An entry's sort key is (the call's number, its sort key, the arguments). Its value is (the number of copies,
-//! the first one's arrival, the last one's, the arguments).
+//! their arrivals, the arguments). A list keeps every copy's arrival, and other functions the first and the last.
 
 use std::sync::Arc;
 
@@ -41,17 +41,24 @@ impl Kept {
         }
     }
 
+    fn lists_copies(&self) -> bool {
+        matches!(self.call.function, Function::Reduce(_))
+            && self.call.follows_arrival()
+            && !self.call.distinct
+    }
+
+    /// An entry's number of copies, their arrivals, and its arguments.
+    fn read<'a>(&self, entry: &'a Entry) -> Result<(i64, &'a [u8], &'a [u8])> {
+        let mut value = entry.value();
+        let copies = take_number(&mut value)?;
+        let arrivals =
+            value.split_off(..Arrivals::BYTES * if self.lists_copies() { copies as usize } else { 2 });
+        Ok((copies, arrivals.ok_or_else(cut_short)?, value))
+    }
+
     fn prefix(&self) -> [u8; 2] {
         (self.index as u16).to_be_bytes()
     }
-}
-
-/// An entry's number of copies, its two arrivals, and its arguments.
-fn read(entry: &Entry) -> Result<(i64, [&[u8]; 2], &[u8])> {
-    let mut value = entry.value();
-    let copies = take_number(&mut value)?;
-    let [first, last] = [(); 2].map(|()| value.split_off(..Arrivals::BYTES).ok_or_else(cut_short));
-    Ok((copies, [first?, last?], value))
 }
 
 /// The input is (key, columns...), where the calls name those columns.
@@ -114,16 +121,22 @@ impl KeptAggregate {
             );
             let (group, sign, now) = (groups.value(row), chunk.kind(row).sign(), self.arrivals.next());
             let entry = self.rows.get(group, &sort)?;
-            let (copies, [first, last], _) = entry.as_ref().map_or(Ok((0, [&now[..]; 2], &[][..])), read)?;
+            let (copies, arrivals, _) =
+                entry.as_ref().map_or(Ok((0, &[][..], &[][..])), |entry| kept.read(entry))?;
             match copies + sign {
                 ..0 => self.unmatched.count(1),
                 0 => self.rows.remove(group, &sort)?,
                 copies => {
-                    let last = if sign > 0 { &now } else { last };
+                    let [older, newer]: [&[u8]; 2] = match (kept.lists_copies(), sign > 0) {
+                        (true, true) => [arrivals, &now],
+                        (true, false) => [&arrivals[Arrivals::BYTES..], &[]],
+                        (false, true) => [arrivals.get(..Arrivals::BYTES).unwrap_or(&now), &now],
+                        (false, false) => [arrivals, &[]],
+                    };
                     self.rows.put(
                         group,
                         &sort,
-                        &[&number_bytes(copies), first, last, values.value(row)].concat(),
+                        &[&number_bytes(copies), older, newer, values.value(row)].concat(),
                     )?
                 }
             }
@@ -138,8 +151,9 @@ impl KeptAggregate {
         let mut fold = |entries: &mut Vec<(Slot, Entry)>| {
             let (mut slots, mut rows) = (Vec::new(), Vec::new());
             for (slot, entry) in entries.iter() {
-                let (copies, _, row) = read(entry)?;
+                let (copies, _, row) = kept.read(entry)?;
                 let counts_copies = !kept.call.distinct
+                    && !kept.lists_copies()
                     && !matches!(
                         kept.call.function,
                         Function::Min
@@ -174,10 +188,21 @@ impl KeptAggregate {
                     .filter(|_| page.len() == page_rows && !kept.reads_one())
                     .map(|last| successor(last.sort()));
                 if kept.call.follows_arrival() {
-                    let which = usize::from(matches!(kept.call.function, Function::Last));
-                    page.sort_by_cached_key(|entry| {
-                        read(entry).ok().map(|(_, arrivals, _)| arrivals[which].to_vec())
-                    });
+                    let mut arrived = Vec::new();
+                    for entry in &page {
+                        let arrivals = kept
+                            .read(entry)?
+                            .1
+                            .chunks(Arrivals::BYTES)
+                            .skip(usize::from(matches!(kept.call.function, Function::Last)));
+                        arrived.extend(
+                            arrivals
+                                .take(if kept.lists_copies() { usize::MAX } else { 1 })
+                                .map(|arrival| (arrival, entry)),
+                        );
+                    }
+                    arrived.sort_unstable_by_key(|&(arrival, _)| arrival);
+                    page = arrived.into_iter().map(|(_, entry)| entry.clone()).collect();
                 }
                 entries.extend(page.into_iter().map(|entry| (place, entry)));
                 if entries.len() >= self.batch_rows {

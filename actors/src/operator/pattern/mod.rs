@@ -323,9 +323,9 @@ impl Operator for MatchRecognize {
 
     fn next_output(&mut self) -> Result<Option<Output>> {
         if let Some(matches) = self.output.take() {
-            let rows = matches.len().min(self.batch_rows);
-            self.output = (rows < matches.len()).then(|| matches.slice(rows, matches.len() - rows));
-            return Ok(Some(Output::Chunk(matches.slice(0, rows))));
+            let first;
+            (first, self.output) = matches.split(self.batch_rows);
+            return Ok(Some(Output::Chunk(first)));
         }
         self.rows.account();
         self.timers.account();

@@ -24,6 +24,11 @@ impl Zone {
             .iter()
             .find_map(|base| name.strip_prefix(base))
             .filter(|rest| rest.starts_with(['+', '-']));
+        // Java also takes an hour of one digit, as in `GMT+8`.
+        let padded = offset
+            .filter(|offset| offset.len() == 2)
+            .map(|offset| format!("{}0{}", &offset[..1], &offset[1..]));
+        let offset = padded.as_deref().or(offset);
         if name == "Z" { "UTC" } else { offset.unwrap_or(name) }.parse().ok().map(Self)
     }
 

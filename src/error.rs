@@ -15,6 +15,9 @@ pub enum ErrorKind {
     Data,
     /// A file, the disk or the state folder is unavailable. Trying again may help.
     Unavailable,
+    /// A subscription cannot go on from where it is: those changes are no longer kept, or the table was dropped or reset. Discard what
+    /// came from it, and start again with a backfill.
+    Gone,
     /// The state is damaged, or was written by a newer release.
     Unreadable,
     /// A bug in Tidegate.

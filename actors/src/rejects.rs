@@ -142,6 +142,9 @@ impl Rejects {
         shortfall_ms: i64,
         detail: impl Fn() -> String,
     ) -> Result<()> {
+        if chunk.is_copy() && reason != Reason::Error {
+            return Ok(());
+        }
         // A derived row has no record that could be set aside.
         let origin = chunk.origin().ok_or_else(|| Error::Input(detail()))?;
         self.record(&*origin.block, origin.records.value(row) as usize, reason, shortfall_ms, detail)

@@ -34,7 +34,7 @@ pub struct EngineBuilder {
 
 impl Default for EngineBuilder {
     fn default() -> Self {
-        Self { config: Config::new(".".into()), error: None }
+        Self { config: Config { is_long_lived: true, ..Config::new(".".into()) }, error: None }
     }
 }
 
@@ -207,8 +207,10 @@ impl EngineBuilder {
     /// Adds the sink that tables with `'connector' = 'custom:NAME'` write to.
     ///
     /// It gets each flow's committed changes in order, on a thread of that flow's own, where it may block. Each epoch comes **at least once**:
-    /// after a crash, or an error that it returns, the epoch under way comes again from its start. To have each once, store
-    /// [`Changes::completed_epoch`] with the rows, and pass over what is not later.
+    /// after a crash, or an error that it returns, the epoch under way comes again from its start. To have each once, begin a transaction where
+    /// [`Changes::starts_epoch`], commit it with the [`Changes::flow`] and its [`Changes::completed_epoch`], and pass over that flow's epochs that are not later.
+    ///
+    /// It may append and query. `close`, and a statement that changes its flow, wait for a call that is under way.
     ///
     /// ```
     /// let (sender, receiver) = std::sync::mpsc::channel();

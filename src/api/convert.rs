@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
-use arrow::compute::kernels::zip::zip;
-use arrow::compute::{cast, is_not_null, nullif};
-use arrow::datatypes::{DataType, Field, FieldRef};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StructArray};
+use arrow::compute::kernels::numeric::add;
+use arrow::compute::{is_null, nullif};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, TimeUnit};
 use arrow::error::ArrowError;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,7 +20,8 @@ use crate::sql::{reshape, reshape_with};
 /// Rows for a table: an Arrow `RecordBatch`, or a slice, a vector or an array of anything that serde serializes.
 ///
 /// Fields and Arrow columns go by their names, in any case, and a tuple's by their places. A column that is left out is NULL, and a name that the
-/// table lacks is an error. In serde, a `TIMESTAMP(3)` is an ISO 8601 string or milliseconds since 1970, and a `DECIMAL` is a string or a number.
+/// table lacks is an error. In serde, a `DECIMAL` is a string or a number. A timestamp is an ISO 8601 string, a `SystemTime`, or a
+/// count since 1970 in its column's unit: milliseconds for a `TIMESTAMP(3)`, and microseconds for a plain `TIMESTAMP`.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -80,50 +81,50 @@ impl Sealed for RecordBatch {
     }
 }
 
-/// A type as serde_arrow should see it. A decimal goes by its text, which rounds and does not truncate. With `as_text`, so does a timestamp.
-fn serde_type(data_type: &DataType, as_text: bool) -> DataType {
-    let inner = |field: &FieldRef| {
-        Arc::new(Field::clone(field).with_data_type(serde_type(field.data_type(), as_text)))
-    };
-    match data_type {
-        DataType::Timestamp(..) if as_text => DataType::Utf8View,
+/// A field as serde_arrow should read it. A decimal goes by its text.
+fn readable(field: &Field) -> FieldRef {
+    let data_type = match field.data_type() {
         DataType::Timestamp(unit, Some(_)) => DataType::Timestamp(*unit, Some("UTC".into())),
         DataType::Decimal128(..) => DataType::Utf8View,
-        DataType::List(element) => DataType::List(inner(element)),
-        DataType::Map(entry, sorted) => DataType::Map(inner(entry), *sorted),
-        DataType::Struct(fields) => DataType::Struct(fields.iter().map(inner).collect()),
+        DataType::List(element) => DataType::List(readable(element)),
+        DataType::Map(entry, sorted) => DataType::Map(readable(entry), *sorted),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(|field| readable(field)).collect()),
         other => other.clone(),
-    }
+    };
+    Arc::new(field.clone().with_data_type(data_type))
 }
 
-fn serde_field(name: &str, data_type: &DataType, as_text: bool) -> FieldRef {
-    Arc::new(Field::new(name, serde_type(data_type, as_text), true))
-}
-
-/// Casts values, where the text of a timestamp may also be its number.
-fn cast_text(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRef, ArrowError> {
-    if !matches!((values.data_type(), data_type), (DataType::Utf8View, DataType::Timestamp(..))) {
+/// Casts values, among which may be a `SystemTime`: seconds and nanoseconds.
+fn cast_given(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRef, ArrowError> {
+    let (Some([seconds, nanos]), DataType::Timestamp(unit, _)) =
+        (values.as_struct_opt().map(StructArray::columns), data_type)
+    else {
         return reshape(values, data_type);
-    }
-    let numbers = cast(&cast(values, &DataType::Int64)?, data_type)?;
-    let is_number = is_not_null(&numbers)?;
-    zip(&is_number, &numbers, &reshape(&nullif(values, &is_number)?, data_type)?)
+    };
+    let ticks = add(
+        &reshape(
+            &reshape(seconds, &DataType::Timestamp(TimeUnit::Second, None))?,
+            &DataType::Timestamp(*unit, None),
+        )?,
+        &reshape(&reshape(nanos, &DataType::Duration(TimeUnit::Nanosecond))?, &DataType::Duration(*unit))?,
+    )?;
+    reshape(&nullif(&ticks, &is_null(values)?)?, data_type)
 }
 
 /// `rows` as columns with these names and types.
-fn serialize(rows: &(impl Serialize + ?Sized), columns: &[(&str, DataType)]) -> Result<Vec<ArrayRef>> {
-    let attempt = |as_text| {
-        serde_arrow::to_arrow(
-            &Vec::from_iter(columns.iter().map(|(name, data_type)| serde_field(name, data_type, as_text))),
-            rows,
-        )
+fn serialize<T: Serialize>(rows: &[T], fields: Fields) -> Result<Vec<ArrayRef>> {
+    let mut shape = Shape::new(&Arc::new(Field::new("", DataType::Struct(fields.clone()), false)));
+    rows.iter().try_for_each(|row| shape.add(row)).map_err(misfit)?;
+    let typed = |(values, field): (&ArrayRef, &FieldRef)| {
+        reshape_with(values, field.data_type(), cast_given)
+            .map_err(|cause| misfit(format_args!("`{}`: {cause}", field.name())))
     };
-    // serde_arrow takes only an `i64` or one spelling for a timestamp, and is faster for that.
-    let arrays = attempt(false).or_else(|_| attempt(true)).map_err(misfit)?;
-    let typed = |(values, (name, data_type)): (&ArrayRef, &(&str, DataType))| {
-        reshape_with(values, data_type, cast_text).map_err(|cause| misfit(format_args!("`{name}`: {cause}")))
-    };
-    arrays.iter().zip(columns).map(typed).collect()
+    serde_arrow::to_arrow(&shape.spelled_parts(), rows)
+        .map_err(misfit)?
+        .iter()
+        .zip(&fields)
+        .map(typed)
+        .collect()
 }
 
 fn misfit(cause: impl std::fmt::Display) -> Error {
@@ -134,15 +135,10 @@ impl<T: Serialize> IntoRows for [T] {}
 
 impl<T: Serialize> Sealed for [T] {
     fn chunk(&self, Columns(columns): Columns<'_>) -> Result<Chunk> {
-        // serde_arrow goes by exact names, and passes over those that it does not know.
-        let Shape { names, widths, .. } = Shape::of(self).map_err(misfit)?;
-        if let Some(width) = widths.iter().find(|&&width| width != columns.len()) {
-            refuse!("a row has {width} values, and the table {} columns", columns.len());
-        }
-        let named = places(names.iter(), columns)?.into_iter().zip(columns).map(|(place, column)| {
-            (&place.map_or(&column.name, |place| &names[place])[..], column.sql_type.arrow())
-        });
-        let arrays = serialize(self, &named.collect::<Vec<_>>())?;
+        let arrays = serialize(
+            self,
+            columns.iter().map(|column| Field::new(&column.name, column.sql_type.arrow(), true)).collect(),
+        )?;
         let fitted = arrays.iter().zip(columns).map(|(values, column)| fit(Some(values), self.len(), column));
         Ok(Chunk::new(fitted.collect::<Result<_>>()?, self.len())?)
     }
@@ -174,7 +170,9 @@ impl<R: IntoRows + ?Sized> Sealed for &R {
 
 /// One column of `values`.
 pub(super) fn column_of<T: Serialize>(values: &[T], sql_type: &SqlType) -> Result<ArrayRef> {
-    Ok(serialize(&serde_arrow::utils::Items(values), &[("item", sql_type.arrow())])?.swap_remove(0))
+    let rows: Vec<_> = values.iter().map(|value| (value,)).collect();
+    Ok(serialize(&rows, [Field::new("the result", sql_type.arrow(), true)].into_iter().collect())?
+        .swap_remove(0))
 }
 
 /// The rows for which `wanted` holds, of columns with these `names`.
@@ -189,7 +187,7 @@ pub(super) fn deserialize<'a, T: DeserializeOwned>(
     };
     let fields: Vec<_> = names
         .zip(columns)
-        .map(|(name, column)| serde_field(spelled(name), column.data_type(), false))
+        .map(|(name, column)| readable(&Field::new(spelled(name), column.data_type().clone(), true)))
         .collect();
     let arrays = columns
         .iter()

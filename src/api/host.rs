@@ -10,7 +10,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::{oneshot, watch};
 
 use crate::engine::{Config, Engine, PLANNING_STACK_BYTES, Session, UPKEEP_INTERVAL, guarded};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, refuse};
 
 const THREAD_NAME: &str = "tidegate-api";
 
@@ -33,6 +33,13 @@ pub(super) fn closed() -> Error {
     Error::new(ErrorKind::Unavailable, "the engine is closed")
 }
 
+pub(super) fn cut_off() -> Error {
+    Error::new(
+        ErrorKind::Unavailable,
+        "the engine closed during the call, which may or may not have taken effect; append_once() makes a retry safe",
+    )
+}
+
 impl Link {
     pub(super) fn shared(&self) -> Result<Arc<Shared>> {
         self.shared.upgrade().ok_or_else(closed)
@@ -44,7 +51,17 @@ impl Link {
         work: impl FnOnce(Arc<Shared>) -> F,
     ) -> Result<T> {
         let task = self.runtime.spawn(guarded(work(self.shared()?)));
-        task.await.unwrap_or_else(|_| Err(closed()))
+        task.await.unwrap_or_else(|_| Err(cut_off()))
+    }
+
+    /// Refuses what would wait for the flows, if a sink asks for it.
+    pub(super) fn check_may_wait(&self) -> Result<()> {
+        if self.shared.upgrade().is_some_and(|shared| shared.engine.is_called_by_sink()) {
+            refuse!(
+                "a sink can append and query, but cannot define, flush, close or use after(), since it would wait for itself"
+            );
+        }
+        Ok(())
     }
 }
 
@@ -123,6 +140,7 @@ impl Host {
     }
 
     pub(super) async fn close(&self) -> Result<()> {
+        self.link.check_may_wait()?;
         let stop = self.stop.lock().take();
         let commit = |shared: Arc<Shared>| async move {
             let failure = shared.engine.checkpoint().await.into_iter().next();
@@ -137,9 +155,10 @@ impl Host {
 
 impl Drop for Host {
     fn drop(&mut self) {
-        self.stop.get_mut().take();
-        // A sink or a function may hold the last clone, and its thread cannot wait for itself.
-        if !thread::current().name().is_some_and(|name| name.starts_with("tidegate-")) {
+        // A `close` that was given up on is not waited for. A sink or a function may hold the last clone, and cannot wait for itself.
+        if self.stop.get_mut().take().is_some()
+            && !thread::current().name().is_some_and(|name| name.starts_with("tidegate-"))
+        {
             drop(self.thread.take().map(JoinHandle::join));
         }
     }

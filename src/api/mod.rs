@@ -122,6 +122,7 @@ impl Engine {
     /// # engine.close().await }
     /// ```
     pub async fn flush(&self) -> Result<()> {
+        self.0.link().check_may_wait()?;
         self.0.link().run(|shared| async move { shared.engine.settle().await?.into_values().next().map_or(Ok(()), Err) }).await
     }
 

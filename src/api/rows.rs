@@ -5,11 +5,13 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use serde::de::DeserializeOwned;
+use tidegate_actors::catch_panic;
 use tidegate_actors::message::{self, Chunk};
 
 use super::convert::deserialize;
 use crate::catalog::{Column, SqlType};
-use crate::error::{Error, Result};
+use crate::connector::Delivery;
+use crate::error::{Error, ErrorKind, Result};
 use crate::sql::reshape;
 
 /// Names a commit. Within one state folder, later commits have greater epochs, with gaps.
@@ -129,7 +131,8 @@ impl Rows {
 
     /// Each row as a struct, by its columns' names in any case, or as a tuple.
     ///
-    /// A `DECIMAL` is a string. A `TIMESTAMP(3)` is an ISO 8601 string or milliseconds since 1970, as the field asks.
+    /// A `DECIMAL` is a string. A timestamp is an ISO 8601 string or an `i64` in its column's unit, as the field asks. The fields of a `ROW` go by
+    /// their exact spelling.
     ///
     /// ```
     /// #[derive(serde::Deserialize)]
@@ -143,11 +146,17 @@ impl Rows {
     pub fn deserialize<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         let mut rows = Vec::with_capacity(self.len());
         for batch in &self.batches {
-            rows.extend(deserialize::<T>(
-                self.schema.fields().iter().map(|field| &field.name()[..]),
-                batch.columns(),
-                0..batch.num_rows(),
-            )?);
+            let names = self.schema.fields().iter().map(|field| &field.name()[..]);
+            // serde_arrow panics on a date that is outside the calendar.
+            let read = catch_panic(|| Ok(deserialize::<T>(names, batch.columns(), 0..batch.num_rows())))
+                .map_err(|_| "a value is out of range".to_owned());
+            let read = read.and_then(|read| read.map_err(|cause| cause.to_string()));
+            rows.extend(read.map_err(|why| {
+                Error::new(
+                    ErrorKind::Data,
+                    format!("{why}; CAST the column in the query, or read it as another type"),
+                )
+            })?);
         }
         Ok(rows)
     }
@@ -201,6 +210,7 @@ impl std::fmt::Display for ChangeKind {
 /// assert_eq!(changes.kinds(), [UpdateBefore, UpdateAfter]);
 /// assert_eq!(changes.rows().deserialize::<(i64,)>()?, [(1,), (2,)]);
 /// assert_eq!((changes.epoch(), changes.completed_epoch()), (Some(epoch), Some(epoch)));
+/// assert_eq!((changes.starts_epoch(), changes.flow()), (true, None));
 /// # engine.close()?; Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Debug, Clone)]
@@ -208,15 +218,16 @@ pub struct Changes {
     rows: Rows,
     kinds: Vec<ChangeKind>,
     epoch: Option<Epoch>,
+    starts: bool,
     completes: bool,
+    flow: Option<Arc<str>>,
 }
 
 impl Changes {
     pub(super) fn new(
         chunk: &Chunk,
         columns: &[Column],
-        epoch: Option<message::Epoch>,
-        completes: bool,
+        Delivery { flow, epoch, is_first, is_last }: Delivery,
     ) -> Result<Self> {
         let mut rows = Rows::new(columns.iter().map(|column| (&column.name, column.sql_type.arrow())));
         rows.push(chunk)?;
@@ -230,7 +241,9 @@ impl Changes {
             rows,
             kinds: (0..chunk.len()).map(kind).collect(),
             epoch: epoch.map(|epoch| Epoch(epoch.0)),
-            completes,
+            starts: is_first,
+            completes: is_last,
+            flow,
         })
     }
 
@@ -247,6 +260,16 @@ impl Changes {
     /// The epoch that committed them, unless they are uncommitted or a backfill goes on. [`Changes`] has an example.
     pub fn epoch(&self) -> Option<Epoch> {
         self.epoch
+    }
+
+    /// Whether these are the first changes of an epoch, or of a backfill. After a failure an epoch starts again, so drop what was kept of it.
+    pub fn starts_epoch(&self) -> bool {
+        self.starts
+    }
+
+    /// For a [sink](super::EngineBuilder::sink), the name of the flow that they are from. Only one flow's epochs are in order.
+    pub fn flow(&self) -> Option<&str> {
+        self.flow.as_deref()
     }
 
     /// That epoch, if these are its last changes. It is what to store, and to [resume after](super::Subscribe::after).

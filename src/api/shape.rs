@@ -1,56 +1,126 @@
-//! Finds the names that serde rows have or want, without looking at their values.
+//! Finds how some serde values spell a type, so that serde_arrow can be asked for exactly that. It would pass over a
+//! name that it does not expect, and takes only one spelling of a time.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 use serde::de::{self, DeserializeOwned, Visitor};
 use serde::ser::{self, Error as _, Impossible, Serialize};
 use serde_json::{Error, Value};
 
-/// What all the rows have among them.
-#[derive(Default)]
+use crate::error::did_you_mean;
+
+type Name = &'static str;
+type Never = Impossible<(), Error>;
+
+/// A field, and how the values so far have spelled it.
 pub(super) struct Shape {
-    pub(super) names: Vec<String>,
-    /// The lengths of those that are tuples.
-    pub(super) widths: BTreeSet<usize>,
-    /// The place in the current row. Most rows repeat the first one's names in order.
+    field: FieldRef,
+    spelling: Option<String>,
+    /// For a timestamp: the type of what was given for it.
+    given: Option<DataType>,
+    parts: Vec<Shape>,
+    /// How many parts the current value has had.
     place: usize,
 }
 
 impl Shape {
-    pub(super) fn of<T: Serialize>(rows: &[T]) -> Result<Self, Error> {
-        let mut shape = Self::default();
-        for row in rows {
-            shape.place = 0;
-            row.serialize(&mut shape)?;
-        }
-        Ok(shape)
+    pub(super) fn new(field: &FieldRef) -> Self {
+        let parts = match field.data_type() {
+            DataType::Struct(fields) => fields.iter().map(Self::new).collect(),
+            DataType::List(part) | DataType::Map(part, _) => vec![Self::new(part)],
+            _ => Vec::new(),
+        };
+        Self { field: Arc::clone(field), spelling: None, given: None, parts, place: 0 }
     }
 
-    fn add(&mut self, name: &str) -> Result<(), Error> {
-        if self.names.get(self.place).is_none_or(|known| known != name)
-            && !self.names.iter().any(|known| known == name)
-        {
-            self.names.push(name.to_owned());
+    pub(super) fn add<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+        self.place = 0;
+        if self.parts.is_empty() && !self.is_time() { Ok(()) } else { value.serialize(self) }
+    }
+
+    /// The parts as they were spelled. A decimal goes by its text, which rounds and does not truncate.
+    pub(super) fn spelled_parts(&self) -> Fields {
+        let spelled = |shape: &Self| {
+            let data_type = match shape.field.data_type() {
+                DataType::Struct(_) => DataType::Struct(shape.spelled_parts()),
+                DataType::List(_) => DataType::List(Arc::clone(&shape.spelled_parts()[0])),
+                DataType::Map(_, sorted) => DataType::Map(Arc::clone(&shape.spelled_parts()[0]), *sorted),
+                DataType::Decimal128(..) => DataType::Utf8View,
+                DataType::Timestamp(..) => shape.given.clone().unwrap_or(DataType::Int64),
+                plain => plain.clone(),
+            };
+            Field::new(
+                shape.spelling.as_ref().unwrap_or(shape.field.name()),
+                data_type,
+                shape.field.is_nullable(),
+            )
+        };
+        self.parts.iter().map(spelled).collect()
+    }
+
+    fn is_time(&self) -> bool {
+        matches!(self.field.data_type(), DataType::Timestamp(..))
+    }
+
+    fn is_row(&self) -> bool {
+        matches!(self.field.data_type(), DataType::Struct(_))
+    }
+
+    fn plain(&mut self, given: DataType) -> Result<(), Error> {
+        if self.is_row() {
+            return Err(Error::custom(
+                "a row is a struct, a map or a tuple; write a single value as (value,)",
+            ));
+        } else if self.given.get_or_insert_with(|| given.clone()) != &given {
+            return Err(Error::custom(format_args!(
+                "`{}` is given in two ways; use one for all rows",
+                self.field.name()
+            )));
         }
-        self.place += 1;
         Ok(())
     }
+
+    /// The place of the part that is called `name`, in any case. Most rows have their parts in order.
+    fn find(&mut self, name: &str) -> Result<usize, Error> {
+        let is_known = |part: &Self| part.spelling.as_deref() == Some(name);
+        if self.parts.get(self.place).is_some_and(is_known) {
+            return Ok(self.place);
+        } else if let Some(place) = self.parts.iter().position(is_known) {
+            return Ok(place);
+        }
+        let names = || self.parts.iter().map(|part| part.field.name());
+        let Some(place) = names().position(|own| own.to_lowercase() == name.to_lowercase()) else {
+            return Err(Error::custom(format_args!(
+                "there is no column or field `{name}`{}",
+                did_you_mean(name, names())
+            )));
+        };
+        match self.parts[place].spelling.replace(name.to_owned()) {
+            Some(other) => {
+                Err(Error::custom(format_args!("`{name}` is also spelled `{other}`; use one spelling")))
+            }
+            None => Ok(place),
+        }
+    }
+
+    fn add_part<T: Serialize + ?Sized>(&mut self, place: usize, value: &T) -> Result<(), Error> {
+        self.place = place + 1;
+        self.parts.get_mut(place).map_or(Ok(()), |part| part.add(value))
+    }
 }
 
-fn no_row<T>() -> Result<T, Error> {
-    Err(Error::custom("a row is a struct, a map or a tuple; write a single value as (value,)"))
+fn unsupported<T>() -> Result<T, Error> {
+    Err(Error::custom("an enum is no row, array, map or time; convert it first"))
 }
 
-macro_rules! no_rows {
-    ($($method:ident($($argument:ty),*) -> $output:ty;)*) => {$(
-        fn $method(self, $(_: $argument),*) -> Result<$output, Error> {
-            no_row()
+macro_rules! plain {
+    ($($method:ident($argument:ty) as $given:ident;)*) => {$(
+        fn $method(self, _: $argument) -> Result<(), Error> {
+            self.plain(DataType::$given)
         }
     )*};
 }
-
-type Name = &'static str;
-type Never = Impossible<(), Error>;
 
 impl ser::Serializer for &mut Shape {
     type Ok = ();
@@ -63,21 +133,35 @@ impl ser::Serializer for &mut Shape {
     type SerializeStruct = Self;
     type SerializeStructVariant = Never;
 
-    no_rows! {
-        serialize_bool(bool) -> (); serialize_char(char) -> (); serialize_str(&str) -> (); serialize_bytes(&[u8]) -> ();
-        serialize_i8(i8) -> (); serialize_i16(i16) -> (); serialize_i32(i32) -> (); serialize_i64(i64) -> ();
-        serialize_u8(u8) -> (); serialize_u16(u16) -> (); serialize_u32(u32) -> (); serialize_u64(u64) -> ();
-        serialize_f32(f32) -> (); serialize_f64(f64) -> (); serialize_none() -> (); serialize_unit() -> ();
-        serialize_unit_struct(Name) -> (); serialize_unit_variant(Name, u32, Name) -> ();
-        serialize_tuple_variant(Name, u32, Name, usize) -> Never; serialize_struct_variant(Name, u32, Name, usize) -> Never;
+    plain! {
+        serialize_i8(i8) as Int64; serialize_i16(i16) as Int64; serialize_i32(i32) as Int64; serialize_i64(i64) as Int64;
+        serialize_u8(u8) as Int64; serialize_u16(u16) as Int64; serialize_u32(u32) as Int64; serialize_u64(u64) as Int64;
+        serialize_f32(f32) as Int64; serialize_f64(f64) as Int64; serialize_bool(bool) as Utf8View;
+        serialize_char(char) as Utf8View; serialize_str(&str) as Utf8View; serialize_bytes(&[u8]) as Utf8View;
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(self, row: &T) -> Result<(), Error> {
-        row.serialize(self)
+    fn serialize_none(self) -> Result<(), Error> {
+        Ok(())
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, row: &T) -> Result<(), Error> {
-        row.serialize(self)
+    fn serialize_unit(self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn serialize_unit_struct(self, _: Name) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<(), Error> {
+        value.serialize(self)
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, value: &T) -> Result<(), Error> {
+        value.serialize(self)
+    }
+
+    fn serialize_unit_variant(self, _: Name, _: u32, _: Name) -> Result<(), Error> {
+        unsupported()
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
@@ -87,7 +171,15 @@ impl ser::Serializer for &mut Shape {
         _: Name,
         _: &T,
     ) -> Result<(), Error> {
-        no_row()
+        unsupported()
+    }
+
+    fn serialize_tuple_variant(self, _: Name, _: u32, _: Name, _: usize) -> Result<Never, Error> {
+        unsupported()
+    }
+
+    fn serialize_struct_variant(self, _: Name, _: u32, _: Name, _: usize) -> Result<Never, Error> {
+        unsupported()
     }
 
     fn serialize_seq(self, _: Option<usize>) -> Result<Self, Error> {
@@ -106,45 +198,59 @@ impl ser::Serializer for &mut Shape {
         Ok(self)
     }
 
-    fn serialize_struct(self, _: Name, _: usize) -> Result<Self, Error> {
+    fn serialize_struct(self, name: Name, _: usize) -> Result<Self, Error> {
+        if self.is_time() && name == "SystemTime" {
+            let parts =
+                ["secs_since_epoch", "nanos_since_epoch"].map(|name| Field::new(name, DataType::Int64, true));
+            self.plain(DataType::Struct(parts.into_iter().collect()))?;
+        }
         Ok(self)
     }
 }
 
-macro_rules! counted {
+macro_rules! in_order {
     ($($kind:ident $method:ident),*) => {$(
         impl ser::$kind for &mut Shape {
             type Ok = ();
             type Error = Error;
 
-            fn $method<T: Serialize + ?Sized>(&mut self, _: &T) -> Result<(), Error> {
-                self.place += 1;
-                Ok(())
+            fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+                self.add_part(if self.is_row() { self.place } else { 0 }, value)
             }
 
             fn end(self) -> Result<(), Error> {
-                self.widths.insert(self.place);
+                if self.is_row() && self.place != self.parts.len() {
+                    return Err(Error::custom(format_args!("a row has {} values, and needs {}", self.place, self.parts.len())));
+                }
                 Ok(())
             }
         }
     )*};
 }
 
-counted!(SerializeSeq serialize_element, SerializeTuple serialize_element, SerializeTupleStruct serialize_field);
+in_order!(SerializeSeq serialize_element, SerializeTuple serialize_element, SerializeTupleStruct serialize_field);
 
 impl ser::SerializeMap for &mut Shape {
     type Ok = ();
     type Error = Error;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<(), Error> {
-        match serde_json::to_value(key)? {
-            Value::String(name) => self.add(&name),
-            other => Err(Error::custom(format_args!("a row has the key {other}, which is no column's name"))),
+        if !self.is_row() {
+            return self.parts.first_mut().map_or(Ok(()), |entry| entry.add_part(0, key));
         }
+        self.place = match serde_json::to_value(key)? {
+            Value::String(name) => self.find(&name)?,
+            other => self.find(&other.to_string())?,
+        };
+        Ok(())
     }
 
-    fn serialize_value<T: Serialize + ?Sized>(&mut self, _: &T) -> Result<(), Error> {
-        Ok(())
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+        if self.is_row() {
+            self.add_part(self.place, value)
+        } else {
+            self.parts.first_mut().map_or(Ok(()), |entry| entry.add_part(1, value))
+        }
     }
 
     fn end(self) -> Result<(), Error> {
@@ -156,8 +262,8 @@ impl ser::SerializeStruct for &mut Shape {
     type Ok = ();
     type Error = Error;
 
-    fn serialize_field<T: Serialize + ?Sized>(&mut self, name: Name, _: &T) -> Result<(), Error> {
-        self.add(name)
+    fn serialize_field<T: Serialize + ?Sized>(&mut self, name: Name, value: &T) -> Result<(), Error> {
+        if self.is_row() { self.find(name).and_then(|place| self.add_part(place, value)) } else { Ok(()) }
     }
 
     fn end(self) -> Result<(), Error> {
@@ -172,13 +278,14 @@ pub(super) fn wanted_names<T: DeserializeOwned>() -> &'static [Name] {
     names
 }
 
+/// Gives nothing, and notes what it is asked for.
 struct Wanted<'a>(&'a mut &'static [Name]);
 
 impl<'de> de::Deserializer<'de> for Wanted<'_> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Error> {
-        no_row()
+        unsupported()
     }
 
     fn deserialize_struct<V: Visitor<'de>>(
@@ -188,7 +295,7 @@ impl<'de> de::Deserializer<'de> for Wanted<'_> {
         _: V,
     ) -> Result<V::Value, Error> {
         *self.0 = names;
-        no_row()
+        unsupported()
     }
 
     serde::forward_to_deserialize_any! {

@@ -8,8 +8,12 @@ use tidegate_actors::message;
 
 use super::host::Link;
 use super::{Epoch, Rows};
+use crate::engine::Session;
 use crate::error::{Result, refuse};
-use crate::sql::{self, Action, parse_script};
+use crate::sql::{self, Action, Statement, parse_script};
+
+/// A query that fails while definitions change is tried again, since it may have seen half of a change.
+const MAX_QUERY_ATTEMPTS: usize = 16;
 
 /// A value for `$1`, `$2` and so on: a boolean, a number, a string, bytes, a [`SystemTime`] (to the millisecond), or an `Option` of one.
 ///
@@ -49,7 +53,7 @@ impl<T: Into<Self>> From<Option<T>> for Parameter {
     }
 }
 
-/// A script. Awaiting it runs it, and gives the epoch of its last change to a stored table, which is durable by then.
+/// A script. Awaiting it runs it, and gives an epoch for [`Query::after`]: that of its last change to a stored table, if it has one. All is durable by then.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> tidegate::Result<()> {
@@ -93,6 +97,7 @@ impl IntoFuture for Execute {
 
     fn into_future(self) -> Self::IntoFuture {
         let Self { link, sql, parameters } = self;
+        let may_wait = link.check_may_wait();
         let run = link.run(|shared| async move {
             let statements = parse_script(&sql)?;
             if !parameters.is_empty() && statements.len() != 1 {
@@ -105,7 +110,7 @@ impl IntoFuture for Execute {
                 Action::Insert(_) => shared.session.lock().is_direct_insert(&statement.action),
                 action => matches!(action, Action::Change { .. }),
             });
-            let turn = if only_writes { None } else { Some(shared.scripts.lock().await) };
+            let turn = if only_writes { None } else { Some(may_wait.map(|()| shared.scripts.lock())?.await) };
             let mut session = shared.session.lock().clone();
             session.parameters = parameters;
             let outcome = session.execute_all(&statements).await;
@@ -113,6 +118,11 @@ impl IntoFuture for Execute {
             if turn.is_some() {
                 (session.parameters, session.changes) = Default::default();
                 *shared.session.lock() = session;
+                let epoch = if epoch == Epoch::default() {
+                    Epoch(shared.engine.tables.fresh_epoch().0)
+                } else {
+                    epoch
+                };
                 return outcome.and(shared.engine.resume().await).map(|()| epoch);
             }
             outcome.map(|()| epoch)
@@ -162,16 +172,29 @@ impl IntoFuture for Query {
 
     fn into_future(self) -> Self::IntoFuture {
         let Self { statement: Execute { link, sql, parameters }, after } = self;
+        let may_wait = after.map_or(Ok(()), |_| link.check_may_wait());
         let run = link.run(move |shared| async move {
-            let (statements, mut session) = (parse_script(&sql)?, shared.session.lock().clone());
+            let (statements, mut session) =
+                (may_wait.and(parse_script(&sql))?, shared.session.lock().clone());
             (session.parameters, session.after) = (parameters, after.map(|epoch| message::Epoch(epoch.0)));
-            let mut answer = session.query_one(&statements).await?;
-            let mut rows = Rows::new(answer.names.iter().zip(answer.types.iter().cloned()));
-            while let Some(chunk) = answer.next().await? {
-                rows.push(&chunk)?;
+            let mut attempts = 1..MAX_QUERY_ATTEMPTS;
+            loop {
+                let before = shared.engine.catalog_version();
+                match all_rows(&mut session, &statements).await {
+                    Err(_) if shared.engine.catalog_version() != before && attempts.next().is_some() => {}
+                    outcome => return outcome,
+                }
             }
-            Ok(rows)
         });
         run.boxed()
     }
+}
+
+async fn all_rows(session: &mut Session, statements: &[Statement]) -> Result<Rows> {
+    let mut answer = session.query_one(statements).await?;
+    let mut rows = Rows::new(answer.names.iter().zip(answer.types.iter().cloned()));
+    while let Some(chunk) = answer.next().await? {
+        rows.push(&chunk)?;
+    }
+    Ok(rows)
 }

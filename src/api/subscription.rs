@@ -14,6 +14,7 @@ use tokio::sync::{broadcast, mpsc, watch};
 use super::host::Link;
 use super::{Changes, Epoch};
 use crate::catalog::{TableInfo, TableKind};
+use crate::connector::Delivery;
 use crate::engine::{Channel, Engine, guarded};
 use crate::error::{Error, ErrorKind, Result, refuse};
 use crate::sql::parse_name;
@@ -58,7 +59,8 @@ impl Subscribe {
         Self { link, name: name.to_owned(), start: Start::Now }
     }
 
-    /// Starts with the changes after `epoch`, also across a restart. If some have left the table's log, that is an error, and never a gap.
+    /// Starts with the changes after one of this table's [completed epochs](Changes::completed_epoch), also across a restart. If some have left its log, or it
+    /// was made again since, that is the error [`ErrorKind::Gone`], and never a gap.
     ///
     /// The log keeps what `'log.retention'` (an hour) and `'log.max-size'` (64 MiB) allow. [`Subscribe`] has an example.
     pub fn after(self, epoch: Epoch) -> Self {
@@ -128,7 +130,7 @@ impl IntoFuture for Subscribe {
 pub struct Subscription(mpsc::Receiver<Result<Changes>>);
 
 impl Subscription {
-    /// The next changes, or `None` once the engine is closed. It is safe to cancel. [`Subscription`] has an example.
+    /// The next changes, or `None` once the engine is closed, even if some were left unread. It is safe to cancel. [`Subscription`] has an example.
     ///
     /// It fails, and then ends, if the table is dropped, if a flow that it depends on fails for good, or if it falls behind the table's log.
     pub async fn next(&mut self) -> Result<Option<Changes>> {
@@ -145,6 +147,8 @@ struct Feed {
     channel: Arc<Channel>,
     commits: watch::Receiver<()>,
     position: Position,
+    /// Whether it has given only part of an epoch, or of a backfill.
+    is_midway: bool,
     start: Start,
     /// For the uncommitted changes of a view, which are not in its log yet.
     early: Option<broadcast::Receiver<Chunk>>,
@@ -165,13 +169,21 @@ impl Feed {
             start == Start::Uncommitted && info.kind == TableKind::MaterializedView,
         );
         let position = match start {
-            Start::After(epoch) if epoch.0 < table.floor()?.0 => refuse!(
-                "the changes of `{}` after epoch {epoch} have left its log; start with backfill(), and raise its 'log.retention' or 'log.max-size'",
-                info.label()
-            ),
-            Start::After(epoch) if epoch.0 > engine.tables.written().0 => refuse!(
-                "there has been no epoch {epoch}, so it is from another state folder; start with backfill()"
-            ),
+            Start::After(epoch) if !table.has_epoch(message::Epoch(epoch.0))? => {
+                let why = match epoch.0 < table.floor()?.0 {
+                    true => "have left its log; raise its 'log.retention' or 'log.max-size', and",
+                    false => {
+                        "are unknown: it is another table's epoch, or from before this one was made again or reset;"
+                    }
+                };
+                return Err(Error::new(
+                    ErrorKind::Gone,
+                    format!(
+                        "the changes of `{}` after epoch {epoch} {why} start with backfill()",
+                        info.label()
+                    ),
+                ));
+            }
             Start::After(epoch) => Position::after(message::Epoch(epoch.0)),
             Start::Backfill => Position::START,
             Start::Now | Start::Uncommitted => Position::after(table.head()?),
@@ -188,6 +200,7 @@ impl Feed {
             codec,
             channel,
             position,
+            is_midway: false,
             start,
             is_impatient,
         })
@@ -196,11 +209,13 @@ impl Feed {
     /// The next changes in the log, if there are any.
     fn read(&mut self) -> Result<Option<Changes>> {
         while self.early.is_none() && self.position.whole_epoch() < Some(self.table.head()?) {
-            let was_backfilling = self.position.is_backfilling();
-            let piece = self
-                .table
-                .read(&mut self.position, PIECE_ROWS, 1)
-                .map_err(|error| Error::from(error).about(format_args!("`{}`", self.info.label())))?;
+            let (was_backfilling, is_first) = (self.position.is_backfilling(), !self.is_midway);
+            let piece = self.table.read(&mut self.position, PIECE_ROWS, 1).map_err(|error| match error {
+                tidegate_actors::Error::Input(why) => {
+                    Error::new(ErrorKind::Gone, format!("`{}`: {why}", self.info.label()))
+                }
+                other => other.into(),
+            })?;
             let (whole, is_committed) = (self.position.whole_epoch(), self.start != Start::Uncommitted);
             if piece.is_empty() && !(was_backfilling && whole.is_some()) {
                 continue;
@@ -208,13 +223,10 @@ impl Feed {
                 self.table.store.sync()?;
             }
             let epoch = if was_backfilling { whole } else { piece.epoch }.filter(|_| is_committed);
-            return Changes::new(
-                &piece.decode(&self.codec)?,
-                &self.info.physical_columns(),
-                epoch,
-                whole.is_some(),
-            )
-            .map(Some);
+            self.is_midway = whole.is_none();
+            let delivery = Delivery { flow: None, epoch, is_first, is_last: whole.is_some() };
+            return Changes::new(&piece.decode(&self.codec)?, &self.info.physical_columns(), delivery)
+                .map(Some);
         }
         Ok(None)
     }
@@ -223,7 +235,13 @@ impl Feed {
         loop {
             self.commits.mark_unchanged();
             if self.channel.is_dropped.load(SeqCst) {
-                refuse!("`{}` was dropped, or its rows were reset; subscribe again", self.info.label());
+                return Err(Error::new(
+                    ErrorKind::Gone,
+                    format!(
+                        "`{}` was dropped, or its rows were reset; start again with backfill()",
+                        self.info.label()
+                    ),
+                ));
             } else if let Some(changes) = self.read()? {
                 return Ok(changes);
             }
@@ -242,8 +260,8 @@ impl Feed {
             tokio::select! {
                 biased;
                 Some(chunk) = early => {
-                    let behind = |_| Error::new(ErrorKind::Unavailable, format!("the subscriber fell too far behind the uncommitted changes of `{}`; read faster, or follow the committed ones", self.info.label()));
-                    return Changes::new(&Result::map_err(chunk, behind)?, &self.info.physical_columns(), None, false);
+                    let behind = |_| Error::new(ErrorKind::Gone, format!("the subscriber fell too far behind the uncommitted changes of `{}`; read faster, or follow the committed ones", self.info.label()));
+                    return Changes::new(&Result::map_err(chunk, behind)?, &self.info.physical_columns(), Delivery::default());
                 }
                 _ = self.commits.changed() => {}
                 outcome = trouble => outcome?,

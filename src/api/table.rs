@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use super::convert::chunk_of;
-use super::host::{Link, closed};
+use super::host::{Link, cut_off};
 use super::{Epoch, IntoRows};
 use crate::catalog::{TableInfo, TableKind};
 use crate::engine::{StoredTable, guarded};
@@ -79,11 +79,11 @@ impl Table {
                     )
                     .await?;
                 if is_durable {
-                    tokio::task::spawn_blocking(move || writer.sync()).await.map_err(|_| closed())??;
+                    tokio::task::spawn_blocking(move || writer.sync()).await.map_err(|_| cut_off())??;
                 }
                 Ok(Epoch(epoch.0))
             });
-            write.await.unwrap_or_else(|_| Err(closed()))
+            write.await.unwrap_or_else(|_| Err(cut_off()))
         })
     }
 

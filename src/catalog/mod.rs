@@ -12,6 +12,7 @@ mod types;
 mod values;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 pub(crate) use flows::FlowMetadataManager;
 pub(crate) use keys::TableName;
@@ -41,6 +42,7 @@ pub(crate) const FIRST_TEMPORARY_ID: u32 = 1 << 31;
 pub(crate) struct Catalog {
     kv: Arc<dyn KeyValue>,
     sequence: KeyManager<SequenceKey>,
+    version: AtomicU64,
     pub(crate) tables: TableMetadataManager,
     pub(crate) flows: FlowMetadataManager,
 }
@@ -50,6 +52,7 @@ impl Catalog {
     pub(crate) fn open(kv: Arc<dyn KeyValue>) -> Result<Self> {
         let catalog = Self {
             sequence: KeyManager::new(&kv),
+            version: AtomicU64::default(),
             tables: TableMetadataManager::new(&kv),
             flows: FlowMetadataManager::new(&kv),
             kv,
@@ -85,10 +88,18 @@ impl Catalog {
         let mut transaction = Transaction::default();
         stage(&mut transaction)?;
         let applied = Transaction { expected: transaction.changes.clone(), changes: Default::default() };
-        if self.kv.transact(&transaction)? || self.kv.transact(&applied)? {
+        self.version.fetch_add(1, SeqCst);
+        let is_applied = self.kv.transact(&transaction)? || self.kv.transact(&applied)?;
+        self.version.fetch_add(1, SeqCst);
+        if is_applied {
             return Ok(());
         }
         Err(Error::invalid("the name is taken, or the object changed meanwhile; look at it and try again"))
+    }
+
+    /// A number that moves before and after each change.
+    pub(crate) fn version(&self) -> u64 {
+        self.version.load(SeqCst)
     }
 
     /// Every key with its value as it is stored.

@@ -203,6 +203,8 @@ pub(crate) struct StateSlot {
     pub(crate) layout: String,
     /// What it computes, to check that a plan of other SQL does.
     pub(crate) meaning: String,
+    /// A hash of the steps around it, which tells apart those of one flow that compute the same.
+    pub(crate) branch: u64,
     /// For a scan, what it reads.
     pub(crate) table: Option<u32>,
 }

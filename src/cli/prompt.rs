@@ -70,6 +70,7 @@ async fn run_statements(session: &mut Session, text: &str, flags: &Shared, conso
 
 /// Runs statements until the input ends. Returns the errors of the flows that have failed by then.
 pub(super) async fn prompt(flags: &Shared, config: Config, console: &Console) -> Result<Vec<Error>> {
+    let config = Config { is_long_lived: true, ..config };
     let mut engine = Engine::open(config.clone())?;
     if let Some(address) = flags.listen {
         listen::serve_metrics(address, &engine).await?;

@@ -79,6 +79,7 @@ fn parse(text: &str) -> Result<Vec<Step<'_>>, (usize, Error)> {
 }
 
 fn compare(expected: &[&str], mut found: Vec<String>, in_order: bool) -> Result<()> {
+    found.iter_mut().filter(|row| row.is_empty()).for_each(|row| row.push_str("NULL"));
     let mut expected: Vec<String> = expected.iter().map(|&row| row.to_owned()).collect();
     if !in_order {
         expected.sort();

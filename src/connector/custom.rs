@@ -29,9 +29,18 @@ pub(crate) trait CustomSource: Send + Sync {
     fn read(&self, partition: &str, offsets: Range<u64>, columns: &[Column]) -> Result<Chunk>;
 }
 
+/// Where some changes stand among a table's.
+#[derive(Default)]
+pub(crate) struct Delivery {
+    pub(crate) flow: Option<Arc<str>>,
+    pub(crate) epoch: Option<Epoch>,
+    /// Of their epoch.
+    pub(crate) is_first: bool,
+    pub(crate) is_last: bool,
+}
+
 pub(crate) trait CustomSink: Send + Sync {
-    /// Takes some changes of `epoch`, which may be its last.
-    fn write(&self, epoch: Epoch, is_last: bool, changes: Chunk, columns: &[Column]) -> Result<()>;
+    fn write(&self, changes: Chunk, columns: &[Column], delivery: Delivery) -> Result<()>;
 }
 
 #[derive(Clone, Default)]

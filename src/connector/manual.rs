@@ -132,7 +132,8 @@ pub(crate) fn decode_lines(table: &TableInfo, lines: String) -> Result<Chunk> {
         options: FormatOptions::plain(Format::Csv),
         wanted: (0..columns.len()).collect(),
         columns,
-        has_key: false,
+        key: Vec::new(),
+        is_timed: false,
         source,
     };
     decoder.decode(

@@ -17,7 +17,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use custom::{CustomConnectors, CustomSink, CustomSource};
+pub(crate) use custom::{CustomConnectors, CustomSink, CustomSource, Delivery};
 pub(crate) use file::sink::FileSinkFolder;
 pub(crate) use rows::ValuesSource;
 pub(crate) use sinks::{Blackhole, ChannelSink, PrintSink, ResultChannel};
@@ -231,11 +231,13 @@ impl Connector {
         setup: ScanSetup,
     ) -> tidegate_actors::Result<FragmentId> {
         let SourceRequest { table, wanted, base_dir, feed, custom, store } = request;
+        let is_timed = setup.time.is_some();
         let decoder = |options| Decoder {
             options,
             columns: table.physical_columns(),
             wanted: wanted.to_vec(),
-            has_key: !table.primary_key.is_empty(),
+            key: table.physical_key(),
+            is_timed,
             source: Arc::clone(&self.source.policy),
         };
         let batch_rows = graph.environment.batch_rows;

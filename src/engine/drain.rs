@@ -3,6 +3,7 @@
 //! Such a flow commits its changes to a log of its own, from which they are then handed over. A stored table takes each piece in
 //! one write with the log's position, and so exactly once. A program's sink gets a whole epoch again if it did not get to its end.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -10,19 +11,25 @@ use tidegate_actors::Result;
 use tidegate_actors::message::{Epoch, EventTime};
 use tidegate_actors::operator::Audience;
 use tidegate_actors::state::shared::{Keep, Keeping, Position, SharedTable, Trimmer};
-use tidegate_actors::state::{RowCodec, StateTableId, record};
+use tidegate_actors::state::{RowCodec, StateTableId, Store, record};
 
 use super::Engine;
 use super::tables::StoredTable;
-use crate::catalog::{Column, TableInfo, TableKind};
-use crate::connector::{Connector, CustomSink, Kind};
+use crate::catalog::{Column, FlowInfo, TableInfo, TableKind};
+use crate::connector::{Connector, CustomSink, Delivery, Kind};
 use crate::plan::SINK_STATE;
 
 const DRAINED: &[u8] = b"drained";
 
+thread_local! {
+    /// The store of the engine whose sink this thread serves. Such a thread serves nothing else.
+    static SINK_OF: Cell<*const Store> = const { Cell::new(std::ptr::null()) };
+}
+
 enum Target {
     Stored(StoredTable),
-    Custom(Arc<dyn CustomSink>, Vec<Column>),
+    /// With the flow's name.
+    Custom(Arc<dyn CustomSink>, Vec<Column>, Arc<str>),
 }
 
 pub(super) struct Drain {
@@ -34,19 +41,26 @@ pub(super) struct Drain {
 }
 
 impl Engine {
+    /// Whether the caller is one of its sinks, which would wait for itself if it waited for flows.
+    pub(crate) fn is_called_by_sink(&self) -> bool {
+        SINK_OF.get() == Arc::as_ptr(&self.store)
+    }
+
     /// The drain of a flow, if its sink needs one.
-    pub(super) fn drain(&self, flow: u32, sink: &TableInfo) -> crate::Result<Option<Drain>> {
+    pub(super) fn drain(&self, flow: &FlowInfo, sink: &TableInfo) -> crate::Result<Option<Drain>> {
         let target = match Connector::of(sink)?.kind {
-            Kind::Custom(options) => {
-                Target::Custom(options.find(&self.config.connectors.sinks, "sink")?, sink.physical_columns())
-            }
+            Kind::Custom(options) => Target::Custom(
+                options.find(&self.config.connectors.sinks, "sink")?,
+                sink.physical_columns(),
+                flow.label().into(),
+            ),
             _ if sink.kind == TableKind::Stored => Target::Stored(self.tables.stored(sink)?),
             _ => return Ok(None),
         };
         Ok(Some(Drain {
             log: SharedTable {
                 store: Arc::clone(&self.store),
-                id: StateTableId { owner: flow, number: SINK_STATE },
+                id: StateTableId { owner: flow.id, number: SINK_STATE },
                 keeping: Keeping::Nothing,
             },
             target,
@@ -66,12 +80,10 @@ impl Audience for Drain {
             return Ok(());
         }
         while position.whole_epoch() < head {
+            let is_first = position.whole_epoch().is_some();
             let piece = self.log.read(&mut position, self.batch_rows, 1)?;
-            let (epoch, is_last, changes) = (
-                piece.epoch.unwrap_or_default(),
-                position.whole_epoch().is_some(),
-                piece.decode(&self.codec)?,
-            );
+            let (epoch, is_last, changes) =
+                (piece.epoch, position.whole_epoch().is_some(), piece.decode(&self.codec)?);
             match &self.target {
                 _ if changes.is_empty() => {}
                 Target::Stored(table) => {
@@ -82,7 +94,14 @@ impl Audience for Drain {
                     })?;
                     continue;
                 }
-                Target::Custom(sink, columns) => sink.write(epoch, is_last, changes, columns)?,
+                Target::Custom(sink, columns, flow) => {
+                    SINK_OF.set(Arc::as_ptr(store));
+                    sink.write(
+                        changes,
+                        columns,
+                        Delivery { flow: Some(Arc::clone(flow)), epoch, is_first, is_last },
+                    )?
+                }
             }
             if is_last {
                 store.write_unsynced(&[record::put(*id, DRAINED, &position)?])?;

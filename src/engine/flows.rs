@@ -19,7 +19,7 @@ use crate::connector::{Connector, FileSinkFolder, Kind};
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{SINK_STATE, Sink, StreamPlan, Surroundings, Until};
 
-/// The restarts after which a flow that is meant to end gives up. One that follows its input never does.
+/// The restarts after which a flow that is meant to end gives up. One that follows its input never does, nor one in a long-lived engine.
 const MAX_BOUNDED_RESTARTS: u32 = 4;
 
 /// A flow that was started.
@@ -71,13 +71,16 @@ impl Engine {
             store: Arc::clone(&self.store),
         };
         // A query has handed out rows that a restart would repeat.
-        let max_restarts = if is_temporary { Some(0) } else { (!follows).then_some(MAX_BOUNDED_RESTARTS) };
+        let persists = self.config.is_long_lived && !is_temporary;
+        let max_restarts =
+            if is_temporary { Some(0) } else { (persists || !follows).then_some(MAX_BOUNDED_RESTARTS) };
         let to_build = Arc::clone(&plan);
         let build = Box::new(move |graph: &mut _| to_build.build(graph, &surroundings));
         let handle = self.runtime.start_flow(FlowSpec {
             id,
             name: name.clone(),
             max_restarts,
+            persists,
             max_rejected_rows,
             build,
         });
@@ -91,7 +94,7 @@ impl Engine {
         }
         let (table, plan) = (self.catalog.tables.get(flow.sink)?, Arc::new(self.replan(&flow)?));
         self.remove_unused_state(&flow)?;
-        let sink = match (self.drain(flow.id, &table)?, table.shared(&self.store)) {
+        let sink = match (self.drain(&flow, &table)?, table.shared(&self.store)) {
             (Some(drain), _) => Sink::Table(drain.log.clone(), Some(Arc::new(drain))),
             (None, Some(rows)) => Sink::Table(rows, Some(self.tables.channel(table.id))),
             (None, None) => {
@@ -107,7 +110,7 @@ impl Engine {
             .filter(|(scan, _)| scan.table.keeping.is_some() && self.config.instruments.is_none())
         {
             self.tables.add_reader(scan.table.id, flow.id, running.handle.clone());
-            running.handle.nudge(false);
+            running.handle.nudge(true);
         }
         Ok(running)
     }
@@ -325,7 +328,7 @@ impl Engine {
     pub(super) fn release_sink(&self, flow: &FlowInfo) -> Result<()> {
         let sink = self.catalog.tables.get(flow.sink)?;
         if let Err(error) = self
-            .drain(flow.id, &sink)
+            .drain(flow, &sink)
             .and_then(|drain| Ok(drain.map_or(Ok(()), |drain| catch_panic(|| drain.on_commit()))?))
         {
             tracing::warn!(

@@ -81,6 +81,8 @@ pub(crate) struct Config {
     pub(crate) checkpoint_interval: Option<Duration>,
     pub(crate) until: Until,
     pub(crate) access: Access,
+    /// Whether it runs until it is closed, whatever its input.
+    pub(crate) is_long_lived: bool,
     /// Whether every `CREATE` is `CREATE OR REPLACE`.
     pub(crate) replaces_all: bool,
     pub(crate) clock: Clock,
@@ -105,6 +107,7 @@ impl Config {
             checkpoint_interval: Some(Duration::from_secs(1)),
             until: Until::Stopped,
             access: Access::Owner,
+            is_long_lived: false,
             replaces_all: false,
             clock: Clock::default(),
             extensions: Extensions::default(),
@@ -209,6 +212,11 @@ impl Engine {
         }))
     }
 
+    /// A number that moves when a definition does.
+    pub(crate) fn catalog_version(&self) -> u64 {
+        self.catalog.version()
+    }
+
     /// The metrics, in Prometheus's text format.
     pub(crate) fn render_metrics(&self) -> String {
         self.prometheus.render()
@@ -230,6 +238,7 @@ fn copy_catalog(from: Arc<Store>, to: &Arc<Store>) -> Result<()> {
 }
 
 fn pass_stored_epochs(catalog: &Catalog, store: &Arc<Store>, epochs: &Epochs) -> Result<()> {
+    epochs.pass(tables::last_removed_epoch(store)?);
     for flow in catalog.flows.all()? {
         epochs.pass(Ledger::read(store, flow.id)?.epoch);
     }
@@ -250,8 +259,10 @@ fn pass_stored_epochs(catalog: &Catalog, store: &Arc<Store>, epochs: &Epochs) ->
 /// Removes the state that a crash left of a query, or of a flow or view in the middle of its `DROP`.
 fn remove_orphans(catalog: &Catalog, store: &Store) -> Result<()> {
     let tables = catalog.tables.on_node(LOCAL_NODE)?.into_iter().map(|table| table.table_id);
-    let known: HashSet<_> =
-        tables.chain(catalog.flows.on_node(LOCAL_NODE)?.iter().map(|flow| flow.id)).collect();
+    let known: HashSet<_> = tables
+        .chain(catalog.flows.on_node(LOCAL_NODE)?.iter().map(|flow| flow.id))
+        .chain([tables::ENGINE_STATE.owner])
+        .collect();
     Ok(store
         .owners()?
         .into_iter()

@@ -185,7 +185,7 @@ impl Session {
             }
             Ok(())
         })?;
-        doomed.flows.keys().try_for_each(|&flow| engine.store.remove_owner(flow))?;
+        doomed.flows.keys().try_for_each(|&flow| engine.tables.remove_state(flow))?;
         doomed.tables.keys().try_for_each(|&table| engine.tables.remove(table))?;
         self.changes.extend(doomed.names(None).iter().map(|name| format!("drops {name}")));
         self.changes.extend(match object {

@@ -42,8 +42,24 @@ impl Engine {
                 (dropped, _) => format!("the state of {} would not fit", operators(dropped)),
             };
             refuse!(
-                "flow `{0}` cannot keep all its state: {misfit}. Nothing was changed. SET 'flow.on-mismatch' = 'reset-state' resets only that, and DROP FLOW {0} starts it afresh",
+                "flow `{0}` cannot keep all its state: {misfit}. Its state is untouched. SET 'flow.on-mismatch' = 'reset-state' resets only that, and DROP FLOW {0} starts it afresh",
                 stored.label()
+            );
+        }
+        let is_read_again = |slot: &&StateSlot| {
+            slot.table.is_some() && stored.state.iter().any(|old| old.table == slot.table)
+        };
+        if let Some(scan) = fit
+            .fresh
+            .iter()
+            .find(is_read_again)
+            .filter(|_| stored_sink.kind != TableKind::MaterializedView || !fit.resets_sink())
+        {
+            refuse!(
+                "in flow `{0}`, `{1}` would start again, and `{2}` would get rows that it has already. Its state is untouched; DROP FLOW {0} to start afresh",
+                stored.label(),
+                scan.operator,
+                stored_sink.label()
             );
         }
         let is_read = !self.catalog.flows.reading(stored.sink)?.is_empty()

@@ -11,7 +11,7 @@ use tidegate_actors::message::{ChangeKind, Chunk, Epoch, Epochs};
 use tidegate_actors::operator::Audience;
 use tidegate_actors::runtime::FlowHandle;
 use tidegate_actors::state::shared::{SharedTable, Transaction, Trimmer};
-use tidegate_actors::state::{RowCodec, Store, record};
+use tidegate_actors::state::{RowCodec, StateTableId, Store, record};
 use tidegate_actors::{Error, Result};
 use tokio::sync::{RwLock, broadcast, watch};
 
@@ -21,6 +21,15 @@ use crate::catalog::TableInfo;
 const UNCOMMITTED_CHUNKS: usize = 1024;
 /// After this many bytes, writers wait until the table's flows have read them.
 const MAX_UNREAD_BYTES: usize = 32 << 20;
+
+/// What belongs to no table and no flow, whose ids start at 1.
+pub(super) const ENGINE_STATE: StateTableId = StateTableId { owner: 0, number: 0 };
+const REMOVED: &[u8] = b"removed";
+
+/// No table or flow that is gone had a later epoch.
+pub(super) fn last_removed_epoch(store: &Store) -> Result<Epoch> {
+    Ok(record::get(store, ENGINE_STATE, REMOVED)?.unwrap_or_default())
+}
 
 /// What the writers and the readers of one table share.
 pub(crate) struct Channel {
@@ -118,11 +127,22 @@ impl Tables {
         self.writers.lock().remove(&table);
         channel.is_dropped.store(true, SeqCst);
         channel.announce(false);
-        self.store.remove_owner(table)
+        self.remove_state(table)
+    }
+
+    /// Removes all that a table or a flow has stored. Its epochs are never used again.
+    pub(super) fn remove_state(&self, owner: u32) -> Result<()> {
+        self.store.write_unsynced(&[record::put(ENGINE_STATE, REMOVED, &self.epochs.last())?])?;
+        self.store.remove_owner(owner)
+    }
+
+    /// An epoch that is later than every write so far.
+    pub(crate) fn fresh_epoch(&self) -> Epoch {
+        self.between_writes(|| self.epochs.next())
     }
 
     /// An epoch up to which every write is visible.
-    pub(crate) fn written(&self) -> Epoch {
+    pub(super) fn written(&self) -> Epoch {
         let _writing = self.writing.lock();
         self.epochs.last()
     }

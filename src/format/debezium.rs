@@ -28,6 +28,7 @@ pub(super) fn changes(line: &str, has_key: bool) -> Result<Vec<(ChangeKind, &str
     };
     let event = match read(line)? {
         Some(Event { payload: Some(payload), op: None, .. }) => read(payload.get())?,
+        Some(Event { op: None, before: None, after: None, .. }) if line.contains("\"payload\"") => None,
         event => event,
     };
     // A tombstone follows a delete, and says nothing new.

@@ -118,7 +118,7 @@ pub(super) fn split(text: &[u8], decoder: &Decoder) -> Split {
                     return read_record(line, decoder, &mut values, &mut cells)
                         .map(|()| kinds.push(ChangeKind::Insert));
                 }
-                let changes = debezium::changes(line, decoder.has_key)?;
+                let changes = debezium::changes(line, !decoder.key.is_empty())?;
                 changes.iter().try_for_each(|(_, row)| read_record(row, decoder, &mut values, &mut cells))?;
                 kinds.extend(changes.iter().map(|(kind, _)| kind));
                 Ok(())

@@ -117,7 +117,10 @@ pub(crate) struct Decoder {
     pub(crate) columns: Vec<Column>,
     /// Those that the flow uses. The others are not parsed.
     pub(crate) wanted: Vec<usize>,
-    pub(crate) has_key: bool,
+    /// The columns of the primary key. They are all that a retraction then needs, and databases may fill the others with anything.
+    pub(crate) key: Vec<usize>,
+    /// Whether a retraction keeps those others that can be read, for the sake of its time.
+    pub(crate) is_timed: bool,
     pub(crate) source: Arc<SourcePolicy>,
 }
 
@@ -145,15 +148,27 @@ impl Decoder {
         let mut columns = Vec::with_capacity(self.wanted.len());
         for (place, &index) in self.wanted.iter().enumerate() {
             let field = if is_csv { block.layout.fields[index] } else { place };
+            let mut own = BTreeMap::new();
             let reader = cells::ColumnReader {
                 cells: &cells,
                 field,
                 column: &self.columns[index],
                 options: &self.options,
                 decimal_comma: block.layout.delimiter == b';',
-                faults: &mut faults,
+                faults: &mut own,
             };
-            columns.push(reader.read());
+            let mut values = reader.read();
+            if !self.key.is_empty() && !self.key.contains(&index) && kinds.iter().any(|kind| kind.retracts())
+            {
+                let is_blank = |record: usize| {
+                    kinds[record].retracts() && (!self.is_timed || own.remove(&record).is_some())
+                };
+                let blank: BooleanArray = (0..kinds.len()).map(is_blank).map(Some).collect();
+                own.retain(|&record, _| !kinds[record].retracts());
+                values = arrow::compute::nullif(&values, &blank)?;
+            }
+            own.into_iter().for_each(|(record, fault)| _ = faults.entry(record).or_insert(fault));
+            columns.push(values);
         }
         let rows = spans.len();
         let records = Arc::new(Records { block, spans, source: Arc::clone(&self.source) });

@@ -9,7 +9,8 @@ fn decoder(format: Format, types: &[SqlType]) -> Decoder {
     let columns: Vec<_> =
         types.iter().zip(["a", "b"]).map(|(sql_type, name)| Column::new(name, sql_type.clone())).collect();
     Decoder {
-        has_key: false,
+        key: Vec::new(),
+        is_timed: false,
         options: FormatOptions::plain(format),
         wanted: (0..columns.len()).collect(),
         columns,

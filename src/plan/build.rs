@@ -164,6 +164,7 @@ impl Builder<'_> {
                         &types,
                         key,
                         audience.clone(),
+                        plan.ttl_ms.is_some(),
                     )?))
                 })
             }

@@ -4,7 +4,9 @@
 //! holds what an earlier one has emitted and will take back. So the steps between two such are part of the later one's
 //! meaning, and all that retractions connect are kept or reset together. The sink counts as the last operator.
 
-use super::{FIRST_OPERATOR_STATE, Node, PROCESSING_TIME, SINK_STATE, Step, StreamPlan, Timing};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Bound, FIRST_OPERATOR_STATE, Node, PROCESSING_TIME, SINK_STATE, Step, StreamPlan, Timing};
 use crate::catalog::StateSlot;
 
 /// A stateful node, and those whose retractions reach it.
@@ -15,11 +17,18 @@ struct Linked {
     clocks: Vec<usize>,
 }
 
-/// Adds the stateful nodes from `node` down. Returns the steps and the stateful nodes that its retractions come through and from.
-fn link(node: &Node, all: &mut Vec<Linked>) -> (String, Vec<usize>) {
+/// All the steps from `node` down.
+fn outline(node: &Node) -> String {
+    let layout = node.state.as_ref().map_or("", |state| &state.layout);
+    format!("{} {layout} ({})", node.meaning, node.inputs.iter().map(outline).collect::<String>())
+}
+
+/// Adds the stateful nodes from `node` down, which is below the steps `above`. Returns the steps and the stateful nodes that its retractions come through and from.
+fn link(node: &Node, above: &str, has_ttl: bool, all: &mut Vec<Linked>) -> (String, Vec<usize>) {
     let (mut steps, mut feeders, first) = (node.meaning.clone(), Vec::new(), all.len());
-    for input in &node.inputs {
-        let (below, from) = link(input, all);
+    for (side, input) in node.inputs.iter().enumerate() {
+        let side = if matches!(node.step, Step::Union) { 0 } else { side };
+        let (below, from) = link(input, &format!("{above} {} {side}", node.meaning), has_ttl, all);
         if input.updating {
             steps = format!("{steps} <{below}>");
             feeders.extend(from);
@@ -34,7 +43,10 @@ fn link(node: &Node, all: &mut Vec<Linked>) -> (String, Vec<usize>) {
         .filter(is_clock)
         .collect();
     steps.extend(clocks.iter().map(|&clock| format!(" @{}", all[clock].slot.layout)));
+    // State that was kept with no time to live has no deadlines.
+    steps.extend((has_ttl && matches!(state.bound, Bound::Grows(_))).then_some(" expiring"));
     let slot = StateSlot {
+        branch: xxh3_64(format!("{above} {}", outline(node)).as_bytes()),
         number: state.number,
         operator: node.label.clone(),
         layout: state.layout.clone(),
@@ -65,8 +77,9 @@ impl Fit {
 impl StreamPlan {
     fn linked(&self) -> Vec<Linked> {
         let mut all = Vec::new();
-        let (meaning, feeders) =
-            Some(link(&self.root, &mut all)).filter(|_| self.updating()).unwrap_or_default();
+        let (meaning, feeders) = Some(link(&self.root, "", self.ttl_ms.is_some(), &mut all))
+            .filter(|_| self.updating())
+            .unwrap_or_default();
         let types: Vec<_> = self.columns.iter().map(|column| column.sql_type.to_string()).collect();
         let layout = format!(
             "{:?} rows({}) key({:?})",
@@ -81,6 +94,7 @@ impl StreamPlan {
                 layout,
                 meaning,
                 table: None,
+                branch: 0,
             },
             feeders,
             clocks: Vec::new(),
@@ -96,12 +110,24 @@ impl StreamPlan {
     /// Matches the plan with `stored` state. New state gets numbers above `last_number`.
     pub(crate) fn fit(&self, stored: &[StateSlot], last_number: u32) -> Fit {
         let (linked, mut unused) = (self.linked(), stored.iter().collect::<Vec<_>>());
-        let mut take = |Linked { slot, .. }: &Linked| {
-            let place =
-                unused.iter().position(|old| (&old.layout, &old.meaning) == (&slot.layout, &slot.meaning))?;
-            Some(unused.remove(place).number)
-        };
-        let mut numbers: Vec<_> = linked.iter().map(&mut take).collect();
+        let is_alike = |a: &StateSlot, b: &StateSlot| (&a.layout, &a.meaning) == (&b.layout, &b.meaning);
+        let mut numbers = vec![None; linked.len()];
+        // First those whose branch is as it was. One in a changed branch must be the only one that it could be.
+        for is_exact in [true, false] {
+            for (place, Linked { slot, .. }) in linked.iter().enumerate() {
+                let rivals = linked
+                    .iter()
+                    .zip(&numbers)
+                    .filter(|(other, number)| number.is_none() && is_alike(&other.slot, slot))
+                    .count();
+                let is_only = rivals == 1 && unused.iter().filter(|old| is_alike(old, slot)).count() == 1;
+                let fits = |old: &&StateSlot| {
+                    is_alike(old, slot) && if is_exact { old.branch == slot.branch } else { is_only }
+                };
+                numbers[place] =
+                    numbers[place].or_else(|| Some(unused.remove(unused.iter().position(fits)?).number));
+            }
+        }
         let links: Vec<_> = linked
             .iter()
             .enumerate()

@@ -34,6 +34,8 @@ pub(crate) const PROCESSING_TIME: &str = "processing time";
 pub(crate) struct Scalar {
     pub(crate) expression: Arc<dyn Expression>,
     pub(crate) sql: String,
+    /// The columns that it reads, in the order of its text, whose names may be alike.
+    pub(crate) reads: Vec<usize>,
     /// Whether `EXPLAIN` need not show it, as it only passes a column on or serves the next operator.
     pub(crate) is_column: bool,
 }

@@ -172,6 +172,8 @@ impl Planner {
             .with_target_partitions(1)
             .with_create_default_catalog_and_schema(false)
             .with_sort_spill_reservation_bytes(batch_memory_bytes / 8);
+        // It fails on a field of a column that a projection has renamed, and no scan here could use it.
+        config.options_mut().optimizer.enable_leaf_expression_pushdown = false;
         let parser = &mut config.options_mut().sql_parser;
         parser.parse_float_as_decimal = true;
         parser.collect_spans = true;

@@ -99,7 +99,7 @@ impl Expression for Pick {
 }
 
 pub(super) fn pick(column: usize, name: &str) -> Scalar {
-    Scalar { expression: Arc::new(Pick(column)), sql: name.to_owned(), is_column: true }
+    Scalar { expression: Arc::new(Pick(column)), sql: name.to_owned(), reads: vec![column], is_column: true }
 }
 
 /// Casts values, and fails on one that does not fit. A row's fields go by their places.
@@ -230,7 +230,11 @@ pub(super) fn compile(expr: &Expr, schema: &DFSchema, state: &SessionState) -> R
             .map(|column| Ok((schema.index_of_column(column)?, column.name.clone())))
             .collect::<datafusion::error::Result<Vec<_>>>()?;
         inputs.sort();
-        let sql = show(expr);
+        let (sql, mut reads) = (show(expr), Vec::new());
+        expr.apply(|part| {
+            reads.extend(part.try_as_col().and_then(|column| schema.maybe_index_of_column(column)));
+            Ok(TreeNodeRecursion::Continue)
+        })?;
         Ok(Scalar {
             expression: Arc::new(Compiled {
                 physical,
@@ -240,6 +244,7 @@ pub(super) fn compile(expr: &Expr, schema: &DFSchema, state: &SessionState) -> R
                 inputs,
             }),
             sql,
+            reads,
             is_column: false,
         })
     };
@@ -279,6 +284,7 @@ pub(super) fn conform(input: Option<usize>, column: &Column) -> Scalar {
     Scalar {
         expression: Arc::new(Conform { input, column: column.clone() }),
         sql: format!("{} {}", column.name, column.sql_type),
+        reads: Vec::from_iter(input),
         is_column: false,
     }
 }

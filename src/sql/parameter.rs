@@ -68,7 +68,13 @@ impl Query {
                     return ControlFlow::Break(name.clone());
                 };
                 used.insert(place);
-                *expr = parameter.literal();
+                // In GROUP BY and ORDER BY, a bare number would be a column's place.
+                *expr = match parameter {
+                    &Parameter::Integer(value) if i64::try_from(value).is_ok() => {
+                        cast(parameter.literal(), DataType::BigInt(None))
+                    }
+                    _ => parameter.literal(),
+                };
             }
             ControlFlow::Continue(())
         });

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field};
+use arrow::datatypes::{DataType, Field, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, ScalarValue, TableReference, plan_err};
 use datafusion::config::ConfigOptions;
@@ -21,7 +21,7 @@ use datafusion::optimizer::analyzer::resolve_grouping_function::ResolveGroupingF
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 use tidegate_actors::operator::time::Zone;
 
-use super::expression::{is_subquery, show};
+use super::expression::{fixed_nanos, is_subquery, show};
 use super::functions::{
     as_text, checked, checked_operator, divide_decimals, element_at, exact_aggregate, reshape_to, round,
 };
@@ -31,7 +31,8 @@ use super::zone::in_zone;
 const MAX_GUARD_NODES: usize = 200;
 
 pub(super) fn analyzer_rules(zone: Option<(String, Zone)>) -> Vec<Arc<dyn AnalyzerRule + Send + Sync>> {
-    let typing: [Arc<dyn AnalyzerRule + Send + Sync>; 4] = [
+    let typing: [Arc<dyn AnalyzerRule + Send + Sync>; 5] = [
+        each("fractions_of_seconds", fractions_of_seconds),
         each("floats_over_decimals", floats_over_decimals),
         each("decimal_division", decimal_division),
         Arc::new(ResolveGroupingFunction::new()),
@@ -236,6 +237,30 @@ fn floats_over_decimals(mut expr: Expr, schema: &DFSchema) -> Result<Transformed
         }
     }
     Ok(Transformed::new_transformed(expr, changed))
+}
+
+/// A `TIMESTAMP(0)` gains milliseconds from an interval that has some.
+fn fractions_of_seconds(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Plus | Operator::Minus, right }) = &mut expr else {
+        return Ok(Transformed::no(expr));
+    };
+    let has_fraction = |interval: &Expr| {
+        interval.exists(|part| {
+            Ok(part.as_literal().and_then(fixed_nanos).is_some_and(|nanos| nanos % 1_000_000_000 != 0))
+        })
+    };
+    let time = if has_fraction(right)? {
+        left
+    } else if has_fraction(left)? {
+        right
+    } else {
+        return Ok(Transformed::no(expr));
+    };
+    let Ok(DataType::Timestamp(TimeUnit::Second, zone)) = time.get_type(schema) else {
+        return Ok(Transformed::no(expr));
+    };
+    **time = cast(std::mem::take(time), DataType::Timestamp(TimeUnit::Millisecond, zone));
+    Ok(Transformed::yes(expr))
 }
 
 fn decimal_division(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {

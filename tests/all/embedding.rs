@@ -91,7 +91,6 @@ fn a_subscription_past_the_log_is_an_error() -> Result<()> {
     (2..5).try_for_each(|key| engine.table("t")?.append([(key, 1)]).map(drop))?;
     engine.flush()?;
     assert_fails(engine.subscribe("t").after(first).run(), &["left its log", "backfill"]);
-    assert_fails(engine.subscribe("t").after(Epoch::from(u64::MAX / 2)).run(), &["another state folder"]);
     follow(
         &mut engine.subscribe("t").backfill().run()?,
         &mut BTreeMap::new(),
@@ -248,8 +247,30 @@ fn rows_of_every_type_come_back_as_they_went_in() -> Result<()> {
     assert_fails(engine.query("SELECT $1, $2").bind(1).run(), &["$2"]);
     table.append([
         serde_json::json!({"id": 3, "placed": "2026-01-01 09:00:00"}),
-        serde_json::json!({"id": 4, "Weight": 2, "placed": 7}),
+        serde_json::json!({"id": 4, "Weight": 2, "buyer": {"NAME": "n"}}),
     ])?;
+    assert_fails(table.append([serde_json::json!({"id": 5, "buyer": {"nmae": "n"}})]), &["nmae"]);
+    assert_fails(table.append([serde_json::json!({"id": 5, "placed": "20260101"})]), &["placed"]);
+    assert_eq!(
+        engine.query("SELECT buyer.name FROM orders WHERE id = 4").run()?.deserialize::<(String,)>()?,
+        [("n".into(),)]
+    );
+    assert_fails(
+        engine.query("SELECT CAST(2147483647 AS DATE)").run()?.deserialize::<(String,)>(),
+        &["out of range"],
+    );
+    engine.execute("CREATE TABLE times (a TIMESTAMP_LTZ(3), b TIMESTAMP(3))").run()?;
+    engine.table("times")?.append([(Some(at + Duration::from_micros(1500)), 7u8), (None, 8)])?;
+    assert_eq!(pairs(&engine, "SELECT a, b FROM times WHERE a IS NOT NULL")?, [(9001, 7)]);
+    assert_eq!(pairs(&engine, "SELECT COUNT(*), COUNT(a) FROM times")?, [(2, 1)]);
+    assert_eq!(
+        engine
+            .query("SELECT b FROM times ORDER BY $1, b DESC LIMIT $1")
+            .bind(1)
+            .run()?
+            .deserialize::<(i64,)>()?,
+        [(8,)]
+    );
     rows.batches().iter().try_for_each(|batch| table.append(batch).map(drop))?;
     assert_eq!(pairs(&engine, "SELECT SUM(id), COUNT(weight) FROM orders")?, [(13, 3)]);
     engine.close()
@@ -305,5 +326,47 @@ fn dropping_a_table_ends_its_writers_and_subscribers() -> Result<()> {
     assert_fails(table.append([(1, 1, 0)]), &["dropped"]);
     assert_fails(subscription.next().unwrap(), &["`totals` was dropped"]);
     assert!(subscription.next().is_none());
+    engine.close()
+}
+
+#[test]
+fn an_epoch_from_before_a_view_was_made_again_is_gone_also_after_a_restart() -> Result<()> {
+    let folder = Folder::new();
+    let fill = |engine: &Engine| {
+        engine.execute(&format!("{TOTALS}; INSERT INTO t VALUES (1, 1, NULL)")).run()?;
+        follow(&mut engine.subscribe("totals").backfill().run()?, &mut BTreeMap::new(), &[(1, 1)])
+    };
+    let engine = builder(&folder).open_blocking()?;
+    let old = fill(&engine)?;
+    engine.execute("DROP TABLE t CASCADE").run()?;
+    engine.close()?;
+    let engine = builder(&folder).open_blocking()?;
+    assert!(fill(&engine)? > old);
+    assert_eq!(engine.subscribe("totals").after(old).run().unwrap_err().kind(), ErrorKind::Gone);
+    engine.close()
+}
+
+#[test]
+fn a_query_that_races_a_reset_gives_the_old_answer_or_the_new() -> Result<()> {
+    let (folder, is_done) = (Folder::new(), AtomicBool::new(false));
+    let engine = builder(&folder).open_blocking()?;
+    let view = |call| format!("CREATE OR REPLACE MATERIALIZED VIEW m AS SELECT {call}(v) AS v FROM t");
+    engine.execute("SET 'flow.on-mismatch' = 'reset-state'; CREATE TABLE t (v BIGINT); INSERT INTO t VALUES (2), (3)").run()?;
+    let epoch = engine.execute(&view("MIN")).run()?;
+    std::thread::scope(|scope| {
+        let replacing = scope.spawn(|| {
+            let outcome = ["MAX", "MIN"]
+                .repeat(10)
+                .into_iter()
+                .try_for_each(|call| engine.execute(&view(call)).run().and_then(|_| engine.flush()));
+            is_done.store(true, SeqCst);
+            outcome
+        });
+        while !is_done.load(SeqCst) {
+            let rows = engine.query("SELECT v FROM m").after(epoch).run()?.deserialize::<(i64,)>()?;
+            assert!(matches!(rows[..], [(2 | 3,)]), "{rows:?}");
+        }
+        replacing.join().unwrap()
+    })?;
     engine.close()
 }

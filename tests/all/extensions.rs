@@ -191,14 +191,16 @@ fn a_source_counts_once_and_a_sink_that_keeps_its_epoch_does_too() -> Result<()>
             .or_default()
             .extend(1000 + round * 5000..1000 + (round + 1) * 5000);
         let shared = Arc::clone(&ledger);
-        shared.lock().staged.clear();
         let engine = builder(&folder).workers(1 + round as usize).source("log", log.clone()).sink(
             "ledger",
             move |changes| {
                 let mut ledger = shared.lock();
                 ledger.calls += 1;
-                if ledger.calls == 2 {
+                assert_eq!(changes.flow(), Some("out"));
+                if changes.starts_epoch() {
                     ledger.staged.clear();
+                }
+                if ledger.calls == 2 {
                     return Err("the database is away".into());
                 } else if changes.epoch() > Some(ledger.stored.0) {
                     ledger.staged.extend(changes.rows().deserialize::<(i64,)>()?);
@@ -257,4 +259,46 @@ fn an_operator_and_an_aggregate_see_each_row_once_whatever_befalls_them() {
     })
     .into_iter()
     .for_each(Result::unwrap);
+}
+
+#[test]
+fn a_sink_that_is_down_fails_a_flush_and_gets_everything_once_it_is_back() -> Result<()> {
+    let (folder, rows) = (Folder::new(), Arc::new(Mutex::new(None::<usize>)));
+    let shared = Arc::clone(&rows);
+    let sink = move |changes: tidegate::Changes| {
+        Ok(shared.lock().as_mut().map(|rows| *rows += changes.rows().len()).ok_or("it is away")?)
+    };
+    let engine = builder(&folder).sink("away", sink).open_blocking()?;
+    engine.execute("CREATE TABLE t (v INT); CREATE TABLE out WITH ('connector' = 'custom:away') AS SELECT v FROM t; INSERT INTO t VALUES (1), (2)").run()?;
+    assert_fails(engine.flush(), &["flow `out`", "it is away"]);
+    *rows.lock() = Some(0);
+    engine.flush()?;
+    assert_eq!(*rows.lock(), Some(2));
+    engine.close()
+}
+
+#[test]
+fn a_sink_may_use_its_engine_but_not_wait_for_it() -> Result<()> {
+    let (folder, slot) = (Folder::new(), Arc::new(Mutex::new(None::<tidegate::blocking::Engine>)));
+    let shared = Arc::clone(&slot);
+    let sink = move |_| {
+        let engine = shared.lock().take().ok_or("it was called twice")?;
+        let epoch = engine.execute("INSERT INTO seen VALUES (1, 2)").run()?;
+        assert_eq!(pairs(&engine, "SELECT * FROM seen")?, [(1, 2)]);
+        for outcome in [
+            engine.flush(),
+            engine.query("SELECT 1").after(epoch).run().map(drop),
+            engine.execute("DROP FLOW out").run().map(drop),
+            engine.close(),
+        ] {
+            assert_fails(outcome, &["wait for itself"]);
+        }
+        Ok(())
+    };
+    let engine = builder(&folder).sink("own", sink).open_blocking()?;
+    *slot.lock() = Some(engine.clone());
+    engine.execute("CREATE TABLE seen (k BIGINT, v BIGINT); CREATE TABLE out WITH ('connector' = 'custom:own') AS SELECT 1 AS v").run()?;
+    engine.flush()?;
+    assert!(slot.lock().is_none());
+    engine.close()
 }

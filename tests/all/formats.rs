@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::process::Folder;
+use crate::process::{Folder, sorted};
 
 #[test]
 fn state_in_format_1_resumes_whole() {
@@ -28,4 +28,31 @@ fn state_in_format_1_resumes_whole() {
     ];
     assert_eq!(run.lines(), expected);
     run.assert_says(0, &["flow `ever`: 1 row in", "flow `hops`: 1 row in"]);
+}
+
+/// The first run stopped with windows, joins and matches open. Resumed, each view must be as if one run had read all the input.
+#[test]
+fn every_operators_state_in_format_1_resumes_whole() {
+    let folder = Folder::new();
+    folder.copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1-operators"), "job");
+    for file in ["events.csv", "prices.json"] {
+        folder.append(
+            &format!("job/{file}"),
+            std::fs::read(folder.path(&format!("job/later-{file}"))).unwrap(),
+        );
+    }
+    let job = std::fs::read_to_string(folder.path("job/job.sql")).unwrap();
+    let views: Vec<_> =
+        job.split("MATERIALIZED VIEW ").skip(1).filter_map(|rest| rest.split(' ').next()).collect();
+    let selects = views.iter().map(|view| format!("SELECT '{view}' AS name, * FROM {view};"));
+    folder.append(
+        "job/job.sql",
+        format!("UPDATE stock SET n = n + 1 WHERE k = 'a'; {}", selects.collect::<String>()),
+    );
+    let [resumed, afresh] = ["state", "fresh"].map(|state| {
+        folder.tidegate(&format!("run job/job.sql --state job/{state} --until end --format csv --workers 3"))
+    });
+    assert_eq!(sorted(resumed.lines()), sorted(afresh.lines()));
+    assert!(views.iter().all(|view| resumed.stdout.contains(&format!("\n{view},"))), "{}", resumed.stdout);
+    resumed.assert_says(0, &["flow `sessions`: 4 rows in"]);
 }

@@ -4,6 +4,7 @@ mod barriers;
 mod cases;
 mod command;
 mod embedding;
+mod estimates;
 mod extensions;
 mod formats;
 mod functions;

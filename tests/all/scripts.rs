@@ -24,7 +24,7 @@ fn the_scripted_tests_pass() {
     for (language, name) in [("sql", "spent.sql"), ("text", "spent.test")] {
         folder.write(name, manual.iter().find(|block| block.0 == language).unwrap().1);
     }
-    let run = folder.tidegate("test scripts/clock.test fraud/fraud.test spent.test");
+    let run = folder.tidegate("test scripts/clock.test scripts/late.test fraud/fraud.test spent.test");
     assert_eq!(run.code, Some(0), "{}", run.stdout);
 }
 
@@ -82,8 +82,10 @@ fn the_prompt_takes_several_lines_outlives_an_error_and_keeps_a_history() {
 
 #[test]
 fn explain_previews_what_a_replacement_keeps_and_resets_and_changes_nothing() {
-    let (folder, table) =
-        (Folder::new(), "CREATE TABLE t (k INT, v INT) WITH ('retention' = '1 h'); SET 'flow.on-mismatch' = 'reset-state';");
+    let (folder, table) = (
+        Folder::new(),
+        "CREATE TABLE t (k INT, v INT) WITH ('retention' = '1 h'); SET 'flow.on-mismatch' = 'reset-state';",
+    );
     let view = |call| {
         format!(
             "CREATE MATERIALIZED VIEW m AS SELECT {call}(total) AS x FROM (SELECT k, SUM(v) AS total FROM t GROUP BY k);"
@@ -94,9 +96,12 @@ fn explain_previews_what_a_replacement_keeps_and_resets_and_changes_nothing() {
         .assert_says(0, &["without bound"]);
     folder.write("new.sql", format!("{table} {}", view("COUNT")));
     let plan = folder.tidegate("explain new.sql --state state --replace").lines().join("\n");
-    for part in
-        ["UNBOUNDED: a row for each k", "keeps the state of `Scan t`", "discards the state of", "`Aggregate SUM(total)"]
-    {
+    for part in [
+        "UNBOUNDED: a row for each k",
+        "keeps the state of `Scan t`",
+        "discards the state of",
+        "`Aggregate SUM(total)",
+    ] {
         assert!(plan.contains(part), "no {part:?} in:\n{plan}");
     }
     let run = folder.run(&format!("{table} {} SELECT * FROM m", view("SUM")), "--state state");

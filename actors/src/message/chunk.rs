@@ -63,6 +63,8 @@ pub struct Chunk {
     origin: Option<Origin>,
     /// Whether it is the right input of the join that it goes to.
     is_right: bool,
+    /// Whether its rows repeat those of another chunk, which answers for their lateness.
+    is_copy: bool,
 }
 
 /// The kinds of some `rows`. An update that loses one half becomes an insert or a delete.
@@ -89,17 +91,32 @@ fn batch_of(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
 impl Chunk {
     /// A chunk of `rows` inserts.
     pub fn new(columns: Vec<ArrayRef>, rows: usize) -> Result<Self> {
-        Ok(Self { batch: batch_of(columns, rows)?, kinds: None, stamps: None, origin: None, is_right: false })
+        Ok(Self {
+            batch: batch_of(columns, rows)?,
+            kinds: None,
+            stamps: None,
+            origin: None,
+            is_right: false,
+            is_copy: false,
+        })
     }
 
     /// No rows and no columns.
     pub fn empty() -> Self {
         let batch = RecordBatch::new_empty(Arc::new(Schema::empty()));
-        Self { batch, kinds: None, stamps: None, origin: None, is_right: false }
+        Self { batch, kinds: None, stamps: None, origin: None, is_right: false, is_copy: false }
     }
 
     pub(crate) fn on_right_side(self) -> Self {
         Self { is_right: true, ..self }
+    }
+
+    pub(crate) fn marked_copy(self, is_copy: bool) -> Self {
+        Self { is_copy, ..self }
+    }
+
+    pub(crate) fn is_copy(&self) -> bool {
+        self.is_copy
     }
 
     /// The side of a join that it is from: 0 for the left, and 1 for the right.
@@ -182,6 +199,7 @@ impl Chunk {
             batch: self.batch.slice(offset, len),
             kinds: self.kinds.as_ref().map(|kinds| kinds_of(kinds, offset..offset + len)),
             is_right: self.is_right,
+            is_copy: self.is_copy,
             stamps: self.stamps.as_ref().map(|stamps| stamps.slice(offset, len)),
             origin: self.origin.as_ref().map(|origin| Origin {
                 block: Arc::clone(&origin.block),
@@ -241,6 +259,7 @@ impl Chunk {
             stamps: stamps.map(|stamps| stamps.as_primitive().clone()),
             origin,
             is_right: self.is_right,
+            is_copy: self.is_copy,
         })
     }
 }

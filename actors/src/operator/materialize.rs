@@ -9,9 +9,9 @@ use super::changes::Unmatched;
 use super::{Environment, Expression, Operator};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Chunk, EventTime};
+use crate::message::{Barrier, ChangeKind, Chunk, EventTime};
 use crate::rejects::Rejects;
-use crate::state::shared::{SharedTable, TableWriter};
+use crate::state::shared::{Keeping, SharedTable, TableWriter};
 use crate::state::{RowCodec, VirtualNodes};
 
 /// Who wants to hear of a table's changes.
@@ -36,6 +36,8 @@ pub struct Materialize {
     codec: RowCodec,
     key: Option<Arc<dyn Expression>>,
     audience: Option<Arc<dyn Audience>>,
+    /// Whether an insert may meet a row with its key, as when a group comes back after its time to live.
+    overwrites: bool,
     unmatched: Unmatched,
     watermark: EventTime,
 }
@@ -49,8 +51,10 @@ impl Materialize {
         types: &[DataType],
         key: Option<Arc<dyn Expression>>,
         audience: Option<Arc<dyn Audience>>,
+        has_ttl: bool,
     ) -> Result<Self> {
         Ok(Self {
+            overwrites: has_ttl && table.keeping == Keeping::Keyed,
             writer: TableWriter::open(environment, table, vnodes)?,
             codec: RowCodec::for_values(types)?,
             key,
@@ -72,7 +76,15 @@ impl Operator for Materialize {
                 keys.map_or(&[][..], |keys| keys.value(row)),
                 chunk.stamps().map_or(i64::MIN, |stamps| stamps[row]),
             );
-            if !self.writer.change(chunk.kind(row), stamp, key, values.value(row))? {
+            let mut kind = chunk.kind(row);
+            if self.overwrites
+                && kind == ChangeKind::Insert
+                && let Some(old) = self.writer.row(key)?
+            {
+                self.writer.change(ChangeKind::UpdateBefore, stamp, key, &old)?;
+                kind = ChangeKind::UpdateAfter;
+            }
+            if !self.writer.change(kind, stamp, key, values.value(row))? {
                 self.unmatched.count(1);
             }
         }

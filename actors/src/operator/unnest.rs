@@ -100,8 +100,9 @@ impl Fanout {
 
 impl Operator for Fanout {
     fn on_chunk(&mut self, chunk: Chunk, rejects: &mut Rejects) -> Result<()> {
-        for projection in &self.projections {
-            self.output.push_back(Output::Chunk(projection.apply(chunk.clone(), rejects)?));
+        for (place, projection) in self.projections.iter().enumerate() {
+            self.output
+                .push_back(Output::Chunk(projection.apply(chunk.clone(), rejects)?.marked_copy(place > 0)));
         }
         Ok(())
     }

@@ -41,6 +41,8 @@ pub(super) struct Waiter {
     pub(super) catch_up: bool,
     /// Then commit, with this as the barrier's `flush`; or `None` to commit nothing.
     pub(super) commit: Option<bool>,
+    /// How often the flow has failed meanwhile.
+    pub(super) failures: u32,
     pub(super) reply: oneshot::Sender<Result<Epoch>>,
 }
 
@@ -290,6 +292,7 @@ impl Flow {
 
     fn published(&mut self, epoch: Epoch, totals: &Totals, rejected: Vec<RejectedRow>) {
         self.run.iter_mut().for_each(|run| run.unpublished -= 1);
+        self.failures = self.failures.saturating_sub(self.spec.persists.into());
         for count in &totals.rejects.0 {
             self.metrics
                 .labelled("source", &count.source)
@@ -334,12 +337,20 @@ impl Flow {
         if self.is_stopped() {
             return;
         }
-        if !error.is_transient() || self.spec.max_restarts.is_some_and(|most| self.failures > most) {
+        let is_too_many = |failures| self.spec.max_restarts.is_some_and(|most| failures > most);
+        if !error.is_transient() || (is_too_many(self.failures) && !self.spec.persists) {
             self.status.send_modify(|status| status.state = FlowState::Failed(error.clone()));
             return self
                 .waiters
                 .drain(..)
                 .for_each(|(waiter, ..)| drop(waiter.reply.send(Err(error.clone()))));
+        }
+        // While it is known to be down, a request waits for only one attempt.
+        self.waiters
+            .iter_mut()
+            .for_each(|(waiter, ..)| waiter.failures = self.failures.max(waiter.failures + 1));
+        for (waiter, ..) in self.waiters.extract_if(.., |(waiter, ..)| is_too_many(waiter.failures)) {
+            drop(waiter.reply.send(Err(error.clone())));
         }
         let back_off =
             FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(self.failures - 1)).min(MAX_BACK_OFF);

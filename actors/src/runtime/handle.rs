@@ -54,6 +54,8 @@ pub struct FlowSpec {
     pub name: String,
     /// How many transient failures in a row it survives; `None` for any number.
     pub max_restarts: Option<u32>,
+    /// Whether it never gives up. Then each request fails instead, once it has waited through that many.
+    pub persists: bool,
     /// How many rejected rows it keeps.
     pub max_rejected_rows: usize,
     /// Called for its first run and for each restart.
@@ -169,7 +171,8 @@ pub struct FlowHandle {
 impl FlowHandle {
     fn wait(&self, catch_up: bool, commit: Option<bool>) -> impl Future<Output = Result<Epoch>> + use<> {
         let (reply, answer) = oneshot::channel();
-        self.coordinator.do_send(Command::Flow(self.id, Event::Wait(Waiter { catch_up, commit, reply })));
+        self.coordinator
+            .do_send(Command::Flow(self.id, Event::Wait(Waiter { catch_up, commit, failures: 0, reply })));
         async { answer.await.unwrap_or(Err(Error::Stopped)) }
     }
 

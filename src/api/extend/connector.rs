@@ -3,19 +3,21 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tidegate_actors::message::{Chunk, Epoch};
+use tidegate_actors::message::Chunk;
 use tidegate_actors::{Error, blame_panic};
 
 use super::{BoxError, call};
 use crate::api::convert::chunk_of;
 use crate::api::{Changes, IntoRows};
 use crate::catalog::Column;
-use crate::connector::{CustomSink, CustomSource};
+use crate::connector::{CustomSink, CustomSource, Delivery};
 
 /// Rows that can be read again: partitions, in each of which offsets count from 0.
 ///
 /// The engine keeps each flow's offsets in its checkpoints, so every row counts exactly once, and each partition has its own watermark.
 /// With `'source.monitor-interval'` the table has no end, and is asked that often for more. After an error, the flow restarts from its last commit.
+///
+/// Its calls run on the workers, which all flows share. So fetch from a network elsewhere, or append to a stored table.
 ///
 /// ```
 /// use std::ops::Range;
@@ -79,14 +81,8 @@ impl<S: Source> CustomSource for Named<S> {
 }
 
 impl<F: Fn(Changes) -> Result<(), BoxError> + Send + Sync> CustomSink for Named<F> {
-    fn write(
-        &self,
-        epoch: Epoch,
-        is_last: bool,
-        changes: Chunk,
-        columns: &[Column],
-    ) -> tidegate_actors::Result<()> {
-        self.attempt(|write| write(Changes::new(&changes, columns, Some(epoch), is_last)?))
+    fn write(&self, changes: Chunk, columns: &[Column], delivery: Delivery) -> tidegate_actors::Result<()> {
+        self.attempt(|write| write(Changes::new(&changes, columns, delivery)?))
     }
 }
 

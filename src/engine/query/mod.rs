@@ -21,7 +21,7 @@ use self::scope::Scope;
 use self::split::{Split, as_flow};
 use super::session::guarded;
 use super::{Session, settings};
-use crate::error::{Result, refuse};
+use crate::error::{Error, ErrorKind, Result, refuse};
 use crate::sql::{Bound, Query, from_datafusion, has_stream};
 
 /// The name of every temporary flow, in metrics and in `system.rejected_rows`.
@@ -109,7 +109,8 @@ impl Session {
         if self.waits_for_flows && is_shown {
             engine.settle().await?;
         }
-        engine.check_upstream(&bound.sources.into_iter().collect::<Vec<_>>())?;
+        let sources = Vec::from_iter(bound.sources);
+        engine.check_upstream(&sources)?;
         let chunks = match whole.filter(|_| changelog) {
             Some(plan) => scope.changes(Arc::new(plan)),
             None => {
@@ -124,6 +125,14 @@ impl Session {
                     .boxed()
             }
         };
+        // A table's rows go after it has left the catalog, so one that is still there was read whole.
+        let engine = Arc::clone(engine);
+        let check = async move {
+            let is_gone = |&table: &u32| engine.catalog.tables.get(table).is_err();
+            let why = "a table or a view was dropped or reset while the query read it; run the query again";
+            sources.iter().any(is_gone).then(|| Err(Error::new(ErrorKind::Unavailable, why)))
+        };
+        let chunks = chunks.chain(stream::once(check).filter_map(std::future::ready)).boxed();
         Ok(Answer { names: bound.names, types, follows, chunks, scope: Some(scope) })
     }
 

@@ -360,8 +360,11 @@ impl Lowering<'_> {
         Grouping { aggregation, window }: &mut Grouping,
         aggregate: &str,
     ) -> Result<Stream> {
-        let is_marked =
-            |call: &Call| call.distinct && Call { distinct: false, ..call.clone() }.is_invertible();
+        // Its shuffle by value would lose the order of a group's rows.
+        let is_unordered = !aggregation.calls.iter().any(Call::follows_arrival);
+        let is_marked = |call: &Call| {
+            is_unordered && call.distinct && Call { distinct: false, ..call.clone() }.is_invertible()
+        };
         let end = window.map(|(_, WindowInput::Time(column) | WindowInput::End(column))| column);
         if let Some(end) = end.filter(|_| aggregation.calls.iter().any(is_marked)) {
             input = input.drop_late(end, true);

@@ -12,7 +12,7 @@ use tidegate_actors::operator::join::{IntervalJoin, Join, JoinKind, RegularJoin,
 use tidegate_actors::operator::{Expression, Map};
 
 use super::stream::{
-    END, Op, Role, Stream, Value, Window, key_of, layout_of, list, names, output, stored_types,
+    END, Op, Role, Stream, Value, Window, key_of, layout_of, list, meaning_of, names, output, stored_types,
 };
 use super::window::retime;
 use super::{Lowering, Want, column_index};
@@ -189,13 +189,13 @@ impl Lowering<'_> {
         Ok(Some([timed(0, left, right)?, timed(1, right, left)?]))
     }
 
-    /// Shuffles both sides, each with its `tail` after its values. Returns that, the join, its label and its layout.
+    /// Shuffles both sides, each with its `tail` after its values. Returns that, the join, and its label, layout and meaning.
     fn meet(
         &self,
         joining: Joining<'_>,
         tails: [Vec<Value>; 2],
         what: &str,
-    ) -> Result<(Stream, Join, String, String)> {
+    ) -> Result<(Stream, Join, [String; 3])> {
         let Joining { kind, sides, schemas, on, nulls_match, condition } = joining;
         let both = schemas[0].join(schemas[1]).map_err(from_datafusion)?;
         if condition.as_ref().is_some_and(Expr::is_volatile) {
@@ -213,13 +213,16 @@ impl Lowering<'_> {
         });
         let label =
             format!("{kind:?} {what}join on {}", list(equalities.chain(condition.as_ref().map(show))));
+        let condition = condition.map(|condition| self.computed(&condition, &both)).transpose()?;
+        let meaning = format!(
+            "{} {}",
+            list(sides.iter().map(|side| names(&side.columns))),
+            meaning_of(condition.as_slice())
+        );
         let join = Join {
             kind,
             types: [stored_types(&sides[0].columns)?, stored_types(&sides[1].columns)?],
-            condition: condition
-                .map(|condition| self.computed(&condition, &both))
-                .transpose()?
-                .map(|condition| condition.expression()),
+            condition: condition.as_ref().map(Value::expression),
         };
         let (mut layout, mut inputs, mut columns, mut by) =
             (format!("{kind:?} {what}join"), Vec::new(), Vec::new(), String::new());
@@ -249,7 +252,7 @@ impl Lowering<'_> {
         }
         columns.extend((kind == JoinKind::Mark).then(|| output("mark", DataType::Boolean, Role::Plain)));
         let shuffle = Op::of(Step::Shuffle(0), format!("Shuffle by {by}"));
-        Ok((Stream::new(shuffle.node(inputs, updating), columns), join, label, layout))
+        Ok((Stream::new(shuffle.node(inputs, updating), columns), join, [label, layout, meaning]))
     }
 
     fn regular_join(&self, joining: Joining<'_>) -> Result<Stream> {
@@ -274,8 +277,7 @@ impl Lowering<'_> {
             (_, [_, right]) if kind != JoinKind::Left && is_unique(0) => right,
             (_, [left, right]) => left.zip(right).map(|(left, right)| [left, right].concat()),
         };
-        let meaning = list(sides.iter().map(|side| names(&side.columns)));
-        let (input, join, label, layout) = self.meet(joining, Default::default(), "")?;
+        let (input, join, [label, layout, meaning]) = self.meet(joining, Default::default(), "")?;
         let columns: Vec<_> =
             input.columns.iter().map(|column| column.clone().with_role(Role::Plain)).collect();
         let op = Op::new(label, Timing::PassesEnd, move |space| RegularJoin::new(space, join.clone(), bags));
@@ -316,9 +318,8 @@ impl Lowering<'_> {
             ];
             sides.push(stream.drop_late(timed.column, is_end));
         }
-        let meaning = list(sides.iter().map(|side| names(&side.columns)));
         let sides = [sides.remove(0), sides.remove(0)];
-        let (input, join, label, layout) = self.meet(
+        let (input, join, [label, layout, meaning]) = self.meet(
             Joining { sides, ..joining },
             tails,
             if window.is_some() { "window " } else { "interval " },
@@ -386,10 +387,9 @@ impl Lowering<'_> {
             column.role = if column.source == Some(time_column) { Role::EventTime } else { Role::Plain }
         });
         right.columns.iter_mut().for_each(|column| column.role = Role::Plain);
-        let meaning = format!("{}, {}", names(&left.columns), names(&right.columns));
         let (sides, condition) =
             ([left.drop_late(time_column, false), right], conjunction(parts.into_iter().cloned()));
-        let (input, join, label, layout) = self.meet(
+        let (input, join, [label, layout, meaning]) = self.meet(
             Joining { kind, sides, schemas, on, nulls_match: false, condition },
             [vec![time], vec![version]],
             "temporal ",

@@ -209,11 +209,16 @@ impl Lowering<'_> {
         rank::add_limits(predicate, schema, &mut want);
         let input = self.lower(input, want)?;
         let predicate = self.value(predicate, schema, &input)?;
-        let (label, predicate) = (format!("Filter {}", predicate.scalar.sql), predicate.expression());
-        Ok(input.then(match versions {
+        let (label, meaning, predicate) = (
+            format!("Filter {}", predicate.scalar.sql),
+            format!("{:?}", predicate.scalar.reads),
+            predicate.expression(),
+        );
+        let op = match versions {
             true => Op::new(label, Timing::Passes, move |_| Ok(Map::filter_versions(Arc::clone(&predicate)))),
             false => Op::new(label, Timing::Passes, move |_| Ok(Calc::filter(Arc::clone(&predicate)))),
-        }))
+        };
+        Ok(input.then(op.meaning(meaning)))
     }
 
     fn projection(

@@ -315,6 +315,7 @@ impl Lowering<'_> {
                 .reach()
                 .zip(nanos_per_tick(&time.data_type))
                 .map(|(ticks, tick)| (column, (i128::from(ticks) * tick / 1_000_000 + 1) as i64));
+            let keeps_peers = over.needs_peers();
             let bound = match (reach, &keys[..]) {
                 (Some(_), _) => Bound::Watermark("a row is removed once no frame can reach it"),
                 _ => Bound::Grows(format!("the running results and the last rows of each {}", names(&keys))),
@@ -322,7 +323,7 @@ impl Lowering<'_> {
             let op = Op::new(label, Timing::Needs, move |space| StreamingOver::new(space, &over, reach))
                 .meaning(meaning)
                 .state(format!("streaming {layout}"), bound);
-            self.sorted(input, &keys, &order, &values, column)?.becomes(
+            self.sorted(input, &keys, &order, &values, column, keeps_peers)?.becomes(
                 op,
                 [&values[..], &results].concat(),
                 false,

@@ -152,7 +152,7 @@ impl Lowering<'_> {
         );
         let columns =
             own.fields().iter().map(|field| output(field.name(), field.data_type().clone(), Role::Plain));
-        let stream = self.sorted(input, &keys, &order, &values, 0)?.becomes(op, columns, false);
+        let stream = self.sorted(input, &keys, &order, &values, 0, false)?.becomes(op, columns, false);
         let measure = |(result, written): (&Expr, &Expr)| {
             Ok(self.value(result, &own, &stream)?.with_role(if is_match_time(unaliased(written)) {
                 Role::EventTime
@@ -208,7 +208,7 @@ impl Lowering<'_> {
         input = match &time {
             Some(time) => {
                 let (input, column) = self.timed(input, time.source, &time.scalar.sql, &user)?;
-                self.sorted(input, &keys, &[(time.clone(), SortOptions::default())], &values, column)?
+                self.sorted(input, &keys, &[(time.clone(), SortOptions::default())], &values, column, false)?
             }
             None => input.in_order().with_head([key_of(&keys)?, sort_key_of(&[])?], &values).shuffle(),
         };

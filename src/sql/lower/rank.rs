@@ -130,7 +130,7 @@ impl Lowering<'_> {
                                 })
                             })
                             .collect();
-                        self.sorted(input, keys, order, &values, time)?.then(op).skip(2)
+                        self.sorted(input, keys, order, &values, time, false)?.then(op).skip(2)
                     }
                 };
                 return with_first_place(stream);

@@ -8,7 +8,7 @@ use super::stream::{Op, Role, Stream, Value, key_of, stored_types};
 use super::{Lowering, union};
 use crate::catalog::{Column, SqlType};
 use crate::error::{Result, refuse};
-use crate::plan::{StreamPlan, Timing};
+use crate::plan::{Bound, StreamPlan, Timing};
 use crate::sql::expression::conform;
 use crate::sql::{Planner, Semantics};
 
@@ -99,6 +99,13 @@ impl<'a> Lowering<'a> {
             ttl_ms: semantics.ttl_ms,
             warnings,
         };
+        if plan.ttl_ms.is_some()
+            && plan.states().any(|(node, state)| {
+                matches!(state.bound, Bound::Grows(_)) && node.inputs.iter().any(|input| input.updating)
+            })
+        {
+            plan.warnings.push("it has a TTL and takes rows that update, so a change to a row that it has forgotten can be lost, or make a result wrong; make the TTL longer than any row's life".to_owned());
+        }
         plan.number_states(None);
         Ok(plan)
     }

@@ -79,7 +79,12 @@ impl Value {
         data_type: DataType,
     ) -> Self {
         Self {
-            scalar: Scalar { expression: Arc::new(expression), sql: sql.into(), is_column: true },
+            scalar: Scalar {
+                expression: Arc::new(expression),
+                sql: sql.into(),
+                reads: Vec::new(),
+                is_column: true,
+            },
             data_type,
             role: Role::Plain,
             source: None,
@@ -88,6 +93,12 @@ impl Value {
 
     pub(super) fn expression(&self) -> Arc<dyn Expression> {
         Arc::clone(&self.scalar.expression)
+    }
+
+    /// One that is made of `parts`.
+    pub(super) fn reading<'a>(mut self, parts: impl IntoIterator<Item = &'a Self>) -> Self {
+        self.scalar.reads = parts.into_iter().flat_map(|part| part.scalar.reads.clone()).collect();
+        self
     }
 
     pub(super) fn with_role(self, role: Role) -> Self {
@@ -102,6 +113,11 @@ pub(super) fn list<S: AsRef<str>>(items: impl IntoIterator<Item = S>) -> String 
 
 pub(super) fn names(values: &[Value]) -> String {
     list(values.iter().map(|value| &value.scalar.sql))
+}
+
+/// What `values` compute, for an operator's meaning.
+pub(super) fn meaning_of(values: &[Value]) -> String {
+    list(values.iter().map(|value| format!("{} {:?}", value.scalar.sql, value.scalar.reads)))
 }
 
 /// The types of values that go into state.
@@ -132,7 +148,7 @@ fn encoder(parts: &[Value]) -> Result<Key> {
 }
 
 pub(super) fn key_of(parts: &[Value]) -> Result<Value> {
-    Ok(Value::internal(encoder(parts)?, names(parts), DataType::Binary))
+    Ok(Value::internal(encoder(parts)?, names(parts), DataType::Binary).reading(parts))
 }
 
 /// An `ORDER BY`.
@@ -151,7 +167,8 @@ pub(super) fn sort_key_of(order: &Order) -> Result<Value> {
         };
         format!("{}{}{nulls}", value.scalar.sql, if options.descending { " DESC" } else { "" })
     });
-    Ok(Value::internal(SortKey(parts), list(names), DataType::Binary))
+    Ok(Value::internal(SortKey(parts), list(names), DataType::Binary)
+        .reading(order.iter().map(|(value, _)| value)))
 }
 
 pub(super) fn order_layout(order: &Order) -> String {
@@ -260,7 +277,7 @@ impl Stream {
         };
         let expressions: Vec<_> = values.iter().map(Value::expression).collect();
         let op = Op::new(label, Timing::Passes, move |_| Ok(Calc::project(expressions.clone())))
-            .meaning(names(&values));
+            .meaning(meaning_of(&values));
         Self { columns: columns_of(values), key, ..self.then(op) }
     }
 

@@ -57,6 +57,7 @@ pub(super) fn retime(
         &time.scalar.sql,
         data_type,
     )
+    .reading([time])
 }
 
 impl Window {
@@ -154,10 +155,11 @@ impl Lowering<'_> {
         order: &Order,
         values: &[Value],
         time: usize,
+        keeps_peers: bool,
     ) -> Result<Stream> {
         let (types, head) = (stored_types(values)?, [key_of(keys)?, sort_key_of(order)?]);
         let op = Op::new(format!("Sort by {}", head[1].scalar.sql), Timing::Needs, move |space| {
-            SortByTime::new(space, &types, time)
+            SortByTime::new(space, &types, time, keeps_peers)
         })
         .meaning(format!("{} of {}", names(values), names(keys)))
         .state(

@@ -69,6 +69,11 @@ impl Over {
             .any(|framed| framed.end == Edge::Unbounded || is_ahead(framed.end) || is_ahead(framed.start))
     }
 
+    /// Whether some frame ends with the last row that has the current one's sort key.
+    pub fn needs_peers(&self) -> bool {
+        self.calls.iter().any(|framed| matches!(framed.end, Edge::Peers | Edge::Range(0)))
+    }
+
     /// The longest distance that a frame reaches back, if a distance bounds them all.
     pub fn reach(&self) -> Option<i64> {
         self.calls.iter().try_fold(0, |reach: i64, framed| match (framed.start, framed.end) {

@@ -1,7 +1,7 @@
 //! Holds rows until the watermark is strictly past them, and releases them in the order of their times.
 //!
 //! Input and output are (key, sort key, values...). Rows of one millisecond go by their sort keys and
-//! then as they arrived, and one key's equal rows are never in two chunks. The state is cleaned by range.
+//! then as they arrived. The state is cleaned by range.
 
 use std::sync::Arc;
 
@@ -19,6 +19,7 @@ use crate::state::{Arrivals, Item, RowCodec, StateSpace, TimeQueue, VirtualNode,
 /// Sorts append-only rows, none of which is late.
 pub struct SortByTime {
     time: usize,
+    keeps_peers: bool,
     codec: RowCodec,
     queue: TimeQueue,
     arrivals: Arrivals,
@@ -27,11 +28,12 @@ pub struct SortByTime {
 }
 
 impl SortByTime {
-    /// The values have `types`, and their column `time` is the event time.
-    pub fn new(space: &StateSpace<'_>, types: &[DataType], time: usize) -> Result<Self> {
+    /// The values have `types`, and their column `time` is the event time. If it `keeps_peers`, one key's equal rows are never in two chunks.
+    pub fn new(space: &StateSpace<'_>, types: &[DataType], time: usize, keeps_peers: bool) -> Result<Self> {
         let queue = TimeQueue::open(space, 0)?;
         Ok(Self {
             time,
+            keeps_peers,
             codec: RowCodec::for_values(types)?,
             frontier: Frontier::new(queue.watermark()),
             queue,
@@ -67,7 +69,7 @@ impl Operator for SortByTime {
 
     fn next_output(&mut self) -> Result<Option<Output>> {
         let mut items = self.queue.pop_many(self.frontier.watermark.0, self.batch_rows)?;
-        while let Some(last) = items.last()
+        while let Some(last) = items.last().filter(|_| self.keeps_peers)
             && let Some(peer) = self.queue.pop_if(last.time() + 1, |next| peers(next) == peers(last))?
         {
             items.push(peer);

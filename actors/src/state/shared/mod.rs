@@ -46,6 +46,7 @@ const STAMPED: u8 = 4;
 #[serde(rename_all = "snake_case")]
 pub enum Keeping {
     /// A flow only adds rows. A key is (the epoch before the row's, its number), and may be written ahead of its commit.
+    /// A value is a change as the log has it, so that a row is as late in a backfill.
     Appended,
     /// A flow keeps one row for each key.
     Keyed,
@@ -171,6 +172,18 @@ impl SharedTable {
     /// The last epoch that changed it.
     pub fn head(&self) -> Result<Epoch> {
         self.store.view(|view| self.mark(view, HEAD))
+    }
+
+    /// Whether `epoch` is where the log starts, or one that it holds.
+    pub fn has_epoch(&self, epoch: Epoch) -> Result<bool> {
+        self.store.view(|view| {
+            let mut found = epoch == self.mark(view, FLOOR)?;
+            self.seals(view, Epoch(epoch.0.saturating_sub(1)), |seal| {
+                found |= seal.epoch == epoch;
+                false
+            })?;
+            Ok(found)
+        })
     }
 
     /// The earliest epoch after which the log has every change.

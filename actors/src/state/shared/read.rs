@@ -97,7 +97,11 @@ impl SharedTable {
     fn add_row(&self, head: Epoch, key: &[u8], value: &[u8], piece: &mut Piece) -> Result<()> {
         let (key, mut value) = (&key[PREFIX_BYTES..], record::unwrap(value)?);
         let (copies, row) = match self.keeping {
-            Keeping::Appended => (i64::from(epoch_at(key)? < head), value),
+            Keeping::Appended if epoch_at(key)? >= head => return Ok(()),
+            Keeping::Appended => {
+                return Change::read(&mut value)
+                    .map(|change| piece.push(change.kind, change.stamp, change.row));
+            }
             Keeping::Counted => (take_number(&mut value)?, key),
             Keeping::Direct => (1, value.get(size_of::<u64>()..).ok_or_else(cut_short)?),
             Keeping::Keyed | Keeping::Nothing => (1, value),

@@ -69,6 +69,14 @@ impl TableWriter {
         })
     }
 
+    /// The row that a keyed table has for `key`.
+    pub(crate) fn row(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        let mut row = None;
+        self.rows
+            .get_many([(VirtualNode::of(key), key)].into_iter(), |_, value| row = Some(value.to_vec()))
+            .map(|()| row)
+    }
+
     /// Applies a change. `key` is the row's encoded key, if the table has one. False for the retraction of a row that a bag lacks.
     pub(crate) fn change(&mut self, kind: ChangeKind, stamp: i64, key: &[u8], row: &[u8]) -> Result<bool> {
         let number = (u128::from(self.last_epoch.0) << 64 | u128::from(self.appended)).to_be_bytes();
@@ -81,7 +89,9 @@ impl TableWriter {
         match (self.table.keeping, kind) {
             (Keeping::Appended, _) => {
                 self.appended += 1;
-                self.hold(Write::Put(self.table.id.key(vnode, key), record::wrap(row)), row.len());
+                let mut value = Vec::new();
+                Change { kind, stamp, key: &[], row }.write(&mut value);
+                self.hold(Write::Put(self.table.id.key(vnode, key), record::wrap(&value)), value.len());
             }
             (Keeping::Keyed, ChangeKind::Insert | ChangeKind::UpdateAfter) => {
                 self.rows.update(vnode, key, row)?

@@ -5,7 +5,7 @@ use std::fmt;
 /// The result of anything that Tidegate does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, named for what to do next.
+/// What went wrong, named for what to do next. [`Error`] has an example.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -31,7 +31,15 @@ pub(crate) struct Place {
     pub(crate) column: u64,
 }
 
-/// An error. Its text names the thing, the place and the way out.
+/// An error. Its text names the thing, the place and the way out, and may change between releases.
+///
+/// ```
+/// let engine = tidegate::Engine::builder().open_blocking()?;
+/// let error = engine.query("SELECT * FROM nowhere").run().unwrap_err();
+/// assert_eq!(error.kind(), tidegate::ErrorKind::Invalid);
+/// assert!(error.to_string().contains("no table `nowhere`"));
+/// # engine.close()?; Ok::<(), tidegate::Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct Error {
     kind: ErrorKind,

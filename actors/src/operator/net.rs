@@ -17,16 +17,19 @@ use crate::state::{Entry, Expiry, KeyedRows, RowCodec, StateSpace};
 
 const ROW_OVERHEAD_BYTES: usize = 96;
 
+/// The length of a row's key, and the row's net count.
+type Tally = (usize, i64);
+
 /// Adds up an epoch's changes, which a shuffle may have reordered, and emits what is left at the barrier.
 /// A key's retractions come before its insertions, and one of each is an update.
 ///
 /// The input is (key, values...), and the output the values. It keeps nothing across a barrier.
 pub struct Net {
     codec: RowCodec,
-    /// By key and row: the key's length, and the row's net count.
-    rows: HashMap<Arc<[u8]>, (usize, i64)>,
+    /// By key and row.
+    rows: HashMap<Arc<[u8]>, Tally>,
     /// While it emits, what is left of them, last first.
-    sorted: Vec<(Arc<[u8]>, (usize, i64))>,
+    sorted: Vec<(Arc<[u8]>, Tally)>,
     changes: Changes,
     watermark: Option<EventTime>,
     emitting: bool,
@@ -92,7 +95,7 @@ impl Operator for Net {
         while !self.changes.is_full()
             && let Some((row, (key, count))) = self.sorted.pop()
         {
-            let replaces = |(next, (next_key, next_count)): &mut (Arc<[u8]>, (usize, i64))| {
+            let replaces = |(next, (next_key, next_count)): &mut (Arc<[u8]>, Tally)| {
                 (count, *next_count) == (-1, 1) && next[..*next_key] == row[..key]
             };
             match self.sorted.pop_if(replaces) {

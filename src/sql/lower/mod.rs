@@ -270,8 +270,12 @@ fn union(mut streams: Vec<Stream>) -> Stream {
         return streams.remove(0);
     }
     let shared = |(index, column): (usize, &Value)| {
-        let is_shared = streams.iter().all(|stream| stream.columns[index].role == column.role);
-        column.clone().with_role(if is_shared { column.role } else { Role::Plain })
+        let roles = || streams.iter().map(|stream| stream.columns[index].role);
+        column.clone().with_role(match column.role {
+            role if roles().all(|other| other == role) => role,
+            _ if roles().all(|role| role.as_time() == Role::EventTime) => Role::EventTime,
+            _ => Role::Plain,
+        })
     };
     let (columns, updating): (Vec<_>, _) =
         (streams[0].columns.iter().enumerate().map(shared).collect(), streams.iter().any(Stream::updating));

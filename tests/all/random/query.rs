@@ -68,6 +68,8 @@ impl Maker {
         let (name, time) = (format!("v{}", self.query.flow.len()), if is_timed { ", ts" } else { "" });
         let kind = if self.rng.u8(..6) == 0 { "MATERIALIZED VIEW" } else { "VIEW" };
         self.query.flow.push(format!("CREATE {kind} {name} (k, a, b{time}) AS {flow};"));
+        // SQLite 3.55 gives NULL for such a sum where a frame starts after its row.
+        let batch = batch.replace("SUM(b) FILTER (WHERE a > 0)", "SUM(CASE WHEN a > 0 THEN b END)");
         self.query.batch += &format!("CREATE VIEW {name} (k, a, b{time}) AS {batch};");
         name
     }

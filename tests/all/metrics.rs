@@ -17,7 +17,8 @@ const ROWS: &str = "1,1970-01-01 00:00:01\n1,1970-01-01 00:02:00\n1,1970-01-01 0
 fn the_manual_lists_exactly_the_metrics_that_are_served() {
     let folder = Folder::new();
     folder.write("e.csv", ROWS);
-    let job = folder.spawn(JOB, "");
+    let expiring = "SET 'table.exec.state.ttl' = '1 h'; CREATE TABLE t (k INT); CREATE MATERIALIZED VIEW d AS SELECT DISTINCT k FROM t;";
+    let job = folder.spawn(&format!("{expiring} RESET 'table.exec.state.ttl'; {JOB}"), "");
     job.wait_for_metric("tidegate_rejected_rows_total", 1.0);
     assert_eq!(
         [

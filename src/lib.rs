@@ -17,6 +17,7 @@ mod connector;
 mod engine;
 mod error;
 mod format;
+pub mod mask;
 mod plan;
 mod sql;
 pub mod testing;

@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::Result;
 use crate::rejects::Rejects;
 use crate::runtime::Totals;
+use crate::side_input::Versions;
 use crate::state::{SealedRows, StateTableId, Write, record};
 
 /// Work that a sink wants done around the commit, off the workers.
@@ -25,6 +26,8 @@ pub struct Checkpoint {
     pub(crate) rejects: Rejects,
     pub(crate) rows_in: BTreeMap<String, u64>,
     pub(crate) rows_out: u64,
+    /// Versions of side inputs that must stay until this is written.
+    pub(crate) pins: Vec<Versions>,
 }
 
 impl Checkpoint {

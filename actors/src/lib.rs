@@ -5,6 +5,7 @@
 //! - [`message`]: the chunks, watermarks and barriers that flow through a job.
 //! - [`operator`]: synchronous state machines over those messages.
 //! - [`state`]: state tables, their watermark cache, encodings and the RocksDB store.
+//! - [`side_input`]: versions of tables that operators look rows up in, and their cache.
 //! - [`runtime`]: the actors that run operators, their edges, the coordinator and the commit.
 
 pub mod checkpoint;
@@ -16,6 +17,7 @@ pub mod metrics;
 pub mod operator;
 pub mod rejects;
 pub mod runtime;
+pub mod side_input;
 pub mod state;
 #[cfg(test)]
 mod test_support;

@@ -3,7 +3,7 @@
 //! | Share | Holds | When it is full |
 //! | --- | --- | --- |
 //! | 1/4 | RocksDB's block cache and memtables | RocksDB evicts and flushes |
-//! | 1/4 | Operators' hot state | Clean entries are evicted at the next commit |
+//! | 1/4 | Operators' hot state; up to half for the side-input cache | Clean entries are evicted at the next commit |
 //! | 1/4 | Dirty and sealed rows | A barrier is injected at half of it; sources pause at all of it |
 //! | 1/4 | Blocks being decoded, edges, the write batch | Each has a bound of its own |
 

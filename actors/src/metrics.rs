@@ -41,6 +41,20 @@ metrics! {
     RANGE_TOMBSTONES "tidegate_state_range_tombstones_total" "RocksDB range tombstones that range deletes wrote."
     POINT_TOMBSTONES "tidegate_state_point_tombstones_total" "Single keys that small range deletes removed in place of a range tombstone."
     CACHE_REFRESHES "tidegate_state_cache_refreshes_total" "Refreshes of a watermark cache."
+    SIDE_INPUT_HITS "tidegate_side_input_cache_hits_total" "Keys that were found in the side-input cache."
+    SIDE_INPUT_MISSES "tidegate_side_input_cache_misses_total" "Keys that were not found in the side-input cache."
+    SIDE_INPUT_EVICTIONS "tidegate_side_input_cache_evictions_total" "Entries evicted from the side-input cache whose version no actor reads."
+    SIDE_INPUT_IN_USE_EVICTIONS "tidegate_side_input_cache_in_use_evictions_total" "Entries evicted from the side-input cache whose version is in use."
+    SIDE_INPUT_RESTREAM_ERRORS "tidegate_side_input_cache_restream_errors_total" "Reads of a side input that failed."
+    SIDE_INPUT_MEMORY "tidegate_side_input_memory_bytes" "The side-input cache, and side inputs that are loaded."
+    SIDE_INPUT_READS "tidegate_side_input_reads_total" "Keys that a flow read from a side input rather than the cache."
+    SIDE_INPUT_VERSIONS "tidegate_side_input_versions_total" "Versions of a side input that a flow began to read."
+    INDEX_ACTIONS "tidegate_index_actions_total" "Actions on an index that started, succeeded or failed."
+    INDEX_SOURCE_BYTES "tidegate_index_source_bytes_total" "Bytes of source files that actions on an index read."
+    INDEX_FILES_WRITTEN "tidegate_index_files_written_total" "Files that actions on an index wrote."
+    INDEX_FILES_REMOVED "tidegate_index_files_removed_total" "Files that actions on an index removed."
+    INDEX_PAGES_READ "tidegate_index_pages_read_total" "Pages of an index that lookups and queries read."
+    INDEX_ROWS_MASKED "tidegate_index_rows_masked_total" "Rows of an index that a row-id mask left out."
 }
 
 const METADATA: Metadata<'static> = Metadata::new("tidegate", Level::INFO, None);

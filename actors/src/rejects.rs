@@ -91,7 +91,7 @@ impl RejectCounts {
 }
 
 /// The rejects of part of an epoch. Its methods fail where the row's source says to stop instead.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Rejects {
     max_rows: usize,
     pub(crate) rows: Vec<RejectedRow>,
@@ -102,6 +102,16 @@ impl Rejects {
     /// Keeps the text of up to `max_rows` rows.
     pub fn new(max_rows: usize) -> Self {
         Self { max_rows, ..Self::default() }
+    }
+
+    /// None, under the same bound.
+    pub(crate) fn emptied(&self) -> Self {
+        Self::new(self.max_rows)
+    }
+
+    /// The rows whose text is kept.
+    pub fn rows(&self) -> &[RejectedRow] {
+        &self.rows
     }
 
     /// Sets aside a record that could not be decoded. `detail` starts with the column, if one is to blame.

@@ -34,7 +34,7 @@ pub(crate) fn environment(memory_bytes: usize, batch_rows: usize) -> (Environmen
 }
 
 pub(crate) fn space(environment: &Environment) -> StateSpace<'_> {
-    StateSpace { environment, id: TABLE, vnodes: VirtualNodes::ALL, ttl_ms: None }
+    StateSpace { environment, id: TABLE, vnodes: VirtualNodes::ALL, ttl_ms: None, side_inputs: &[] }
 }
 
 #[derive(Debug)]
@@ -82,7 +82,9 @@ pub(crate) fn rows(chunk: &Chunk, width: usize) -> Vec<Row> {
         .collect()
 }
 
-pub(crate) const BARRIER: Message = Message::Barrier(Barrier { epoch: Epoch(1), flush: false });
+pub(crate) fn barrier() -> Message {
+    Message::Barrier(Barrier { epoch: Epoch(1), ..Barrier::default() })
+}
 
 /// Sends one message through `operators`, and returns the chunks that leave the last.
 pub(crate) fn drive(
@@ -106,8 +108,8 @@ pub(crate) fn drive(
         };
         chunks.extend(drive(rest, output, checkpoint));
     }
-    if let Message::Barrier(barrier) = message {
-        operator.commit(barrier, checkpoint).unwrap();
+    if let Message::Barrier(barrier) = &message {
+        operator.commit(barrier.clone(), checkpoint).unwrap();
         chunks.extend(drive(rest, message, checkpoint));
     }
     chunks

@@ -11,6 +11,8 @@ pub use chunk::{ChangeKind, Chunk};
 pub use origin::{Origin, Provenance, SourcePolicy};
 pub use time::{EventTime, event_times, nanos_past_millis};
 
+use crate::side_input::Versions;
+
 /// One element of a stream.
 #[derive(Debug, Clone)]
 pub enum Message {
@@ -50,10 +52,12 @@ impl Epochs {
 }
 
 /// The end of an epoch: all before it commits together.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Default)]
 pub struct Barrier {
     /// The epoch that ends here.
     pub epoch: Epoch,
     /// Whether sinks must show all their output now, rather than when a file is full.
     pub flush: bool,
+    /// The versions of the side inputs in the epoch that starts here.
+    pub versions: Versions,
 }

@@ -93,6 +93,11 @@ pub trait Operator: Send {
         Ok(())
     }
 
+    /// True while its next output waits for another thread, which must wake its actor.
+    fn is_waiting(&self) -> bool {
+        false
+    }
+
     /// The next slice of output.
     fn next_output(&mut self) -> Result<Option<Output>> {
         Ok(None)

@@ -14,12 +14,14 @@ use super::{Operator, Output};
 use crate::checkpoint::Checkpoint;
 use crate::message::{Barrier, Chunk, EventTime, event_times};
 use crate::rejects::Rejects;
+use crate::side_input::Reader;
 use crate::state::{Expiry, KeyedRows, RowCodec, StateSpace, TimeQueue, number_bytes, take_number};
 use crate::{Error, Result};
 
 /// What one call of the logic sees and changes.
-#[derive(Debug)]
-pub struct Scope {
+pub struct Scope<'a> {
+    /// The side inputs, at the versions of this epoch.
+    pub side_inputs: &'a [Reader],
     /// The row's or the timer's event time.
     pub time: Option<i64>,
     /// The key's state.
@@ -37,9 +39,9 @@ pub trait Logic: Send {
     /// Takes the values of a chunk.
     fn load(&mut self, values: &[ArrayRef], rows: usize) -> Result<()>;
     /// Handles the next of those rows.
-    fn on_row(&mut self, scope: &mut Scope) -> Result<()>;
+    fn on_row(&mut self, scope: &mut Scope<'_>) -> Result<()>;
     /// Handles a timer.
-    fn on_timer(&mut self, scope: &mut Scope) -> Result<()>;
+    fn on_timer(&mut self, scope: &mut Scope<'_>) -> Result<()>;
     /// Takes the rows that it has emitted.
     fn take_output(&mut self) -> Result<Vec<ArrayRef>>;
 }
@@ -47,6 +49,7 @@ pub trait Logic: Send {
 /// Its input and its output only ever gain rows.
 pub struct Process {
     logic: Box<dyn Logic>,
+    side_inputs: Vec<Reader>,
     keys: RowCodec,
     time: Option<usize>,
     states: KeyedRows,
@@ -73,6 +76,7 @@ impl Process {
         let timers = TimeQueue::open(space, 1)?;
         Ok(Self {
             logic,
+            side_inputs: space.side_inputs.to_vec(),
             keys: RowCodec::for_keys(key_types)?,
             time,
             states: KeyedRows::open(space, 0)?,
@@ -98,7 +102,7 @@ impl Process {
         let now = time.unwrap_or(i64::MIN);
         let (until, state) = self.state(key, now)?.unzip();
         let keep_until = until.filter(|&until| until < i64::MAX);
-        let mut scope = Scope { time, state, keep_until, timers: Vec::new(), emitted: 0 };
+        let mut scope = Scope { side_inputs: &self.side_inputs, time, state, keep_until, timers: Vec::new(), emitted: 0 };
         if is_timer { self.logic.on_timer(&mut scope) } else { self.logic.on_row(&mut scope) }?;
         if time.is_none() && (scope.keep_until.is_some() || !scope.timers.is_empty()) {
             return Err(Error::Input(
@@ -177,7 +181,8 @@ impl Operator for Process {
         Ok(Some(Output::Chunk(Chunk::new(columns, emitted.len())?)))
     }
 
-    fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
+    fn commit(&mut self, barrier: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
+        self.side_inputs.iter_mut().try_for_each(|reader| reader.switch(&barrier.versions))?;
         self.expiry.commit(checkpoint, |key, _| self.states.clear(key))?;
         self.states.commit(checkpoint)?;
         self.timers.commit(self.frontier.watermark, checkpoint)?;

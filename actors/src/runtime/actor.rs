@@ -31,7 +31,7 @@ const SLICE: Duration = Duration::from_micros(500);
 const MEMORY_PAUSE: Duration = Duration::from_millis(2);
 
 /// What the coordinator tells an actor.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) enum Control {
     /// For sources: end the epoch.
     Barrier(Barrier),
@@ -126,6 +126,7 @@ impl FlowActor {
             }
             match self.chain.step()? {
                 Step::Moved => {}
+                Step::Waiting => break,
                 Step::Emitted(message) => self.emit(message)?,
                 Step::Drained => {
                     self.account_for_input();
@@ -153,7 +154,7 @@ impl FlowActor {
     }
 
     fn emit(&mut self, message: Message) -> Result<()> {
-        if let Message::Barrier(barrier) = message {
+        if let Message::Barrier(barrier) = &message {
             self.account_for_input();
             let checkpoint =
                 std::mem::replace(&mut self.chain.checkpoint, Checkpoint::new(self.max_rejected_rows));
@@ -183,7 +184,7 @@ impl FlowActor {
             let may_pass =
                 |_: &mut Barrier| barrier_gate.as_ref().is_none_or(|gate| gate.admits(&self.waker));
             if let Some(barrier) = input.barriers.pop_front_if(may_pass) {
-                source.commit(barrier, checkpoint)?;
+                source.commit(barrier.clone(), checkpoint)?;
                 checkpoint.rows_in.insert(name.clone(), std::mem::take(&mut input.rows));
                 return self.chain.accept(Message::Barrier(barrier)).map(|()| None);
             }
@@ -205,7 +206,11 @@ impl FlowActor {
             SourceStep::Idle(timeout) if source.caught_up() == input.reported_ticket => {
                 return Ok(Some(Pause::Wait(timeout)));
             }
-            SourceStep::Idle(_) | SourceStep::Worked => {}
+            SourceStep::Stale(stamp) if source.caught_up() == input.reported_ticket => {
+                self.link.send(Event::Stale(stamp));
+                return Ok(Some(Pause::Wait(None)));
+            }
+            SourceStep::Idle(_) | SourceStep::Stale(_) | SourceStep::Worked => {}
         }
         Ok(None)
     }

@@ -20,6 +20,8 @@ pub(super) enum Step {
     Moved,
     /// A message left the last operator.
     Emitted(Message),
+    /// An operator waits for another thread.
+    Waiting,
     /// Nothing is left: the chain wants input.
     Drained,
 }
@@ -56,6 +58,9 @@ impl Chain {
     pub(super) fn step(&mut self) -> Result<Step> {
         while let Some(last) = self.busy.checked_sub(1) {
             let stage = &mut self.stages[last];
+            if stage.operator.is_waiting() {
+                return Ok(Step::Waiting);
+            }
             let message = match stage.operator.next_output()? {
                 Some(Output::Chunk(chunk)) => Message::Chunk(chunk),
                 Some(Output::Watermark(watermark)) => Message::Watermark(watermark),
@@ -64,7 +69,7 @@ impl Chain {
                         self.busy = last;
                         continue;
                     };
-                    stage.operator.commit(barrier, &mut self.checkpoint)?;
+                    stage.operator.commit(barrier.clone(), &mut self.checkpoint)?;
                     Message::Barrier(barrier)
                 }
             };

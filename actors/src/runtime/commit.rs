@@ -75,6 +75,7 @@ impl Committer {
             }
             for mut commit in batch {
                 commit.checkpoint.sealed.clear();
+                commit.checkpoint.pins.clear();
                 // The publisher outlives this thread.
                 drop(publisher.send(commit));
             }

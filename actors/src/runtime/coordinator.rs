@@ -16,10 +16,15 @@ use super::{FlowSpec, FlowStatus, RuntimeConfig, Totals};
 use crate::checkpoint::Checkpoint;
 use crate::message::Epoch;
 use crate::rejects::RejectedRow;
+use crate::side_input::{Attached, SideInputCache};
 use crate::{Error, catch_panic};
 
 /// Something that happened to a flow, or that is asked of it.
 pub(super) enum Event {
+    /// Every side input has a first version.
+    Opened(Box<Attached>),
+    /// A source waits for versions of the side inputs with this stamp.
+    Stale(u64),
     /// An actor has passed a barrier.
     Passed(Epoch, Box<Checkpoint>),
     /// A source actor has emitted all that its input held when `ticket` was issued.
@@ -104,6 +109,7 @@ pub(super) struct Services {
     pub(super) config: RuntimeConfig,
     pub(super) arbiters: Vec<ArbiterHandle>,
     pub(super) commits: Sender<Commit>,
+    pub(super) cache: Arc<SideInputCache>,
 }
 
 pub(super) struct Coordinator {

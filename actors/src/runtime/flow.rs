@@ -21,7 +21,8 @@ use crate::message::{Barrier, Epoch};
 use crate::metrics::{BARRIER_LATENCY, BARRIERS, COMMIT_LATENCY, Metrics, REJECTED_ROWS, RESTARTS};
 use crate::operator::Environment;
 use crate::rejects::RejectedRow;
-use crate::{Error, Result};
+use crate::side_input::Attached;
+use crate::{Error, Result, catch_panic};
 
 /// Actors run ahead of the commit by at most this many barriers.
 const MAX_UNCOMMITTED_EPOCHS: usize = 2;
@@ -58,6 +59,8 @@ struct Collecting {
 struct Run {
     /// Absent once the run is cancelled.
     link: Option<Arc<Link>>,
+    /// Absent, as the actors are, until each has a first version.
+    side_inputs: Option<Attached>,
     actors: Vec<Addr<FlowActor>>,
     /// Each source actor's index, and the ticket that it has caught up with.
     sources: BTreeMap<usize, u64>,
@@ -69,7 +72,7 @@ struct Run {
 
 impl Run {
     fn tell_sources(&self, control: Control) {
-        self.sources.keys().for_each(|&index| self.actors[index].do_send(control));
+        self.sources.keys().for_each(|&index| self.actors[index].do_send(control.clone()));
     }
 }
 
@@ -124,7 +127,9 @@ impl Flow {
 
     pub(super) fn request_barrier(&mut self, services: &mut Services) {
         self.barrier_due = true;
-        self.advance(services);
+        if let Err(error) = catch_panic(|| self.advance(services)) {
+            self.run.iter().flat_map(|run| &run.link).for_each(|link| link.fail(error.clone()));
+        }
     }
 
     pub(super) fn handle(
@@ -135,6 +140,11 @@ impl Flow {
     ) -> Result<()> {
         match event {
             Event::Retry => self.start(services, context)?,
+            Event::Opened(side_inputs) => self.launch(*side_inputs, services)?,
+            Event::Stale(stamp) => {
+                let side_inputs = self.run.as_ref().and_then(|run| run.side_inputs.as_ref());
+                self.barrier_due |= side_inputs.is_some_and(|side_inputs| side_inputs.current.stamp < stamp);
+            }
             Event::Passed(epoch, checkpoint) => self.collect(epoch, *checkpoint, services)?,
             Event::CaughtUp { actor, ticket } => {
                 if let Some(run) = &mut self.run {
@@ -165,8 +175,7 @@ impl Flow {
             Event::Paused => self.barrier_due |= self.is_between_epochs(),
             Event::MemoryPressure => {}
         }
-        self.advance(services);
-        Ok(())
+        self.advance(services)
     }
 
     fn start(&mut self, services: &mut Services, context: &mut Context<Coordinator>) -> Result<()> {
@@ -174,20 +183,54 @@ impl Flow {
         config.store.ensure_open()?;
         let ledger = Ledger::read(&config.store, self.spec.id)?;
         config.epochs.pass(ledger.epoch);
+        let link = Link::new(self.spec.id, context.address());
+        let (id, specs, metrics) = (self.spec.id, self.spec.side_inputs.clone(), self.metrics.clone());
+        let (store, cache, opener) = (Arc::clone(&config.store), Arc::clone(&services.cache), Arc::clone(&link));
+        let open = move |opener: &Link| Attached::open(id, specs, (&store, &cache, &metrics), &|| opener.is_cancelled());
+        self.run = Some(Run {
+            link: Some(link),
+            side_inputs: None,
+            actors: Vec::new(),
+            sources: BTreeMap::new(),
+            collecting: VecDeque::new(),
+            unpublished: 0,
+            ledger,
+            started: Instant::now(),
+        });
+        if self.spec.side_inputs.is_empty() {
+            return self.launch(open(&opener)?, services);
+        }
+        tokio::task::spawn_blocking(move || match catch_panic(|| open(&opener)) {
+            Ok(side_inputs) => opener.send(Event::Opened(Box::new(side_inputs))),
+            Err(error) => opener.fail(error),
+        });
+        Ok(())
+    }
+
+    /// Starts the actors of the run.
+    fn launch(&mut self, side_inputs: Attached, services: &Services) -> Result<()> {
+        let Some(run) = &mut self.run else { return Ok(()) };
+        let Some(link) = &run.link else { return Ok(()) };
+        let config = &services.config;
         let environment = Environment {
             store: Arc::clone(&config.store),
             memory: config.memory.for_flow(),
             metrics: self.metrics.clone(),
             batch_rows: config.batch_rows,
             clock: config.clock.clone(),
-            resumed_from: ledger.epoch,
+            resumed_from: run.ledger.epoch,
         };
         let max_rejected_rows = self.spec.max_rejected_rows;
-        let mut graph =
-            Graph { environment, workers: config.workers, max_rejected_rows, fragments: Vec::new() };
+        let mut graph = Graph {
+            environment,
+            workers: config.workers,
+            max_rejected_rows,
+            versions: side_inputs.current.clone(),
+            freshness: side_inputs.freshness.clone(),
+            fragments: Vec::new(),
+        };
         (self.spec.build)(&mut graph)?;
 
-        let link = Link::new(self.spec.id, context.address());
         let (mut actors, mut sources) = (Vec::new(), BTreeMap::new());
         for (parts, arbiter) in
             graph.fragments.into_iter().flat_map(|fragment| fragment.into_iter().zip(&services.arbiters))
@@ -196,23 +239,14 @@ impl Flow {
                 sources.insert(actors.len(), 0);
             }
             let actor =
-                FlowActor::new(actors.len(), parts, &graph.environment, max_rejected_rows, Arc::clone(&link));
+                FlowActor::new(actors.len(), parts, &graph.environment, max_rejected_rows, Arc::clone(link));
             actors.push(FlowActor::start_in_arbiter(arbiter, |_| actor));
         }
-        let run = Run {
-            link: Some(link),
-            actors,
-            sources,
-            collecting: VecDeque::new(),
-            unpublished: 0,
-            ledger,
-            started: Instant::now(),
-        };
+        (run.actors, run.sources, run.side_inputs) = (actors, sources, Some(side_inputs));
         if !self.waiters.is_empty() || self.nudged.is_some() {
             run.tell_sources(Control::CatchUp(self.ticket));
         }
         self.waiters.iter_mut().for_each(|(_, _, epoch)| *epoch = None);
-        self.run = Some(run);
         self.status.send_modify(|status| status.state = FlowState::Running);
         Ok(())
     }
@@ -232,8 +266,16 @@ impl Flow {
     }
 
     /// Answers those who only waited for the sources, and injects a barrier if one is wanted and allowed.
-    fn advance(&mut self, services: &mut Services) {
-        let Some(run) = self.run.as_mut().filter(|run| run.link.is_some()) else { return };
+    fn advance(&mut self, services: &mut Services) -> Result<()> {
+        let Some(run) = self.run.as_mut().filter(|run| run.link.is_some()) else { return Ok(()) };
+        let Some(side_inputs) = &mut run.side_inputs else {
+            // It has read nothing, so a last commit need not wait for a long load.
+            let is_last = |waiter: &Waiter| !waiter.catch_up && waiter.commit == Some(true);
+            for (waiter, ..) in self.waiters.extract_if(.., |(waiter, ..)| is_last(waiter)) {
+                drop(waiter.reply.send(Ok(run.ledger.epoch)));
+            }
+            return Ok(());
+        };
         let caught_up = run.sources.values().copied().min().unwrap_or(u64::MAX);
         for (waiter, ..) in
             self.waiters.extract_if(.., |(waiter, ticket, _)| waiter.commit.is_none() && *ticket <= caught_up)
@@ -250,16 +292,17 @@ impl Flow {
             .filter(|(_, ticket, epoch)| epoch.is_none() && *ticket <= caught_up)
             .collect();
         if run.unpublished == MAX_UNCOMMITTED_EPOCHS || (ready.is_empty() && !self.barrier_due) {
-            return;
+            return Ok(());
         }
+        let mut checkpoint = Checkpoint::new(self.spec.max_rejected_rows);
         let barrier = Barrier {
+            versions: side_inputs.next(&mut checkpoint)?,
             epoch: services.config.epochs.next(),
             flush: ready.iter().any(|(waiter, ..)| waiter.commit == Some(true)),
         };
         ready.into_iter().for_each(|(_, _, epoch)| *epoch = Some(barrier.epoch));
         self.barrier_due = false;
         run.unpublished += 1;
-        let checkpoint = Checkpoint::new(self.spec.max_rejected_rows);
         run.collecting.push_back(Collecting {
             epoch: barrier.epoch,
             injected: Instant::now(),
@@ -268,6 +311,7 @@ impl Flow {
         });
         run.tell_sources(Control::Barrier(barrier));
         self.barriers.increment(1);
+        Ok(())
     }
 
     /// Takes one actor's share of an epoch. With the last, the epoch goes to the commit thread.

@@ -7,6 +7,7 @@ use super::edge::{EdgeReceiver, edge};
 use super::{Exchange, Gate, Source, Waker};
 use crate::Result;
 use crate::operator::{Environment, Operator};
+use crate::side_input::{Freshness, Versions};
 use crate::state::VirtualNodes;
 
 /// The most bytes that wait on all the input edges of one actor.
@@ -26,6 +27,8 @@ pub struct ActorSetup<'a> {
     pub vnodes: VirtualNodes,
     /// Wakes it.
     pub waker: &'a Waker,
+    /// The first versions of the flow's side inputs.
+    pub versions: &'a Versions,
 }
 
 pub(super) struct SourceParts {
@@ -51,6 +54,10 @@ pub struct Graph {
     pub workers: usize,
     /// The most rejected rows whose text is worth keeping.
     pub max_rejected_rows: usize,
+    /// The first versions of the flow's side inputs.
+    pub versions: Versions,
+    /// Counts their changes.
+    pub freshness: Freshness,
     pub(super) fragments: Vec<Vec<ActorParts>>,
 }
 
@@ -76,7 +83,7 @@ impl Graph {
         for (worker, actor) in self.fragments[fragment.0].iter_mut().enumerate() {
             let vnodes = VirtualNodes::of_worker(worker, self.workers);
             let made =
-                make(&ActorSetup { environment: &self.environment, worker, vnodes, waker: &actor.waker })?;
+                make(&ActorSetup { environment: &self.environment, worker, vnodes, waker: &actor.waker, versions: &self.versions })?;
             add(actor, made);
         }
         Ok(())

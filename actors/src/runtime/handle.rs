@@ -14,9 +14,10 @@ use super::coordinator::{Command, Coordinator, Event, Services};
 use super::flow::{NUDGE_COMMIT, NUDGE_READ, Waiter};
 use super::{CommitHook, Graph, Totals};
 use crate::clock::Clock;
-use crate::memory::MemoryBudget;
+use crate::memory::{MemoryBudget, Pool};
+use crate::side_input::{CacheMetrics, SideInputCache, SideInputSpec};
 use crate::message::{Epoch, Epochs};
-use crate::metrics::{Metrics, STATE_STORE};
+use crate::metrics::{Metrics, SIDE_INPUT_MEMORY, STATE_STORE};
 use crate::rejects::RejectedRow;
 use crate::state::Store;
 use crate::{Error, IoContext, Result};
@@ -58,6 +59,8 @@ pub struct FlowSpec {
     pub persists: bool,
     /// How many rejected rows it keeps.
     pub max_rejected_rows: usize,
+    /// What its operators look rows up in. It reads no input until each has a version.
+    pub side_inputs: Vec<SideInputSpec>,
     /// Called for its first run and for each restart.
     pub build: Build,
 }
@@ -129,7 +132,10 @@ impl Runtime {
             hook: config.commit_hook.clone(),
         };
         let publisher = committer.clone();
-        let services = Services { config, arbiters: Vec::new(), commits };
+        let cache_bytes = config.memory.share_bytes() / 2;
+        let cache = SideInputCache::new(cache_bytes.max(1), CacheMetrics::new(&config.metrics))?
+            .within(cache_bytes, config.memory.reserve(Pool::Cache, config.metrics.gauge(SIDE_INPUT_MEMORY)));
+        let services = Services { config, arbiters: Vec::new(), commits, cache: Arc::new(cache) };
         let (started, on_start) = crossbeam_channel::bounded(1);
         let threads = vec![
             spawn("tidegate-coord", move || run_system(services, &started))?,
@@ -196,6 +202,11 @@ impl FlowHandle {
         if self.nudges.fetch_or(if commit { NUDGE_COMMIT } else { NUDGE_READ }, SeqCst) == 0 {
             self.coordinator.do_send(Command::Flow(self.id, Event::Nudge(Arc::clone(&self.nudges))));
         }
+    }
+
+    /// Waits until the flow's side inputs have their first versions, and its actors run.
+    pub fn started(&self) -> impl Future<Output = Result<Epoch>> + use<> {
+        self.wait(false, None)
     }
 
     /// Stops the flow with no further commit, and waits until nothing of it runs.

@@ -17,6 +17,8 @@ pub enum SourceStep {
     Worked,
     /// It has nothing now. It will wake its actor, or wants another poll after this long.
     Idle(Option<Duration>),
+    /// It has input that must wait for a barrier whose versions have this stamp.
+    Stale(u64),
 }
 
 /// One actor's reader of a table. The readers of one table share out its input among themselves.

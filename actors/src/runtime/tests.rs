@@ -4,7 +4,7 @@ use super::Waker;
 use super::align::Aligner;
 use super::edge::{EdgeSender, edge};
 use crate::message::{ChangeKind, EventTime, Message};
-use crate::test_support::{BARRIER, chunk, rows};
+use crate::test_support::{barrier, chunk, rows};
 
 fn row(value: i64) -> Message {
     Message::Chunk(chunk(&[vec![Some(value)]], &[DataType::Int64]))
@@ -32,10 +32,10 @@ fn two_inputs() -> (EdgeSender, EdgeSender, Aligner) {
 #[test]
 fn rows_behind_a_barrier_wait_for_the_other_input() {
     let (mut a, mut b, mut aligner) = two_inputs();
-    send(&mut a, [row(1), BARRIER, row(2)]);
+    send(&mut a, [row(1), barrier(), row(2)]);
     send(&mut b, [row(3)]);
     assert_eq!(drain(&mut aligner), ["row 3", "row 1"]);
-    send(&mut b, [row(4), BARRIER]);
+    send(&mut b, [row(4), barrier()]);
     assert_eq!(drain(&mut aligner), ["row 4", "barrier", "row 2"]);
 }
 
@@ -53,7 +53,7 @@ fn the_watermark_is_the_least_of_the_inputs() {
 fn a_full_edge_keeps_the_order_and_loses_nothing() {
     let (mut sender, receiver) = edge(1, Waker::default(), Waker::default());
     let mut aligner = Aligner::new(vec![receiver]);
-    assert!(!send(&mut sender, [row(1), BARRIER, row(2)]));
+    assert!(!send(&mut sender, [row(1), barrier(), row(2)]));
     assert_eq!(drain(&mut aligner), ["row 1"]);
     assert!(sender.flush());
     assert_eq!(drain(&mut aligner), ["barrier", "row 2"]);

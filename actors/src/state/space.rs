@@ -2,6 +2,7 @@
 
 use super::{Cleaning, StateTable, StateTableId, VirtualNodes};
 use crate::operator::Environment;
+use crate::side_input::Reader;
 use crate::{Error, Result};
 
 /// Where one actor's part of an operator keeps its state.
@@ -14,6 +15,8 @@ pub struct StateSpace<'a> {
     pub vnodes: VirtualNodes,
     /// How long state that no watermark bounds is kept after its last change.
     pub ttl_ms: Option<i64>,
+    /// The operator's side inputs.
+    pub side_inputs: &'a [Reader],
 }
 
 impl StateSpace<'_> {

@@ -5,6 +5,7 @@
 
 mod buckets;
 mod interval;
+mod lookup;
 mod regular;
 mod temporal;
 
@@ -15,6 +16,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, UInt32Array, new_null
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::DataType;
 pub use interval::IntervalJoin;
+pub use lookup::LookupJoin;
 pub use regular::RegularJoin;
 pub use temporal::TemporalJoin;
 

@@ -9,7 +9,7 @@ use crate::message::{EventTime, Message};
 use crate::operator::aggregate::PartialAggregate;
 use crate::operator::{Environment, Operator};
 use crate::state::{Cleaning, StateTable, VirtualNodes, scan_committed};
-use crate::test_support::{BARRIER, Row, TABLE, chunk, drive, environment, rows, sample, seeded};
+use crate::test_support::{barrier, Row, TABLE, chunk, drive, environment, rows, sample, seeded};
 
 /// (k, v, f, time)
 const TYPES: [DataType; 4] = [DataType::Int64, DataType::Int64, DataType::Boolean, BOUND_TYPE];
@@ -92,7 +92,7 @@ proptest! {
                     watermark += by;
                     Message::Watermark(EventTime(watermark))
                 }
-                Step::Commit { .. } => BARRIER,
+                Step::Commit { .. } => barrier(),
             };
             let chunks = drive(&mut running, message, &mut checkpoint);
             prop_assert!(chunks.iter().all(|chunk| chunk.len() <= batch_rows));

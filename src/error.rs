@@ -87,6 +87,18 @@ impl Error {
         Self { message: format!("{subject}: {}", self.message), ..self }
     }
 
+    /// The same failure, for a flow.
+    pub(crate) fn into_runtime(self) -> tidegate_actors::Error {
+        use tidegate_actors::Error::*;
+        match (self.cause, self.kind) {
+            (Some(cause), _) if cause.to_string() == self.message => *cause,
+            (_, ErrorKind::Unavailable) => Unavailable(self.message),
+            (_, ErrorKind::Unreadable) => Corrupt(self.message),
+            (_, ErrorKind::Internal) => Internal(self.message),
+            _ => Input(self.message),
+        }
+    }
+
     #[cfg(feature = "cli")]
     pub(crate) fn place(&self) -> Option<Place> {
         self.place

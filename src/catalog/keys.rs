@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::values::{
     DatanodeTable, FlowId, FlowInfo, FlowRoute, Marker, Sequence, TableId, TableInfo, ViewInfo,
 };
-use super::{DEFAULT_CATALOG, DEFAULT_SCHEMA};
+use super::{DEFAULT_CATALOG, DEFAULT_SCHEMA, IndexEntry, IndexHead};
 use crate::error::{Error, ErrorKind, Result};
 
 /// One part of a key.
@@ -106,6 +106,8 @@ keys! {
     FlowRouteKey "__flow/route" { flow_id: u32, partition_id: u32 } => FlowRoute;
     FlownodeFlowKey "__flow/flownode" { flownode_id: u32, flow_id: u32, partition_id: u32 } => Marker;
     TableFlowKey "__flow/source_table" { table_id: u32, flownode_id: u32, flow_id: u32, partition_id: u32 } => Marker;
+    IndexHeadKey "__index/head" { catalog: String, schema: String, index: String } => IndexHead;
+    IndexLogKey "__index/log" { index_id: u32, entry_id: u32 } => IndexEntry;
     SequenceKey "__sequence" { name: String } => Sequence;
 }
 

@@ -1,9 +1,10 @@
 //! The catalog: what exists, under typed keys in a key-value store. The key layout is GreptimeDB's idea.
 //!
-//! The rest of the code reads through the two managers. Each create, rename or drop is one
-//! [`Transaction`], to which both managers may add.
+//! The rest of the code reads through the managers. Each create, rename or drop is one
+//! [`Transaction`], to which any manager may add.
 
 mod flows;
+mod indexes;
 mod keys;
 mod kv;
 mod manager;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 pub(crate) use flows::FlowMetadataManager;
+pub(crate) use indexes::{BucketFile, IndexContent, IndexDefinition, IndexEntry, IndexHead, IndexMetadataManager, IndexState, IndexedFile, SourceFile};
 pub(crate) use keys::TableName;
 pub(crate) use kv::{KeyValue, RocksDbKeyValue, Transaction};
 pub(crate) use tables::TableMetadataManager;
@@ -38,13 +40,14 @@ pub(crate) const LOCAL_NODE: u32 = 0;
 /// Ids from here up are for the state of running queries, and are never in the catalog.
 pub(crate) const FIRST_TEMPORARY_ID: u32 = 1 << 31;
 
-/// Both managers over one store.
+/// The managers over one store.
 pub(crate) struct Catalog {
     kv: Arc<dyn KeyValue>,
     sequence: KeyManager<SequenceKey>,
     version: AtomicU64,
     pub(crate) tables: TableMetadataManager,
     pub(crate) flows: FlowMetadataManager,
+    pub(crate) indexes: IndexMetadataManager,
 }
 
 impl Catalog {
@@ -55,6 +58,7 @@ impl Catalog {
             version: AtomicU64::default(),
             tables: TableMetadataManager::new(&kv),
             flows: FlowMetadataManager::new(&kv),
+            indexes: IndexMetadataManager::new(&kv),
             kv,
         };
         if !catalog.tables.has_catalog(DEFAULT_CATALOG)? {
@@ -63,7 +67,7 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// An id for a table, a view or a flow. None is given twice, even after a drop.
+    /// An id for a table, a view, a flow or an index. None is given twice, even after a drop.
     pub(crate) fn next_id(&self) -> Result<u32> {
         let key = SequenceKey { name: "id".to_owned() };
         loop {

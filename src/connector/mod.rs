@@ -19,7 +19,9 @@ use std::time::Duration;
 
 pub(crate) use custom::{CustomConnectors, CustomSink, CustomSource, Delivery};
 pub(crate) use file::sink::FileSinkFolder;
-pub(crate) use rows::ValuesSource;
+pub(crate) use file::Skips;
+pub(crate) use file::whole::{FileTable, Found};
+pub(crate) use rows::{ValuesSource, decoded_rows};
 pub(crate) use sinks::{Blackhole, ChannelSink, PrintSink, ResultChannel};
 pub(crate) use table::epoch_read;
 use tidegate_actors::message::SourcePolicy;
@@ -28,7 +30,6 @@ use tidegate_actors::state::{RowCodec, Store};
 
 use self::custom::{CustomInput, CustomOptions};
 use self::datagen::Datagen;
-use self::file::source::FileInput;
 use self::file::{FileOptions, Location};
 use self::manual::{Feed, ManualInput};
 use self::options::Reader;
@@ -75,6 +76,7 @@ pub(crate) struct SourceRequest<'a> {
     pub(crate) custom: &'a CustomConnectors,
     /// Where it is, if it holds its rows.
     pub(crate) store: &'a Arc<Store>,
+    pub(crate) skips: Option<Skips>,
 }
 
 /// A table's checked options.
@@ -82,6 +84,8 @@ pub(crate) struct SourceRequest<'a> {
 pub(crate) struct Connector {
     pub(crate) kind: Kind,
     pub(crate) source: SourceOptions,
+    /// Whether lookups in it go through the side-input cache.
+    pub(crate) caches_lookups: bool,
     /// The options that were given and only tune Flink.
     ignored: Vec<String>,
 }
@@ -162,7 +166,12 @@ impl Connector {
                 .duration("scan.watermark.idle-timeout")?
                 .filter(|timeout| !timeout.is_zero()),
         };
-        Ok(Self { kind, source, ignored })
+        let caches_lookups = options.parsed(options::LOOKUP_CACHE, |value| match &value.to_uppercase()[..] {
+            "NONE" => Ok(false),
+            "PARTIAL" | "FULL" => Ok(true),
+            _ => Err("expected 'NONE' or 'PARTIAL'".to_owned()),
+        })?;
+        Ok(Self { kind, source, caches_lookups: caches_lookups.unwrap_or(true), ignored })
     }
 
     pub(crate) fn warn_of_ignored_options(&self) {
@@ -201,10 +210,18 @@ impl Connector {
         matches!(&self.kind, Kind::Filesystem(file) if file.format.format == Format::DebeziumJson)
     }
 
+    /// Whether it is files whose records are rows, as an index needs.
+    pub(crate) fn is_file_table(&self) -> bool {
+        matches!(self.kind, Kind::Filesystem(_)) && !self.is_changelog() && self.unreadable().is_none()
+    }
+
     /// Why a flow cannot write the table, if it cannot.
     pub(crate) fn unwritable(&self, updating: bool) -> Option<&'static str> {
         match &self.kind {
             Kind::Datagen(_) => Some("its connector is a source"),
+            Kind::Filesystem(file) if file.format.format == Format::Parquet => {
+                Some("Parquet files are only read; write 'csv' or 'json'")
+            }
             Kind::Filesystem(file) if updating && file.format.format != Format::DebeziumJson => Some(
                 "the query updates rows that it has written, and this format can only add rows. Group by a window's window_start and window_end, \
                  or use a sink that takes updates: a materialized view, a stored table with a PRIMARY KEY, 'format' = 'debezium-json', 'print' or 'blackhole'",
@@ -230,7 +247,7 @@ impl Connector {
         request: SourceRequest<'_>,
         setup: ScanSetup,
     ) -> tidegate_actors::Result<FragmentId> {
-        let SourceRequest { table, wanted, base_dir, feed, custom, store } = request;
+        let SourceRequest { table, wanted, base_dir, feed, custom, store, skips } = request;
         let is_timed = setup.time.is_some();
         let decoder = |options| Decoder {
             options,
@@ -252,14 +269,8 @@ impl Connector {
                 )
             }
             (Kind::Filesystem(file), None) => {
-                let input = FileInput::new(
-                    Location::new(base_dir, &file.path),
-                    decoder(file.format.clone()),
-                    file.monitor_interval,
-                    setup.reading.is_final,
-                    batch_rows,
-                );
-                Scan::add_to(graph, input, setup, None)
+                let location = Location::new(base_dir, &file.path).skipping(skips);
+                file.add_source(graph, location, decoder(file.format.clone()), setup)
             }
             (Kind::Datagen(datagen), None) => Scan::add_to(
                 graph,

@@ -10,8 +10,12 @@ use crate::error::{Error, Result, did_you_mean, refuse};
 pub(super) const SOURCE: [&str; 5] =
     ["on-error", "on-late", "scan.order", "scan.watermark.idle-timeout", "watermark.max-future"];
 
+/// An option of every table.
+pub(super) const LOOKUP_CACHE: &str = "lookup.cache";
+
 /// Options that only tune Flink, by how they start.
-const FLINK_TUNING: [&str; 10] = [
+const FLINK_TUNING: [&str; 11] = [
+    "lookup.",
     "sink.parallelism",
     "sink.partition-commit.",
     "partition.time-extractor.",
@@ -80,7 +84,7 @@ impl Reader<'_> {
     /// Refuses an option that is not `known`, and returns those that are ignored.
     pub(super) fn check_names(&self, known: &[&str]) -> Result<Vec<String>> {
         let mut ignored = Vec::new();
-        for name in self.0.keys().filter(|name| *name != "connector" && !known.contains(&name.as_str())) {
+        for name in self.0.keys().filter(|name| !["connector", LOOKUP_CACHE].contains(&name.as_str()) && !known.contains(&name.as_str())) {
             if let Some((_, instead)) = UNSUPPORTED.iter().find(|(unsupported, _)| unsupported == name) {
                 refuse!("the option '{name}' is not supported; {instead}");
             } else if !is_flink_tuning(name) {
@@ -102,7 +106,7 @@ impl Reader<'_> {
         self.0.get(name).map(String::as_str)
     }
 
-    pub(super) fn parsed<T>(
+    pub(crate) fn parsed<T>(
         &self,
         name: &str,
         parse: impl FnOnce(&str) -> Result<T, String>,

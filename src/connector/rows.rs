@@ -47,7 +47,7 @@ impl<P: Fn(usize) -> String + Send + Sync> Provenance for Rows<P> {
 }
 
 /// The `wanted` columns of `chunk`. A row that is set aside is shown whole, at its `position`.
-pub(super) fn decoded_rows(
+pub(crate) fn decoded_rows(
     chunk: Chunk,
     wanted: &[usize],
     source: &Arc<SourcePolicy>,

@@ -112,6 +112,10 @@ impl Input for TableInput {
         Ok(Read::Block((piece, was_backfilling)))
     }
 
+    fn is_past_listing(&self, cursor: &TableCursor) -> bool {
+        cursor.position.is_past(cursor.head)
+    }
+
     fn decode(&self, (piece, is_backfill): Self::Block, _: &mut Rejects) -> Result<Decoded> {
         let place = match piece.epoch.filter(|_| !is_backfill) {
             Some(epoch) => format!("`{}`, by epoch {}", self.source.name, epoch.0),

@@ -1,4 +1,4 @@
-//! Text formats: finding where records end, decoding blocks of them into columns, and writing them.
+//! File formats: finding where records end, decoding blocks of them into columns, and writing them.
 //!
 //! CSV and JSON are each split into [`cells::Cells`], and share the parsers that make columns of those.
 
@@ -9,6 +9,7 @@ mod header;
 mod json;
 mod nested;
 mod number;
+mod parquet;
 mod pattern;
 mod time;
 mod value;
@@ -21,6 +22,7 @@ use arrow::array::BooleanArray;
 use arrow::buffer::Buffer;
 pub(crate) use header::{Layout, Sample};
 pub(crate) use number::parse_decimal;
+pub(crate) use self::parquet::Footer;
 pub(crate) use pattern::Pattern;
 use tidegate_actors::message::{ChangeKind, Chunk, Origin, Provenance, SourcePolicy};
 use tidegate_actors::rejects::Rejects;
@@ -37,6 +39,7 @@ pub(crate) enum Format {
     Csv,
     Json,
     DebeziumJson,
+    Parquet,
 }
 
 /// A table's options for its format.
@@ -136,7 +139,7 @@ impl Decoder {
     pub(crate) fn frame(&self, layout: &Layout, text: &[u8]) -> usize {
         match self.options.format {
             Format::Csv => csv::frame(text, layout.delimiter),
-            Format::Json | Format::DebeziumJson => memchr::memrchr(b'\n', text).map_or(0, |end| end + 1),
+            _ => memchr::memrchr(b'\n', text).map_or(0, |end| end + 1),
         }
     }
 

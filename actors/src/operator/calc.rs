@@ -18,7 +18,7 @@ pub trait Expression: Debug + Send + Sync {
 }
 
 /// Evaluates expressions, and rejects exactly the rows on which one fails.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Calc {
     expressions: Vec<Arc<dyn Expression>>,
     is_filter: bool,

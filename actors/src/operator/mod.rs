@@ -63,7 +63,7 @@ impl Environment {
 }
 
 /// What an operator emits. Barriers are passed on for it.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Output {
     /// Rows.
     Chunk(Chunk),

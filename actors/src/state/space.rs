@@ -78,7 +78,7 @@ pub(crate) fn take_piece<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8]> {
 }
 
 /// The least key above all that start with `prefix`, if there is one.
-pub(crate) fn prefix_end(prefix: &[u8]) -> Option<Vec<u8>> {
+pub fn prefix_end(prefix: &[u8]) -> Option<Vec<u8>> {
     let last = prefix.iter().rposition(|&byte| byte != 0xff)?;
     Some([&prefix[..last], &[prefix[last] + 1]].concat())
 }

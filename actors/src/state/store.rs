@@ -2,7 +2,9 @@
 //!
 //! Each epoch is committed in one write, so recovery is opening it.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::{Mutex, RwLock};
@@ -64,13 +66,63 @@ impl Write {
     }
 }
 
+type Pins<'a> = Mutex<HashMap<u64, Arc<Snapshot<'a>>>>;
+
+self_cell::self_cell!(
+    /// The database, and the snapshots that are kept of it.
+    struct Open {
+        owner: DB,
+        #[not_covariant]
+        dependent: Pins,
+    }
+);
+
+impl Open {
+    fn of(db: DB) -> Self {
+        Self::new(db, |_| Pins::default())
+    }
+}
+
+/// Keeps the state of one moment readable, until it is dropped or the store opens anew.
+pub(super) struct Pin {
+    store: Arc<Store>,
+    number: u64,
+}
+
+impl Pin {
+    pub(super) fn new(store: &Arc<Store>) -> Result<Self> {
+        let (open, number) = (store.db.read_recursive(), store.pins.fetch_add(1, SeqCst));
+        open.as_ref()
+            .ok_or(Error::StoreClosed)?
+            .with_dependent(|db, pins| pins.lock().insert(number, Arc::new(db.snapshot())).is_none());
+        Ok(Self { store: Arc::clone(store), number })
+    }
+
+    pub(super) fn view<T>(&self, read: impl FnOnce(&View<'_>) -> Result<T>) -> Result<T> {
+        self.store.db.read_recursive().as_ref().ok_or(Error::StoreClosed)?.with_dependent(|db, pins| {
+            let snapshot = pins.lock().get(&self.number).cloned().ok_or(Error::StoreClosed)?;
+            read(&View { db, family: Family::State.handle(db)?, snapshot: &snapshot })
+        })
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        if let Some(open) = &*self.store.db.read_recursive() {
+            open.with_dependent(|_, pins| drop(pins.lock().remove(&self.number)));
+        }
+    }
+}
+
 /// The store of one engine.
 pub struct Store {
     path: PathBuf,
     options: Options,
     durable: bool,
     /// Absent between a failed write and a successful [`Self::reopen`].
-    db: RwLock<Option<DB>>,
+    db: RwLock<Option<Open>>,
+    /// How many [`Pin`]s were made.
+    pins: AtomicU64,
     /// How many writes were made with no sync, and how many of those a sync has covered since.
     unsynced: AtomicU64,
     synced: Mutex<u64>,
@@ -80,7 +132,7 @@ pub struct Store {
 pub(super) struct View<'a> {
     db: &'a DB,
     family: &'a ColumnFamily,
-    snapshot: Snapshot<'a>,
+    snapshot: &'a Snapshot<'a>,
 }
 
 impl View<'_> {
@@ -95,7 +147,7 @@ impl View<'_> {
         visit: impl FnMut(&[u8], &[u8]) -> Result<bool>,
     ) -> Result<()> {
         let mut options = ReadOptions::default();
-        options.set_snapshot(&self.snapshot);
+        options.set_snapshot(self.snapshot);
         scan(self.db, self.family, options, range, visit)
     }
 }
@@ -150,9 +202,9 @@ fn options(memory_bytes: usize) -> Result<Options> {
     Ok(options)
 }
 
-fn open_db(path: &Path, options: &Options) -> Result<DB> {
+fn open_db(path: &Path, options: &Options) -> Result<Open> {
     let families = Family::ALL.map(|family| ColumnFamilyDescriptor::new(family.name(), options.clone()));
-    Ok(DB::open_cf_descriptors(options, path, families)?)
+    Ok(Open::of(DB::open_cf_descriptors(options, path, families)?))
 }
 
 impl Store {
@@ -165,6 +217,7 @@ impl Store {
             options,
             durable,
             db,
+            pins: AtomicU64::new(0),
             unsynced: AtomicU64::new(0),
             synced: Mutex::new(0),
         })
@@ -178,7 +231,8 @@ impl Store {
             path: path.to_owned(),
             options,
             durable: false,
-            db: RwLock::new(Some(db)),
+            db: RwLock::new(Some(Open::of(db))),
+            pins: AtomicU64::new(0),
             unsynced: AtomicU64::new(0),
             synced: Mutex::new(0),
         })
@@ -200,7 +254,7 @@ impl Store {
 
     fn with<T>(&self, family: Family, work: impl FnOnce(&DB, &ColumnFamily) -> Result<T>) -> Result<T> {
         let db = self.db.read_recursive();
-        let db = db.as_ref().ok_or(Error::StoreClosed)?;
+        let db = db.as_ref().ok_or(Error::StoreClosed)?.borrow_owner();
         work(db, family.handle(db)?)
     }
 
@@ -236,7 +290,7 @@ impl Store {
     }
 
     pub(super) fn view<T>(&self, read: impl FnOnce(&View<'_>) -> Result<T>) -> Result<T> {
-        self.with(Family::State, |db, family| read(&View { db, family, snapshot: db.snapshot() }))
+        self.with(Family::State, |db, family| read(&View { db, family, snapshot: &db.snapshot() }))
     }
 
     /// Applies `writes` atomically.

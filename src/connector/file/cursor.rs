@@ -14,7 +14,7 @@ use crate::connector::scan::Cursor;
 use crate::format::Layout;
 
 /// How long the position of a file that is gone is kept, in case it comes back.
-const REMEMBER_GONE_SECONDS: i64 = 7 * 86_400;
+pub(super) const REMEMBER_GONE_SECONDS: i64 = 7 * 86_400;
 
 /// A position in a file.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -64,7 +64,7 @@ fn look_at<T>(file: &Listed, look: impl FnOnce(&File) -> io::Result<T>) -> Resul
 }
 
 impl FileCursor {
-    fn at_start(file: Listed) -> Self {
+    pub(super) fn at_start(file: Listed) -> Self {
         let version = Version::of(&file.metadata);
         Self {
             name: file.name,

@@ -47,7 +47,7 @@ pub(super) struct FileId {
 pub(super) struct Version {
     pub(super) id: FileId,
     pub(super) bytes: u64,
-    modified_ns: u64,
+    pub(super) modified_ns: u64,
 }
 
 impl Version {

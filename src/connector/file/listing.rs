@@ -6,11 +6,13 @@ use std::fs::{self, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use glob::{MatchOptions, Pattern};
 use tidegate_actors::{Error, IoContext, Result};
 
 /// A file as a listing found it.
+#[derive(Clone)]
 pub(super) struct Listed {
     /// Its path below the table's folder, which stays the same when the job's folder moves.
     pub(super) name: String,
@@ -18,8 +20,13 @@ pub(super) struct Listed {
     pub(super) metadata: Metadata,
 }
 
+/// Tells by its name whether a file need not be read, since an index answers for it.
+pub(crate) type Skips = Arc<dyn Fn(&str) -> Result<bool> + Send + Sync>;
+
 /// Where a table's files are.
+#[derive(Clone)]
 pub(crate) struct Location {
+    skips: Option<Skips>,
     base_dir: PathBuf,
     written: String,
 }
@@ -71,7 +78,11 @@ fn unless_gone<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T>> 
 
 impl Location {
     pub(crate) fn new(base_dir: &Path, written: &str) -> Self {
-        Self { base_dir: base_dir.to_owned(), written: written.to_owned() }
+        Self { base_dir: base_dir.to_owned(), written: written.to_owned(), skips: None }
+    }
+
+    pub(crate) fn skipping(self, skips: Option<Skips>) -> Self {
+        Self { skips, ..self }
     }
 
     /// A file's path as messages show it.
@@ -95,6 +106,12 @@ impl Location {
 
     /// The files, by name. `None` if the path names nothing that exists.
     pub(super) fn list(&self) -> Result<Option<Vec<Listed>>> {
+        let Some(skips) = &self.skips else { return self.list_all() };
+        let kept = |file: Listed| skips(&file.name).map(|skips| (!skips).then_some(file)).transpose();
+        self.list_all()?.map(|files| files.into_iter().filter_map(kept).collect()).transpose()
+    }
+
+    fn list_all(&self) -> Result<Option<Vec<Listed>>> {
         let (root, pattern) = self.root()?;
         let patterns = pattern.map(|pattern| {
             let depth = (!pattern.as_str().contains("**")).then(|| pattern.as_str().split('/').count());

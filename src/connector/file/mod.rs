@@ -3,18 +3,25 @@
 mod cursor;
 mod identity;
 mod listing;
+mod parquet;
 mod partition;
 pub(super) mod sink;
-pub(super) mod source;
+mod source;
+pub(super) mod whole;
 
 use std::time::Duration;
 
+pub(crate) use listing::Skips;
 pub(super) use listing::Location;
+use tidegate_actors::runtime::{FragmentId, Graph};
 
 use super::options::{Reader, parse_size};
 use crate::catalog::TableInfo;
 use crate::error::{Result, did_you_mean, refuse};
-use crate::format::{Format, FormatOptions, TimeFormat};
+use super::scan::{Scan, ScanSetup};
+use self::parquet::ParquetInput;
+use self::source::FileInput;
+use crate::format::{Decoder, Format, FormatOptions, TimeFormat};
 
 pub(super) const OPTIONS: [&str; 12] = [
     "path",
@@ -45,6 +52,24 @@ pub(crate) struct FileOptions {
 }
 
 impl FileOptions {
+    /// Adds a fragment that reads the files at `location`.
+    pub(super) fn add_source(
+        &self,
+        graph: &mut Graph,
+        location: Location,
+        decoder: Decoder,
+        setup: ScanSetup,
+    ) -> tidegate_actors::Result<FragmentId> {
+        let (monitor_interval, is_final, batch_rows) =
+            (self.monitor_interval, setup.reading.is_final, graph.environment.batch_rows);
+        if self.format.format == Format::Parquet {
+            let footers = Default::default();
+            let input = ParquetInput { location, decoder, monitor_interval, is_final, batch_rows, footers };
+            return Scan::add_to(graph, input, setup, None);
+        }
+        Scan::add_to(graph, FileInput::new(location, decoder, monitor_interval, is_final, batch_rows), setup, None)
+    }
+
     pub(super) fn read(options: &Reader<'_>, table: &TableInfo) -> Result<Self> {
         let physical = table.physical_columns();
         let partition = |&column: &usize| {
@@ -69,13 +94,14 @@ impl FileOptions {
         let format = options.parsed("format", |format| match format {
             "csv" => Ok(Format::Csv),
             "json" => Ok(Format::Json),
+            "parquet" => Ok(Format::Parquet),
             "debezium-json" => Ok(Format::DebeziumJson),
             _ => Err(format!(
-                "the formats are 'csv', 'json' and 'debezium-json'{}",
-                did_you_mean(format, ["csv", "json", "debezium-json"])
+                "the formats are 'csv', 'json', 'parquet' and 'debezium-json'{}",
+                did_you_mean(format, ["csv", "json", "parquet", "debezium-json"])
             )),
         });
-        let Some(format) = format? else { refuse!("it needs a 'format': 'csv' or 'json'") };
+        let Some(format) = format? else { refuse!("it needs a 'format': 'csv', 'json' or 'parquet'") };
         let delimiter = options.parsed("csv.field-delimiter", |delimiter| match delimiter.as_bytes() {
             b"\\t" => Ok(b'\t'),
             &[byte] if !matches!(byte, b'"' | b'\n' | b'\r') => Ok(byte),

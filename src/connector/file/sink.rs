@@ -216,7 +216,7 @@ impl FileSinkFolder {
         let format = &self.options.format;
         let style = match format.format {
             Format::Csv => Style::Csv(format.delimiter.unwrap_or(b',')),
-            Format::Json => Style::Json,
+            Format::Json | Format::Parquet => Style::Json,
             Format::DebeziumJson => Style::Debezium,
         };
         Box::new(FileSink {

@@ -28,6 +28,7 @@ use tidegate_actors::Result;
 use tidegate_actors::message::{Chunk, EventTime};
 use tidegate_actors::operator::Calc;
 use tidegate_actors::rejects::Rejects;
+use tidegate_actors::side_input::Freshness;
 use tidegate_actors::state::StateTableId;
 
 use super::{Reading, SourceOptions};
@@ -84,6 +85,11 @@ pub(crate) trait Input: Send + Sync + 'static {
     /// Takes the next block. One partition has one read at a time, so this should do little.
     fn read(&self, cursor: &mut Self::Cursor) -> Result<Read<Self::Block>>;
 
+    /// Whether a read has taken `cursor` past what was there at the last listing.
+    fn is_past_listing(&self, _cursor: &Self::Cursor) -> bool {
+        false
+    }
+
     /// Decodes a block. Any number run side by side.
     fn decode(&self, block: Self::Block, rejects: &mut Rejects) -> Result<Decoded>;
 }
@@ -96,6 +102,7 @@ pub(crate) struct Progress {
 }
 
 /// What the plan tells a scan.
+#[derive(Clone)]
 pub(crate) struct ScanSetup {
     /// Where its positions are stored.
     pub(crate) state: StateTableId,
@@ -111,6 +118,8 @@ pub(crate) struct ScanSetup {
     pub(crate) in_order: bool,
     /// Whether its partitions are read as one, in the order of their names.
     pub(crate) is_changelog: bool,
+    /// Counts the changes of the flow's side inputs. Rows wait for versions that hold those which came before them.
+    pub(crate) freshness: Freshness,
     pub(crate) pace: Arc<Pace>,
     pub(crate) progress: Arc<Progress>,
 }

@@ -37,6 +37,9 @@ struct State<C> {
     next_listing: Option<Instant>,
     /// Whether a listing must come before any more is read: at the start, and after a stale read.
     must_list: bool,
+    /// The stamp of this epoch's side inputs, and the one that the listed rows need.
+    stamp: u64,
+    needed_stamp: u64,
 }
 
 /// The shared side of a scan.
@@ -62,6 +65,7 @@ impl<I: Input> Scan<I> {
         barrier_gate: Option<Arc<Gate>>,
     ) -> Result<FragmentId> {
         let scan = Self::recover(&graph.environment, graph.workers, graph.max_rejected_rows, input, setup)?;
+        scan.state.lock().stamp = graph.versions.stamp;
         graph.source(&scan.setup.options.policy.name, barrier_gate, |actor| {
             scan.setup.pace.add_reader(scan.number, actor.waker);
             Ok(scan.reader(actor.worker))
@@ -90,6 +94,8 @@ impl<I: Input> Scan<I> {
                 is_idle: false,
                 next_listing: None,
                 must_list: true,
+                stamp: 0,
+                needed_stamp: 0,
             }),
             max_blocks: BLOCKS_PER_READER * readers,
             max_rejected_rows,
@@ -148,6 +154,7 @@ impl<I: Input> Scan<I> {
             self.setup.progress.total.fetch_sub(state.partitions.outstanding(), Relaxed);
             state.partitions.list(&self.input, &self.setup)?;
         }
+        state.needed_stamp = self.setup.freshness.changes();
         (state.must_list, state.listed) = (false, state.requested);
         let lists_again = self.setup.reading.follows || state.partitions.awaits_listing();
         state.next_listing =
@@ -162,6 +169,9 @@ impl<I: Input> Scan<I> {
             Ok(Read::Stale) => state.must_list = true,
             Ok(_) => state.partitions.read_done(&lease),
             Err(_) => {}
+        }
+        if self.input.is_past_listing(&lease.cursor) {
+            state.needed_stamp = self.setup.freshness.changes();
         }
         self.announce(state);
         let rows = MutexGuard::unlocked(state, || match read? {
@@ -206,6 +216,9 @@ impl<I: Input> Source for Reader<I> {
         let mut state = scan.state.lock();
         if state.cut > self.passed {
             return Ok(SourceStep::Idle(None));
+        }
+        if state.stamp < state.needed_stamp && state.partitions.has_data() {
+            return Ok(SourceStep::Stale(state.needed_stamp));
         }
         let until_idle = scan.watch_idleness(&mut state);
         // Rows that another reader admitted earlier are covered by that reader's own, older watermark.
@@ -265,7 +278,7 @@ impl<I: Input> Source for Reader<I> {
         self.passed = barrier.epoch;
         let mut state = self.scan.state.lock();
         if state.cut < barrier.epoch {
-            state.cut = barrier.epoch;
+            (state.cut, state.stamp) = (barrier.epoch, barrier.versions.stamp);
             state.partitions.commit(self.scan.setup.state, checkpoint)?;
         }
         Ok(())

@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use direct::Transaction;
-pub use read::{Piece, Position};
+pub use read::{Piece, PinnedTable, Position};
 pub use trim::{Keep, Trimmer};
 pub(crate) use write::TableWriter;
 
@@ -29,6 +29,8 @@ use crate::message::{ChangeKind, Epoch, EventTime};
 /// Records: the last sealed epoch, and the last whose changes have left the log.
 const HEAD: &[u8] = b"head";
 const FLOOR: &[u8] = b"floor";
+/// A record: how many times rows have gone with no change in the log.
+const FORGETS: &[u8] = b"forgets";
 /// The parts of the log's table.
 const BLOCKS: VirtualNode = VirtualNode(0);
 const SEALS: VirtualNode = VirtualNode(1);

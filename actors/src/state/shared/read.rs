@@ -8,9 +8,9 @@ use std::sync::Arc;
 use arrow::array::Int64Array;
 use serde::{Deserialize, Serialize};
 
-use super::{BLOCKS, Change, FLOOR, HEAD, Keeping, PREFIX_BYTES, SharedTable, epoch_at};
+use super::{BLOCKS, Change, FLOOR, FORGETS, HEAD, Keeping, PREFIX_BYTES, SharedTable, epoch_at};
 use crate::message::{ChangeKind, Chunk, Epoch, EventTime};
-use crate::state::store::View;
+use crate::state::store::{Pin, View};
 use crate::state::{RowCodec, VirtualNode, cut_short, record, successor, take_number};
 use crate::{Error, Result};
 
@@ -41,6 +41,11 @@ impl Position {
     /// Whether it has yet to pass some rows.
     pub fn is_backfilling(&self) -> bool {
         self.backfill.is_some()
+    }
+
+    /// Whether it has read any change after `epoch`.
+    pub fn is_past(&self, epoch: Epoch) -> bool {
+        (self.epoch, self.block.is_some()) > (Some(epoch), false)
     }
 
     /// The epoch that the table is as of, if what was read adds up to one.
@@ -92,6 +97,41 @@ impl Piece {
     }
 }
 
+/// A table as of one commit.
+pub struct PinnedTable {
+    table: SharedTable,
+    pin: Pin,
+    /// That commit's epoch.
+    pub head: Epoch,
+    /// How often its retention had removed rows. With the head, it tells its rows.
+    pub forgets: u64,
+}
+
+impl PinnedTable {
+    /// Hands its rows to `take`, about `rows` at a time, until that returns false.
+    pub fn scan(&self, rows: usize, mut take: impl FnMut(Piece) -> Result<bool>) -> Result<()> {
+        self.pin.view(|view| {
+            let mut piece = Piece::default();
+            view.scan(self.table.rows_from(&[]), |key, value| {
+                self.table.add_row(self.head, key, value, &mut piece)?;
+                if piece.is_full(rows) { take(std::mem::take(&mut piece)) } else { Ok(true) }
+            })?;
+            if piece.is_empty() { Ok(()) } else { take(piece).map(drop) }
+        })
+    }
+
+    /// The rows that have some encoded keys.
+    pub fn get<'a>(&self, keys: impl IntoIterator<Item = &'a [u8]>) -> Result<Piece> {
+        self.pin.view(|view| {
+            let mut piece = Piece::default();
+            for key in keys.into_iter().map(|key| self.table.id.key(VirtualNode::of(key), key)) {
+                view.get(&key)?.map_or(Ok(()), |value| self.table.add_row(self.head, &key, &value, &mut piece))?;
+            }
+            Ok(piece)
+        })
+    }
+}
+
 impl SharedTable {
     /// Adds the row of a stored key and value, unless it was written ahead of a commit after `head`.
     fn add_row(&self, head: Epoch, key: &[u8], value: &[u8], piece: &mut Piece) -> Result<()> {
@@ -116,15 +156,15 @@ impl SharedTable {
     }
 
     /// Hands the rows of one commit to `take`, about `rows` at a time, until that returns false.
-    pub fn scan(&self, rows: usize, mut take: impl FnMut(Piece) -> Result<bool>) -> Result<()> {
-        self.store.view(|view| {
-            let (head, mut piece) = (self.mark(view, HEAD)?, Piece::default());
-            view.scan(self.rows_from(&[]), |key, value| {
-                self.add_row(head, key, value, &mut piece)?;
-                if piece.is_full(rows) { take(std::mem::take(&mut piece)) } else { Ok(true) }
-            })?;
-            if piece.is_empty() { Ok(()) } else { take(piece).map(drop) }
-        })
+    pub fn scan(&self, rows: usize, take: impl FnMut(Piece) -> Result<bool>) -> Result<()> {
+        self.pin()?.scan(rows, take)
+    }
+
+    /// Keeps its last commit readable.
+    pub fn pin(&self) -> Result<PinnedTable> {
+        let pin = Pin::new(&self.store)?;
+        let (head, forgets) = pin.view(|view| Ok((self.mark(view, HEAD)?, record::get_in(view, self.log(), FORGETS)?)))?;
+        Ok(PinnedTable { table: self.clone(), pin, head, forgets: forgets.unwrap_or(0) })
     }
 
     /// The row that has an encoded key.

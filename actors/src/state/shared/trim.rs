@@ -1,6 +1,6 @@
 //! Removes the old end of a log, and rows that are past their retention.
 
-use super::{AGES, BLOCKS, FLOOR, HEAD, PREFIX_BYTES, SEALS, SharedTable, epoch_at};
+use super::{AGES, BLOCKS, FLOOR, FORGETS, HEAD, PREFIX_BYTES, SEALS, SharedTable, epoch_at};
 use crate::Result;
 use crate::message::{Epoch, EventTime};
 use crate::state::{Family, Write, number_bytes, record, take_piece};
@@ -97,6 +97,10 @@ impl SharedTable {
             );
             Ok(())
         })?;
+        if !writes.is_empty() {
+            let forgets: u64 = record::get(&self.store, self.log(), FORGETS)?.unwrap_or(0);
+            writes.push(record::put(self.log(), FORGETS, &(forgets + 1))?);
+        }
         self.store.write_unsynced(&writes).map(|()| keys.len() >= FORGET_ROWS)
     }
 }

@@ -1,0 +1,206 @@
+//! Reads Parquet files as partitions. A file is whole or not there, so its position is a number of rows.
+//!
+//! A file is known by its content: one that is renamed or touched is not read again, and new content under an old name is a new file.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use arrow::array::BooleanArray;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tidegate_actors::message::Chunk;
+use tidegate_actors::rejects::Rejects;
+use tidegate_actors::{Error, IoContext, Result};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::cursor::REMEMBER_GONE_SECONDS;
+use super::identity::{Version, read_at};
+use super::listing::{Listed, Location};
+use crate::connector::rows::decoded_rows;
+use crate::connector::scan::{Cursor, Decoded, Input, Read};
+use crate::format::{Decoder, Footer};
+
+/// How much of each end of a file tells it from others. The footer is in the last.
+const CHECKED_BYTES: usize = 64 << 10;
+const BATCHES_PER_BLOCK: u64 = 32;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ParquetCursor {
+    name: String,
+    version: Version,
+    /// The hash of its two ends.
+    content: u64,
+    rows: u64,
+    read: u64,
+    /// Since when, in seconds, no listing has found it.
+    gone_since: Option<i64>,
+    #[serde(skip)]
+    path: PathBuf,
+}
+
+impl Cursor for ParquetCursor {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn remaining(&self) -> u64 {
+        if self.gone_since.is_some() { 0 } else { self.rows - self.read }
+    }
+}
+
+pub(crate) struct Block {
+    file: File,
+    footer: Arc<Footer>,
+    rows: Range<u64>,
+    name: String,
+}
+
+pub(crate) struct ParquetInput {
+    pub(super) location: Location,
+    pub(super) decoder: Decoder,
+    pub(super) monitor_interval: Option<Duration>,
+    /// Whether a file that is not whole is an error, rather than one that is still being written.
+    pub(super) is_final: bool,
+    pub(super) batch_rows: usize,
+    pub(super) footers: Mutex<Footers>,
+}
+
+/// The footers of the files that are being read, and the files that were not whole when they were last listed.
+#[derive(Default)]
+pub(super) struct Footers {
+    open: HashMap<u64, Weak<Footer>>,
+    last: Option<Arc<Footer>>,
+    partial: HashSet<String>,
+}
+
+pub(super) fn not_whole(name: &str, why: &str) -> Error {
+    Error::Input(format!(
+        "{name} is not a whole Parquet file ({why}). Wait until it is written, or remove it; a name that starts with . or _ is not read"
+    ))
+}
+
+impl ParquetInput {
+    /// A cursor at the start of a file, or `None` if that is gone or is left for later.
+    pub(super) fn start_of(&self, listed: &Listed) -> Result<Option<ParquetCursor>> {
+        let (version, path) = (Version::of(&listed.metadata), &listed.path);
+        let file = match File::open(path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+            opened => opened.during("open", path)?,
+        };
+        let rows = match Footer::read(&file) {
+            Ok(footer) => footer.rows(),
+            Err(why) if self.is_final => return Err(not_whole(&self.location.show(path), &why)),
+            Err(why) => {
+                if self.footers.lock().partial.insert(listed.name.clone()) {
+                    let name = self.location.show(path);
+                    tracing::warn!("{name} is not a whole Parquet file ({why}), so it is left for later");
+                }
+                return Ok(None);
+            }
+        };
+        self.footers.lock().partial.remove(&listed.name);
+        let ends = [0, version.bytes.saturating_sub(CHECKED_BYTES as u64)].map(|at| read_at(&file, at, CHECKED_BYTES));
+        let ends = ends.into_iter().collect::<std::io::Result<Vec<_>>>().during("read", path)?;
+        let (name, content) = (listed.name.clone(), xxh3_64(&ends.concat()) ^ version.bytes);
+        Ok(Some(ParquetCursor { name, version, content, rows, read: 0, gone_since: None, path: path.clone() }))
+    }
+
+    fn footer(&self, file: &File, cursor: &ParquetCursor) -> Result<Arc<Footer>> {
+        let known = self.footers.lock().open.get(&cursor.content).and_then(Weak::upgrade);
+        let footer = match known {
+            Some(footer) => footer,
+            None => Arc::new(Footer::read(file).map_err(|why| not_whole(&self.location.show(&cursor.path), &why))?),
+        };
+        let mut footers = self.footers.lock();
+        footers.open.retain(|_, footer| footer.strong_count() > 0);
+        footers.open.insert(cursor.content, Arc::downgrade(&footer));
+        Ok(Arc::clone(footers.last.insert(footer)))
+    }
+}
+
+impl Input for ParquetInput {
+    type Cursor = ParquetCursor;
+    type Block = Block;
+
+    fn list(&self, known: &mut BTreeMap<u64, ParquetCursor>) -> Result<Vec<ParquetCursor>> {
+        let files = match self.location.list()? {
+            None if self.monitor_interval.is_none() => return Err(self.location.missing()),
+            files => files.unwrap_or_default(),
+        };
+        let mut unmatched = std::mem::take(known);
+        let by_name: HashMap<_, _> = unmatched.iter().map(|(&id, cursor)| (cursor.name.clone(), id)).collect();
+        let mut others = Vec::new();
+        for file in files {
+            let namesake = by_name.get(&file.name).and_then(|&id| Some((id, unmatched.get(&id)?)));
+            let found = match namesake {
+                Some((_, old)) if old.version == Version::of(&file.metadata) => {
+                    ParquetCursor { gone_since: None, path: file.path, ..old.clone() }
+                }
+                _ if let Some(start) = self.start_of(&file)? => start,
+                _ => continue,
+            };
+            match namesake.filter(|(_, old)| old.content == found.content).map(|(id, old)| (id, old.read)) {
+                Some((id, read)) => {
+                    unmatched.remove(&id);
+                    known.insert(id, ParquetCursor { read, ..found });
+                }
+                None => others.push(found),
+            }
+        }
+        let mut by_content: HashMap<_, _> = unmatched.iter().map(|(&id, old)| (old.content, id)).collect();
+        let mut new = Vec::new();
+        for found in others {
+            match by_content.remove(&found.content).and_then(|id| unmatched.remove_entry(&id)) {
+                Some((id, old)) => drop(known.insert(id, ParquetCursor { read: old.read, ..found })),
+                None => new.push(found),
+            }
+        }
+        let now = chrono::Utc::now().timestamp();
+        known.extend(unmatched.into_iter().filter_map(|(id, mut gone)| {
+            (gone.read > 0 && now - *gone.gone_since.get_or_insert(now) < REMEMBER_GONE_SECONDS).then_some((id, gone))
+        }));
+        Ok(new)
+    }
+
+    fn listing_interval(&self) -> Option<Duration> {
+        self.monitor_interval
+    }
+
+    fn read(&self, cursor: &mut ParquetCursor) -> Result<Read<Block>> {
+        let file = match File::open(&cursor.path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Read::Stale),
+            opened => opened.during("open", &cursor.path)?,
+        };
+        if Version::of(&file.metadata().during("read", &cursor.path)?) != cursor.version {
+            return Ok(Read::Stale);
+        }
+        let (footer, name) = (self.footer(&file, cursor)?, self.location.show(&cursor.path));
+        let rows = footer.block(cursor.read, self.batch_rows as u64 * BATCHES_PER_BLOCK);
+        if rows.is_empty() || rows.end > cursor.rows {
+            return Err(Error::Unavailable(format!("{name} changed while it was read")));
+        }
+        cursor.read = rows.end;
+        Ok(Read::Block(Block { file, footer, rows, name }))
+    }
+
+    fn decode(&self, Block { file, footer, rows, name }: Block, rejects: &mut Rejects) -> Result<Decoded> {
+        let Decoder { columns, wanted, source, .. } = &self.decoder;
+        let (arrays, faults) =
+            footer.decode(file, rows.clone(), columns, wanted).map_err(|why| Error::Input(format!("{name}: {why}")))?;
+        let chunk = Chunk::new(arrays, (rows.end - rows.start) as usize)?;
+        let position = move |row| format!("{name}, row {}", rows.start + row as u64 + 1);
+        let chunk = decoded_rows(chunk, &Vec::from_iter(0..wanted.len()), source, position)?;
+        let Some(origin) = chunk.origin().filter(|_| !faults.is_empty()) else { return Ok(Decoded::of(chunk)) };
+        let mut keep = vec![true; chunk.len()];
+        for (row, fault) in faults {
+            rejects.malformed(&*origin.block, row, &fault)?;
+            keep[row] = false;
+        }
+        chunk.filter(&BooleanArray::from(keep)).map(Decoded::of)
+    }
+}

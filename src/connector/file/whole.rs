@@ -1,0 +1,145 @@
+//! Reads a table's files whole and outside any flow, as indexes and side inputs do.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_actors::message::{Chunk, SourcePolicy};
+use tidegate_actors::rejects::Rejects;
+use tidegate_actors::{Error, IoContext, Result};
+
+use super::cursor::FileCursor;
+use super::identity::Version;
+use super::listing::{Listed, Location};
+use super::parquet::{ParquetInput, not_whole};
+use super::source::FileInput;
+use super::FileOptions;
+use crate::catalog::{Column, SourceFile, TableInfo};
+use crate::connector::scan::{Cursor, Input, Read};
+use crate::connector::{Connector, Kind};
+use crate::format::{Decoder, Footer, Format};
+
+const BATCH_ROWS: usize = 4096;
+/// File times move in steps of up to this, so a file that was written more recently could change and keep its time.
+const TIME_STEP: Duration = Duration::from_millis(12);
+
+/// A file of a table, as a listing found it.
+pub(crate) struct Found {
+    pub(crate) file: SourceFile,
+    listed: Listed,
+}
+
+/// A `filesystem` table whose records are rows, and not changes.
+pub(crate) struct FileTable {
+    location: Location,
+    options: FileOptions,
+    columns: Vec<Column>,
+    policy: Arc<SourcePolicy>,
+}
+
+impl FileTable {
+    pub(crate) fn of(table: &TableInfo, connector: &Connector, base_dir: &Path) -> Option<Self> {
+        let Kind::Filesystem(options) = &connector.kind else { return None };
+        connector.is_file_table().then(|| Self {
+            location: Location::new(base_dir, &options.path),
+            options: options.clone(),
+            columns: table.physical_columns(),
+            policy: Arc::clone(&connector.source.policy),
+        })
+    }
+
+    pub(crate) fn monitor_interval(&self) -> Option<Duration> {
+        self.options.monitor_interval
+    }
+
+    /// Its files, by name. A path that names nothing is an error, unless it `may_be_missing`.
+    pub(crate) fn list(&self, may_be_missing: bool) -> Result<Vec<Found>> {
+        let files = match self.location.list()? {
+            None if !may_be_missing => return Err(self.location.missing()),
+            files => files.unwrap_or_default(),
+        };
+        let found = |listed: Listed| {
+            let Version { bytes, modified_ns, .. } = Version::of(&listed.metadata);
+            Found { file: SourceFile { name: listed.name.clone(), bytes, modified_ns }, listed }
+        };
+        Ok(files.into_iter().map(found).collect())
+    }
+
+    /// Fails if a file cannot be opened, or is a Parquet file that is not whole. It reads no row.
+    pub(crate) fn check(&self, Found { listed, .. }: &Found) -> Result<()> {
+        let file = File::open(&listed.path).during("open", &listed.path)?;
+        if self.options.format.format != Format::Parquet {
+            return Ok(());
+        }
+        Footer::read(&file).map(drop).map_err(|why| not_whole(&self.location.show(&listed.path), &why))
+    }
+
+    /// Hands the `wanted` columns of a file to `take`, each chunk with about how many of the file's bytes it is.
+    pub(crate) fn read(
+        &self,
+        Found { listed, .. }: &Found,
+        wanted: &[usize],
+        rejects: &mut Rejects,
+        mut take: impl FnMut(Chunk, u64) -> Result<()>,
+    ) -> Result<()> {
+        let age = listed.metadata.modified().ok().and_then(|time| time.elapsed().ok());
+        std::thread::sleep(age.map_or(Duration::ZERO, |age| TIME_STEP.saturating_sub(age)));
+        let decoder = Decoder {
+            options: self.options.format.clone(),
+            columns: self.columns.clone(),
+            wanted: wanted.to_vec(),
+            key: Vec::new(),
+            is_timed: false,
+            source: Arc::clone(&self.policy),
+        };
+        let (location, bytes) = (self.location.clone(), listed.metadata.len());
+        let read = if decoder.options.format == Format::Parquet {
+            let input = ParquetInput {
+                location,
+                decoder,
+                monitor_interval: None,
+                is_final: true,
+                batch_rows: BATCH_ROWS,
+                footers: Default::default(),
+            };
+            input.start_of(listed).and_then(|start| {
+                start.map_or(Ok(false), |start| read_all(&input, start, bytes, rejects, &mut take))
+            })
+        } else {
+            let input = FileInput::new(location, decoder, None, true, BATCH_ROWS);
+            read_all(&input, FileCursor::at_start(listed.clone()), bytes, rejects, &mut take)
+        };
+        let is_same = fs::metadata(&listed.path).is_ok_and(|now| Version::of(&now) == Version::of(&listed.metadata));
+        match read {
+            Err(Error::Stopped) => Err(Error::Stopped),
+            Err(error) if is_same => Err(error),
+            Ok(true) if is_same => Ok(()),
+            _ => Err(Error::Unavailable(format!(
+                "{} changed while it was read; try again once it is written",
+                self.location.show(&listed.path)
+            ))),
+        }
+    }
+}
+
+/// False if the file is not as it was listed.
+fn read_all<I: Input>(
+    input: &I,
+    mut cursor: I::Cursor,
+    bytes: u64,
+    rejects: &mut Rejects,
+    take: &mut impl FnMut(Chunk, u64) -> Result<()>,
+) -> Result<bool> {
+    let whole = u128::from(cursor.remaining().max(1));
+    let bytes_left = |cursor: &I::Cursor| (u128::from(cursor.remaining()) * u128::from(bytes) / whole) as u64;
+    while cursor.remaining() > 0 {
+        let before = bytes_left(&cursor);
+        match input.read(&mut cursor)? {
+            Read::Block(block) => take(input.decode(block, rejects)?.chunk, before - bytes_left(&cursor))?,
+            Read::End => {}
+            Read::Stale => return Ok(false),
+        }
+    }
+    Ok(true)
+}

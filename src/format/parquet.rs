@@ -1,0 +1,222 @@
+//! Reads Parquet files into a table's columns, which are found by name and widened to their declared types.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, ListArray, MapArray, RecordBatchReader, StructArray, make_array, new_null_array,
+};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{cast, concat_batches};
+use arrow::datatypes::{DataType, Fields};
+use arrow::error::ArrowError;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
+use tidegate_actors::catch_panic;
+
+use crate::catalog::{Column, SqlType};
+
+/// A block is about this large before it is decoded.
+const BLOCK_BYTES: u64 = 8 << 20;
+
+/// The field called `name`, or else the first whose name differs only in case.
+fn find(fields: &Fields, name: &str) -> Option<usize> {
+    let folded = name.to_lowercase();
+    let exact = fields.iter().position(|field| field.name() == name);
+    exact.or_else(|| fields.iter().position(|field| field.name().to_lowercase() == folded))
+}
+
+/// Whether values of the type `from` keep their meaning as `to`, if they are in its range.
+fn widens(from: &DataType, to: &DataType) -> bool {
+    use DataType::*;
+    let scale = |number: &DataType| match *number {
+        Decimal32(_, scale) | Decimal64(_, scale) | Decimal128(_, scale) | Decimal256(_, scale) => Some(scale),
+        _ => number.is_integer().then_some(0),
+    };
+    match (from, to) {
+        (Null, _) => true,
+        (Dictionary(_, values), _) => widens(values, to),
+        (Float64, Float32) => false,
+        (_, Float32 | Float64) => from.is_numeric(),
+        _ if let (Some(from), Some(to)) = (scale(from), scale(to)) => from <= to,
+        (Utf8 | LargeUtf8 | Utf8View | Binary | LargeBinary | BinaryView, Utf8View | Binary) => true,
+        (FixedSizeBinary(_), Binary) | (Time32(_) | Time64(_), Time64(_)) => true,
+        (Date32 | Date64, Date32 | Timestamp(..)) | (Timestamp(..), Timestamp(..)) => true,
+        (List(from) | LargeList(from) | FixedSizeList(from, _), List(to)) => {
+            widens(from.data_type(), to.data_type())
+        }
+        (Struct(from), Struct(to)) => to
+            .iter()
+            .all(|to| find(from, to.name()).is_none_or(|at| widens(from[at].data_type(), to.data_type()))),
+        (Map(from, _), Map(to, _)) if let (Struct(from), Struct(to)) = (from.data_type(), to.data_type()) => {
+            from.iter().zip(to).all(|(from, to)| widens(from.data_type(), to.data_type()))
+        }
+        _ => from == to,
+    }
+}
+
+/// `values` as a type to which they [widen](widens), and which of them do not fit it.
+fn widen(values: &ArrayRef, to: &DataType) -> Result<(ArrayRef, Vec<usize>), ArrowError> {
+    let owners = |offsets: &[i32], unfit: Vec<usize>| {
+        unfit.into_iter().map(|item| offsets.partition_point(|&start| start as usize <= item) - 1).collect()
+    };
+    Ok(match (values.data_type(), to) {
+        (from, to) if from == to => (Arc::clone(values), Vec::new()),
+        (DataType::Null, _) => (new_null_array(to, values.len()), Vec::new()),
+        (DataType::Dictionary(_, plain), _) => widen(&cast(values, plain)?, to)?,
+        (DataType::LargeList(item) | DataType::FixedSizeList(item, _), _) => {
+            widen(&cast(values, &DataType::List(Arc::clone(item)))?, to)?
+        }
+        // An instant is its time in UTC, whatever zone the file shows it in.
+        (DataType::Timestamp(unit, own), DataType::Timestamp(_, zone)) if own != zone => {
+            let relabelled = values.to_data().into_builder().data_type(DataType::Timestamp(*unit, zone.clone()));
+            widen(&make_array(relabelled.build()?), to)?
+        }
+        (DataType::List(_), DataType::List(item)) => {
+            let list = values.as_list::<i32>();
+            let (items, unfit) = widen(list.values(), item.data_type())?;
+            let widened = ListArray::try_new(Arc::clone(item), list.offsets().clone(), items, list.nulls().cloned())?;
+            (Arc::new(widened), owners(list.offsets(), unfit))
+        }
+        (DataType::Map(..), DataType::Map(entry, sorted)) if let DataType::Struct(parts) = entry.data_type() => {
+            let map = values.as_map();
+            let ((keys, unfit_keys), (items, unfit_items)) =
+                (widen(map.keys(), parts[0].data_type())?, widen(map.values(), parts[1].data_type())?);
+            let entries = StructArray::try_new(parts.clone(), vec![keys, items], None)?;
+            let widened =
+                MapArray::try_new(Arc::clone(entry), map.offsets().clone(), entries, map.nulls().cloned(), *sorted)?;
+            (Arc::new(widened), owners(map.offsets(), [unfit_keys, unfit_items].concat()))
+        }
+        (DataType::Struct(own), DataType::Struct(fields)) => {
+            let (mut columns, mut unfit) = (Vec::new(), Vec::new());
+            for field in fields {
+                let (column, rows) = match find(own, field.name()) {
+                    Some(at) => widen(values.as_struct().column(at), field.data_type())?,
+                    None => (new_null_array(field.data_type(), values.len()), Vec::new()),
+                };
+                columns.push(column);
+                unfit.extend(rows);
+            }
+            (Arc::new(StructArray::try_new(fields.clone(), columns, values.nulls().cloned())?), unfit)
+        }
+        _ => {
+            let widened = cast(values, to)?;
+            let valid = |array: &ArrayRef| {
+                array.nulls().map_or_else(|| BooleanBuffer::new_set(array.len()), |nulls| nulls.inner().clone())
+            };
+            let unfit = (&valid(values) ^ &valid(&widened)).set_indices().collect();
+            (widened, unfit)
+        }
+    })
+}
+
+/// Decoded columns, and what is wrong with each row that is malformed.
+pub(crate) type Decoded = (Vec<ArrayRef>, Vec<(usize, String)>);
+
+/// The parquet crate can panic on a damaged file.
+fn guarded<T>(read: impl FnOnce() -> Result<T, parquet::errors::ParquetError>) -> Result<T, String> {
+    match catch_panic(|| Ok(read())) {
+        Ok(read) => read.map_err(|cause| cause.to_string()),
+        Err(_) => Err("its data does not match its footer".to_owned()),
+    }
+}
+
+/// A file's footer.
+pub(crate) struct Footer(ArrowReaderMetadata);
+
+impl Footer {
+    pub(crate) fn read(file: &File) -> Result<Self, String> {
+        guarded(|| ArrowReaderMetadata::load(file, Default::default())).map(Self)
+    }
+
+    fn group_rows(&self) -> impl Iterator<Item = u64> {
+        self.0.metadata().row_groups().iter().map(|group| group.num_rows().max(0) as u64)
+    }
+
+    pub(crate) fn rows(&self) -> u64 {
+        self.group_rows().fold(0, u64::saturating_add)
+    }
+
+    /// The row group of a row, and that group's rows.
+    fn group_of(&self, row: u64) -> Option<(usize, Range<u64>)> {
+        let spans = self.group_rows().scan(0u64, |end, rows| {
+            let start = std::mem::replace(end, end.saturating_add(rows));
+            Some(start..*end)
+        });
+        spans.enumerate().find(|(_, span)| span.contains(&row))
+    }
+
+    /// Up to `max_rows` rows from `start` that can be decoded together.
+    pub(crate) fn block(&self, start: u64, max_rows: u64) -> Range<u64> {
+        let Some((group, span)) = self.group_of(start) else { return start..start };
+        let row_bytes = self.0.metadata().row_group(group).total_byte_size().max(0) as u64 / (span.end - span.start);
+        start..span.end.min(start + (BLOCK_BYTES / row_bytes.max(1)).clamp(1, max_rows))
+    }
+
+    /// For each of the `wanted` ones of a table's `columns`, the file's column, if it has one.
+    fn matches(&self, columns: &[Column], wanted: &[usize]) -> Result<Vec<Option<usize>>, String> {
+        let fields = self.0.schema().fields();
+        if columns.iter().all(|column| find(fields, &column.name).is_none()) {
+            let names: Vec<_> = fields.iter().map(|field| &field.name()[..]).collect();
+            return Err(format!("it has none of the table's columns; its own are {}", names.join(", ")));
+        }
+        let matched = wanted.iter().map(|&index| &columns[index]).map(|column| match find(fields, &column.name) {
+            Some(at) if !widens(fields[at].data_type(), &column.sql_type.arrow()) => Err(format!(
+                "column `{0}` is {1} here, which does not widen to {2}; declare it as {1}, and CAST it in the query",
+                column.name,
+                SqlType::name_of(fields[at].data_type()),
+                column.sql_type
+            )),
+            found => Ok(found),
+        });
+        matched.collect()
+    }
+
+    /// The `wanted` columns of a [block](Self::block). One that the file lacks is NULL.
+    pub(crate) fn decode(
+        &self,
+        file: File,
+        block: Range<u64>,
+        columns: &[Column],
+        wanted: &[usize],
+    ) -> Result<Decoded, String> {
+        let (matches, rows) = (self.matches(columns, wanted)?, (block.end - block.start) as usize);
+        let mut roots: Vec<_> = matches.iter().flatten().copied().collect();
+        roots.sort_unstable();
+        roots.dedup();
+        let (group, span) = self.group_of(block.start).ok_or("it has fewer rows than it had")?;
+        let batch = guarded(|| {
+            let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(file, self.0.clone())
+                .with_projection(ProjectionMask::roots(self.0.parquet_schema(), roots.iter().copied()))
+                .with_row_groups(vec![group])
+                .with_offset((block.start - span.start) as usize)
+                .with_limit(rows)
+                .with_batch_size(rows)
+                .build()?;
+            let (schema, mut batches) = (reader.schema(), reader.collect::<Result<Vec<_>, _>>()?);
+            Ok(if batches.len() == 1 { batches.remove(0) } else { concat_batches(&schema, &batches)? })
+        });
+        let batch = batch
+            .and_then(|batch| if batch.num_rows() == rows { Ok(batch) } else { Err("rows are missing".to_owned()) })
+            .map_err(|why| format!("it is damaged ({why}); write it again"))?;
+        let (mut arrays, mut faults) = (Vec::new(), Vec::new());
+        for (column, found) in wanted.iter().map(|&index| &columns[index]).zip(matches) {
+            let (name, to) = (&column.name, column.sql_type.arrow());
+            let (values, unfit) = match found.and_then(|root| roots.binary_search(&root).ok()) {
+                Some(at) => widen(batch.column(at), &to).map_err(|cause| format!("column `{name}`: {cause}"))?,
+                None => (new_null_array(&to, rows), Vec::new()),
+            };
+            let why = || format!("column `{name}`: the value does not fit {}; declare a wider type", column.sql_type);
+            faults.extend(unfit.into_iter().map(|row| (row, why())));
+            if !column.nullable && values.null_count() > 0 {
+                let nulls = (0..rows).filter(|&row| values.is_null(row));
+                faults.extend(nulls.map(|row| (row, format!("column `{name}`: it is NULL, and declared NOT NULL"))));
+            }
+            arrays.push(values);
+        }
+        faults.sort_by_key(|&(row, _)| row);
+        faults.dedup_by_key(|&mut (row, _)| row);
+        Ok((arrays, faults))
+    }
+}

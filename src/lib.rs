@@ -4,7 +4,8 @@
 //! Start with [`Engine`], or with its twin in [`blocking`]. [`extend`] adds functions, operators, sources and sinks, and
 //! [`testing`] drives a real job by hand. The `tidegate` binary runs jobs with no Rust at all.
 
-// Dependencies point one way: cli -> testing -> api -> engine -> sql -> plan -> connector -> format -> catalog.
+// Dependencies point one way: cli -> testing -> api -> engine -> sql -> plan -> side_input -> index -> connector
+// -> format -> catalog.
 // Without the binary, the parts of the engine that only it calls are unused.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
@@ -17,8 +18,10 @@ mod connector;
 mod engine;
 mod error;
 mod format;
+mod index;
 pub mod mask;
 mod plan;
+mod side_input;
 mod sql;
 pub mod testing;
 

@@ -58,12 +58,6 @@ pub(crate) struct Hit {
     pub(crate) probe: usize,
 }
 
-impl Hit {
-    pub(super) fn pages(&self) -> usize {
-        self.pages.len()
-    }
-}
-
 /// What a read is for.
 pub(crate) struct Request<'a> {
     /// No two may overlap.
@@ -202,6 +196,17 @@ impl Buckets {
             }
         }
         self.pages_read.increment(pages.len() as u64);
+        Ok(())
+    }
+
+    /// Fails if a page or a directory is not as it was written.
+    pub(super) fn verify(&self) -> Result<()> {
+        for hit in self.batches(self.locate(&[Probe::everything()])?).into_iter().flatten() {
+            let [path, _] = self.files[hit.file].0.paths(&self.root);
+            let opened = self.unless_damaged(File::open(&path), &path)?;
+            let mut leaves: Vec<_> = (0..self.layout.parquet.num_columns()).map(|leaf| (leaf, Vec::new())).collect();
+            self.read_pages((&opened, &path), hit.file, hit.pages, &mut leaves)?;
+        }
         Ok(())
     }
 

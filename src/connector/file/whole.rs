@@ -25,6 +25,7 @@ const BATCH_ROWS: usize = 4096;
 const TIME_STEP: Duration = Duration::from_millis(12);
 
 /// A file of a table, as a listing found it.
+#[derive(Clone)]
 pub(crate) struct Found {
     pub(crate) file: SourceFile,
     listed: Listed,

@@ -1,0 +1,112 @@
+//! Finds and removes the index files that nothing needs.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use tidegate_actors::IoContext;
+use tidegate_actors::metrics::INDEX_FILES_REMOVED;
+use tidegate_actors::side_input::committed_versions;
+
+use super::{IndexVersion, Indexes};
+use crate::catalog::{IndexContent, IndexHead};
+use crate::error::{Result, refuse};
+
+/// What a folder holds, if it exists.
+fn children(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listed = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    match listed {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        listed => Ok(listed.during("read", folder)?),
+    }
+}
+
+/// The folders in `folder` that have a number for a name. All that an engine makes do.
+fn numbered(folder: &Path) -> Result<Vec<(u32, PathBuf)>> {
+    let number = |path: PathBuf| Some((path.file_name()?.to_str()?.parse().ok()?, path));
+    Ok(children(folder)?.into_iter().filter_map(number).collect())
+}
+
+impl Indexes {
+    /// The entries that are pinned, each with a flow whose checkpoint names it, if one does.
+    fn pinned(&self, head: &IndexHead) -> Result<BTreeMap<u32, Option<String>>> {
+        // Readers come first. One that takes an old version later has it from a checkpoint, and
+        // is done with it once that is replaced.
+        let is_read = |ids: &(u32, u32), readers| (ids.0 == head.id && readers > 0).then_some((ids.1, None));
+        let mut pinned: BTreeMap<_, _> =
+            self.pins.lock().iter().filter_map(|(ids, pin)| is_read(ids, pin.strong_count())).collect();
+        for flow in self.setup.catalog.flows.all()? {
+            for (_, version) in committed_versions(&self.setup.store, flow.id)? {
+                if let Some((_, entry_id)) = IndexVersion::parse_name(&version).filter(|ids| ids.0 == head.id) {
+                    pinned.insert(entry_id, Some(flow.label()));
+                }
+            }
+        }
+        Ok(pinned)
+    }
+
+    pub(super) fn refuse_if_pinned(&self, head: &IndexHead) -> Result<()> {
+        match self.pinned(head)?.into_values().max() {
+            _ if !self.setup.touches_files => Ok(()),
+            None => Ok(()),
+            Some(None) => refuse!("a query or a flow still reads it; try again once that has moved on"),
+            Some(Some(flow)) => refuse!("the last checkpoint of flow `{flow}` needs it; run that flow once, or drop it"),
+        }
+    }
+
+    /// The files that neither `content` nor a pinned version lists.
+    pub(super) fn outdated(&self, head: &IndexHead, content: &IndexContent) -> Result<Vec<PathBuf>> {
+        let (root, mut needed) = (self.folder(head.id), content.files.clone());
+        for entry_id in self.pinned(head)?.into_keys() {
+            needed.extend(self.entry(head, entry_id)?.content.files);
+        }
+        let needed: HashSet<_> = needed.iter().flat_map(|file| file.paths(&root)).collect();
+        let mut outdated = Vec::new();
+        for (_, folder) in numbered(&root)? {
+            outdated.extend(children(&folder)?.into_iter().filter(|path| !needed.contains(path)));
+        }
+        Ok(outdated)
+    }
+
+    /// Removes files, and the folders that this leaves empty.
+    pub(super) fn remove_files(&self, head: &IndexHead, files: &[PathBuf]) -> Result<()> {
+        let removed = self.metrics(head).counter(INDEX_FILES_REMOVED);
+        for path in files {
+            fs::remove_file(path).during("remove", path)?;
+            removed.increment(path.extension().is_some_and(|extension| extension == "parquet").into());
+        }
+        let root = self.folder(head.id);
+        for folder in numbered(&root)?.into_iter().map(|(_, folder)| folder).chain([root]) {
+            if folder.exists() && children(&folder)?.is_empty() {
+                fs::remove_dir(&folder).during("remove", &folder)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes what the actions that began after the entry `last_kept` wrote, or else everything.
+    pub(super) fn remove_after(&self, head: &IndexHead, last_kept: Option<u32>) -> Result<()> {
+        if !self.setup.touches_files {
+            return Ok(());
+        }
+        let folders = numbered(&self.folder(head.id))?.into_iter().filter(|(number, _)| Some(*number) > last_kept);
+        let files = folders.map(|(_, folder)| children(&folder)).collect::<Result<Vec<_>>>()?;
+        self.remove_files(head, &files.concat())
+    }
+
+    /// Removes the files of indexes that went with their tables. Those that a query still reads wait for the next call.
+    pub(crate) fn remove_orphans(&self) -> Result<()> {
+        if !self.setup.touches_files {
+            return Ok(());
+        }
+        // An index has a log before it has a folder.
+        let folders = numbered(&self.setup.root)?;
+        let mut needed: HashSet<_> = self.setup.catalog.indexes.all()?.iter().map(|head| head.id).collect();
+        needed.extend(self.pins.lock().iter().filter(|(_, pin)| pin.strong_count() > 0).map(|(ids, _)| ids.0));
+        for (_, folder) in folders.iter().filter(|(id, _)| !needed.contains(id)) {
+            fs::remove_dir_all(folder).during("remove", folder)?;
+        }
+        Ok(())
+    }
+}

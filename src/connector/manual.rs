@@ -15,6 +15,7 @@ use tidegate_actors::operator::{Operator, Output};
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::{Gate, Waker};
 
+use super::FileTable;
 use super::scan::{Cursor, Decoded, Input, Read};
 use crate::catalog::TableInfo;
 use crate::format::{Decoder, Format, FormatOptions, Layout, TextBlock, count_lines};
@@ -63,6 +64,27 @@ pub(crate) struct Feed {
 impl Feed {
     pub(crate) fn push(&self, lines: String, kind: ChangeKind, watermark: Option<EventTime>) {
         self.entries.lock().push((Buffer::from_vec(lines.into_bytes()), kind, watermark));
+    }
+
+    pub(crate) fn pushes(&self) -> usize {
+        self.entries.lock().len()
+    }
+
+    /// Hands the `wanted` columns of the first `pushes` to `take`, as if they were the files of `table`.
+    pub(crate) fn read(
+        self: &Arc<Self>,
+        pushes: usize,
+        table: &FileTable,
+        wanted: &[usize],
+        rejects: &mut Rejects,
+        mut take: impl FnMut(Chunk) -> Result<()>,
+    ) -> Result<()> {
+        let decoder = table.decoder(FormatOptions::plain(Format::Csv), wanted);
+        let (input, mut cursor) = (ManualInput { feed: Arc::clone(self), decoder }, FeedCursor::default());
+        while cursor.entry < pushes && let Read::Block(block) = input.read(&mut cursor)? {
+            take(input.decode(block, rejects)?.chunk)?;
+        }
+        Ok(())
     }
 }
 

@@ -171,6 +171,9 @@ impl Indexes {
             control.advance(0.0)?;
             self.ended.wait_for(&mut running, Duration::from_millis(100));
         }
+        if self.is_closed() {
+            return Err(tidegate_actors::Error::Stopped.into());
+        }
         running.insert(name.clone(), Running { action: action.to_string(), control: Arc::clone(control) });
         Ok((Turn(self, name), has_stopped_one))
     }
@@ -249,6 +252,20 @@ impl Indexes {
             action.control.stop();
             self.ended.wait(&mut running);
         }
+    }
+
+    /// Stops every action, and lets no other start.
+    pub(crate) fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+        self.stop(|_| true);
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
+    }
+
+    pub(super) fn is_running(&self, name: &TableName) -> bool {
+        self.running.lock().contains_key(name)
     }
 
     /// The actions that run now.

@@ -11,6 +11,7 @@ mod predicate;
 mod query;
 mod read;
 mod scan;
+mod schedule;
 mod sort;
 mod sweep;
 mod version;
@@ -19,16 +20,18 @@ mod write;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 pub(crate) use action::{Action, Control, Refresh};
 pub(crate) use definition::IndexOptions;
 pub(crate) use layout::Layout;
 use parking_lot::{Condvar, Mutex};
-pub(crate) use predicate::{Interval, Predicate};
+pub(crate) use predicate::{Predicate, Values};
 pub(crate) use query::IndexQuery;
-pub(crate) use read::{Buckets, Probe, Request};
+pub(crate) use read::{Buckets, Hit, Probe, Request};
 pub(crate) use scan::IndexScan;
+pub(crate) use schedule::Schedule;
 use tidegate_actors::clock::Clock;
 use tidegate_actors::metrics::{INDEX_PAGES_READ, INDEX_ROWS_MASKED, Metrics};
 use tidegate_actors::state::Store;
@@ -70,11 +73,12 @@ pub(crate) struct Indexes {
     running: Mutex<BTreeMap<TableName, action::Running>>,
     /// Tells of the end of an action.
     ended: Condvar,
+    is_closed: AtomicBool,
 }
 
 impl Indexes {
     pub(crate) fn new(setup: IndexSetup) -> Self {
-        Self { setup, pins: Mutex::default(), running: Mutex::default(), ended: Condvar::new() }
+        Self { setup, pins: Mutex::default(), running: Mutex::default(), ended: Condvar::new(), is_closed: false.into() }
     }
 
     fn folder(&self, index_id: u32) -> PathBuf {

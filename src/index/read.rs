@@ -146,6 +146,11 @@ impl Buckets {
         file.bytes / directory.get().map_or(1, Directory::pages).max(1) as u64
     }
 
+    /// About how many bytes a hit reads.
+    pub(super) fn bytes(&self, hit: &Hit) -> u64 {
+        hit.pages.len() as u64 * self.page_bytes(hit.file)
+    }
+
     /// About how many bytes of rows a hit is sure to give.
     pub(crate) fn sure_bytes(&self, hit: &Hit) -> u64 {
         hit.pages.len().saturating_sub(2) as u64 * self.page_bytes(hit.file)

@@ -6,17 +6,19 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tidegate_actors::operator::{Audience, Calc, Materialize, Operator};
 use tidegate_actors::runtime::{ActorSetup, Exchange, FragmentId, Graph};
+use tidegate_actors::side_input::Reader;
 use tidegate_actors::state::shared::SharedTable;
 use tidegate_actors::state::{StateSpace, StateTableId, Store};
 use tidegate_actors::{Error, Result};
 
 use super::{Node, SINK_STATE, ScanNode, Step, StreamPlan};
 use crate::connector::manual::{Instruments, Tapped};
-use crate::connector::scan::{Pace, Progress, ScanSetup};
+use crate::connector::scan::{Pace, Progress, Scan, ScanSetup};
 use crate::connector::{
     Blackhole, ChannelSink, Connector, CustomConnectors, FileSinkFolder, Kind, PrintSink, Reading,
     ResultChannel, SourceRequest, ValuesSource,
 };
+use crate::index::{IndexScan, Indexes};
 
 /// How far a run goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,6 +55,7 @@ pub(crate) struct Surroundings {
     pub(crate) custom: CustomConnectors,
     /// Where stored tables and materialized views are.
     pub(crate) store: Arc<Store>,
+    pub(crate) indexes: Arc<Indexes>,
 }
 
 impl Surroundings {
@@ -74,6 +77,8 @@ struct Builder<'a> {
     surroundings: &'a Surroundings,
     pace: Arc<Pace>,
     ttl_ms: Option<i64>,
+    /// How many side inputs the nodes so far have.
+    side_inputs: usize,
 }
 
 impl StreamPlan {
@@ -81,7 +86,7 @@ impl StreamPlan {
     pub(crate) fn build(&self, graph: &mut Graph, surroundings: &Surroundings) -> Result<()> {
         surroundings.progress.done.store(0, Relaxed);
         surroundings.progress.total.store(0, Relaxed);
-        let mut builder = Builder { graph, surroundings, pace: Arc::default(), ttl_ms: self.ttl_ms };
+        let mut builder = Builder { graph, surroundings, pace: Arc::default(), ttl_ms: self.ttl_ms, side_inputs: 0 };
         let fragment = builder.node(&self.root)?;
         builder.sink(fragment, self)
     }
@@ -104,8 +109,12 @@ impl Builder<'_> {
                 let ttl_ms = self.ttl_ms.filter(|_| {
                     node.state.as_ref().is_some_and(|state| matches!(state.bound, super::Bound::Grows(_)))
                 });
+                let places = self.side_inputs..self.side_inputs + node.side_inputs.len();
+                self.side_inputs = places.end;
                 let make = |actor: &ActorSetup<'_>| {
+                    let readers = places.clone().map(|place| Reader::new(actor.versions, place, actor.waker));
                     make(&StateSpace {
+                        side_inputs: &readers.collect::<Result<Vec<_>>>()?,
                         environment: actor.environment,
                         id,
                         vnodes: actor.vnodes.clone(),
@@ -118,7 +127,7 @@ impl Builder<'_> {
     }
 
     fn scan(&mut self, scan: &ScanNode, state: StateTableId) -> Result<FragmentId> {
-        let Surroundings { base_dir, progress, instruments, is_temporary, custom, store, .. } =
+        let Surroundings { base_dir, progress, instruments, is_temporary, custom, store, indexes, .. } =
             self.surroundings;
         let setup = ScanSetup {
             state,
@@ -129,6 +138,8 @@ impl Builder<'_> {
             signals_end: scan.signals_end,
             in_order: scan.in_order,
             is_changelog: scan.updating,
+            // In a test, only a barrier brings a new version.
+            freshness: if instruments.is_some() { Default::default() } else { self.graph.freshness.clone() },
             pace: Arc::clone(&self.pace),
             progress: Arc::clone(progress),
         };
@@ -139,11 +150,14 @@ impl Builder<'_> {
                 Some(instruments.feed(scan.table.id))
             }
         });
-        scan.connector.add_source(
-            self.graph,
-            SourceRequest { table: &scan.table, wanted: &scan.wanted, base_dir, feed, custom, store },
-            setup,
-        )
+        let query = (*is_temporary && feed.is_none()).then(|| scan.index_query(indexes, setup.reading.follows));
+        let indexed = query.transpose().map_err(crate::Error::into_runtime)?.flatten().map(IndexScan::new);
+        let skips = indexed.as_ref().map(IndexScan::skips);
+        let request = SourceRequest { table: &scan.table, wanted: &scan.wanted, base_dir, feed, custom, store, skips };
+        let files = scan.connector.add_source(self.graph, request, setup.clone())?;
+        let Some(indexed) = indexed else { return Ok(files) };
+        let rows = Scan::add_to(self.graph, indexed, ScanSetup { state: state.part(1), ..setup }, None)?;
+        Ok(self.graph.exchange(&[files, rows], Exchange::Forward))
     }
 
     fn sink(&mut self, fragment: FragmentId, plan: &StreamPlan) -> Result<()> {

@@ -5,6 +5,26 @@ use std::time::Duration;
 use tidegate_actors::operator::window::Windows;
 
 use super::{Bound, Node, Step, StreamPlan};
+use crate::error::Result;
+use crate::index::Indexes;
+use crate::side_input::Shape;
+
+/// What a plan's use of indexes depends on.
+pub(crate) struct IndexView<'a> {
+    pub(crate) indexes: &'a Indexes,
+    /// For a query, whether it follows input that has no end.
+    pub(crate) query_follows: Option<bool>,
+}
+
+fn describe_side_input(shape: &Shape, indexes: &Indexes) -> Result<String> {
+    let how = match shape.best_index(indexes.readable(&shape.table)?) {
+        Some(index) => format!("through index {}", index.label),
+        None if shape.has_primary_key() => "by its primary key".to_owned(),
+        None => "read whole after each change".to_owned(),
+    };
+    let cache = if shape.connector.caches_lookups { "" } else { ", with no cache" };
+    Ok(format!("Side input {}, {how}{cache}", shape.table.label()))
+}
 
 pub(crate) fn duration(millis: i64) -> String {
     format!(
@@ -43,7 +63,7 @@ impl StreamPlan {
         growing.filter(|_| self.ttl_ms.is_none()).collect()
     }
 
-    fn explain_node(&self, node: &Node, mut depth: usize, out: &mut Vec<String>) {
+    fn explain_node(&self, node: &Node, mut depth: usize, view: &IndexView<'_>, out: &mut Vec<String>) -> Result<()> {
         if !node.label.is_empty() {
             let mut line = format!("{}{}", "  ".repeat(depth), node.label);
             if let Step::Scan(scan) = &node.step {
@@ -65,14 +85,22 @@ impl StreamPlan {
             out.push(line);
             depth += 1;
         }
-        node.inputs.iter().for_each(|input| self.explain_node(input, depth, out));
+        node.inputs.iter().try_for_each(|input| self.explain_node(input, depth, view, out))?;
+        let mut below = node.side_inputs.iter().map(|shape| describe_side_input(shape, view.indexes)).collect::<Result<Vec<_>>>()?;
+        if let (Step::Scan(scan), Some(follows)) = (&node.step, view.query_follows)
+            && let Some(query) = scan.index_query(view.indexes, follows && scan.connector.is_unbounded())?
+        {
+            below.extend(query.explain()?);
+        }
+        out.extend(below.iter().map(|line| "  ".repeat(depth) + line));
+        Ok(())
     }
 
     /// The lines of `EXPLAIN`, under one that names the `sink`.
-    pub(crate) fn explain(&self, sink: &str) -> Vec<String> {
+    pub(crate) fn explain(&self, sink: &str, view: &IndexView<'_>) -> Result<Vec<String>> {
         let mut lines =
             vec![format!("{sink} ({})", if self.updating() { "updating" } else { "append-only" })];
-        self.explain_node(&self.root, 1, &mut lines);
-        lines
+        self.explain_node(&self.root, 1, view, &mut lines)?;
+        Ok(lines)
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 pub(crate) use build::{Sink, Surroundings, Until};
-pub(crate) use explain::{describe_windows, duration};
+pub(crate) use explain::{IndexView, describe_windows, duration};
 pub(crate) use fit::Fit;
 use tidegate_actors::message::Chunk;
 use tidegate_actors::operator::window::Windows;
@@ -18,8 +18,11 @@ use tidegate_actors::state::StateSpace;
 use tidegate_actors::state::shared::Keeping;
 
 use crate::catalog::{Column, TableInfo};
-use crate::connector::Connector;
+use crate::connector::{Connector, FileTable};
 use crate::connector::scan::TimeColumn;
+use crate::error::Result;
+use crate::index::{IndexQuery, Indexes, Predicate};
+use crate::side_input::Shape;
 
 /// The number of a flow's state table that belongs to its sink. 0 is its ledger.
 pub(crate) const SINK_STATE: u32 = 1;
@@ -52,7 +55,22 @@ pub(crate) struct ScanNode {
     pub(crate) signals_end: bool,
     /// Whether an operator needs its rows in their order, and so from one worker.
     pub(crate) in_order: bool,
+    /// What holds for all the rows that are wanted.
+    pub(crate) predicate: Option<Predicate>,
     pub(crate) updating: bool,
+}
+
+impl ScanNode {
+    /// How a query's scan may use indexes. It cannot if it follows its files, or if the order of their rows matters.
+    fn index_query(&self, indexes: &Indexes, follows: bool) -> Result<Option<IndexQuery>> {
+        let table = FileTable::of(&self.table, &self.connector, &indexes.setup.base_dir);
+        match (table, &self.predicate) {
+            (Some(table), Some(predicate)) if !follows && !self.in_order && self.time.is_none() => {
+                Ok(IndexQuery::new(table, indexes.readable(&self.table)?, predicate, &self.wanted))
+            }
+            _ => Ok(None),
+        }
+    }
 }
 
 /// What an operator does with the watermark.
@@ -111,6 +129,8 @@ pub(crate) struct Node {
     /// Whether its output retracts rows.
     pub(crate) updating: bool,
     pub(crate) inputs: Vec<Node>,
+    /// The tables that it looks rows up in.
+    pub(crate) side_inputs: Vec<Arc<Shape>>,
 }
 
 impl Node {
@@ -129,6 +149,15 @@ impl Node {
         self.each_mut(&mut |node| {
             if let Step::Scan(scan) = &mut node.step {
                 scan.in_order = true;
+            }
+        })
+    }
+
+    /// Tells the one scan below which rows are wanted.
+    pub(crate) fn narrow(&mut self, mut predicate: Option<Predicate>) {
+        self.each_mut(&mut |node| {
+            if let Step::Scan(scan) = &mut node.step {
+                scan.predicate = predicate.take();
             }
         })
     }
@@ -196,6 +225,11 @@ impl StreamPlan {
         self.states().filter_map(|(node, state)| {
             if let Step::Scan(scan) = &node.step { Some((&**scan, state.number)) } else { None }
         })
+    }
+
+    /// Its side inputs, in the order in which its actors number them.
+    pub(crate) fn side_inputs(&self) -> impl Iterator<Item = &Arc<Shape>> {
+        self.root.all().into_iter().flat_map(|node| &node.side_inputs)
     }
 
     pub(crate) fn is_unbounded(&self) -> bool {

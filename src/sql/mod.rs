@@ -9,6 +9,7 @@ mod errors;
 mod expression;
 mod functions;
 mod group_window;
+mod lookup;
 mod lower;
 mod naming;
 mod node;

@@ -18,14 +18,17 @@ use super::window::{BOUND_COLUMNS, WindowSpec};
 use crate::catalog::Column;
 use crate::error::Place;
 
-type MakeLogic = Box<dyn Fn(Vec<FieldRef>) -> Box<dyn Logic> + Send + Sync>;
+/// The columns of a side input's key, and of its rows.
+pub(crate) type SideColumns = [Vec<Column>; 2];
+
+type MakeLogic = Box<dyn Fn(Vec<FieldRef>, Arc<[SideColumns]>) -> Box<dyn Logic> + Send + Sync>;
 
 /// A keyed operator that a program has added.
 pub(crate) struct CustomOperator {
     pub(crate) name: String,
     /// What it emits.
     pub(crate) columns: Vec<Column>,
-    /// Makes one actor's copy, for an input with these columns.
+    /// Makes one actor's copy, for an input and side inputs with these columns.
     pub(crate) logic: MakeLogic,
 }
 
@@ -34,9 +37,12 @@ pub(super) enum Kind {
     Window(WindowSpec),
     /// Its expressions are the time and the condition.
     Temporal(JoinKind),
+    /// Its expressions are the condition, and then the columns that tell left rows apart.
+    Lookup(JoinKind),
     Pattern(PatternSpec),
-    /// Its expressions are its keys, and then its time if it has one.
-    Operator(Arc<CustomOperator>, bool),
+    /// Its expressions are its keys, and then its time if it has one. Its further inputs are side inputs,
+    /// each with the places of its key among its columns.
+    Operator(Arc<CustomOperator>, bool, Vec<Vec<usize>>),
 }
 
 #[derive(Clone)]
@@ -88,12 +94,12 @@ impl FlowNode {
                     )
                     .collect()
             }
-            Kind::Temporal(_) => passed.collect(),
+            Kind::Temporal(_) | Kind::Lookup(_) => passed.collect(),
             Kind::Pattern(spec) => {
                 let [keys, _, measures, _] = spec.split(&exprs);
                 keys.iter().chain(measures).map(named).collect::<Result<_>>()?
             }
-            Kind::Operator(operator, has_time) => {
+            Kind::Operator(operator, has_time, _) => {
                 let (keys, time) = exprs.split_at(exprs.len() - usize::from(*has_time));
                 let own = operator
                     .columns
@@ -166,7 +172,8 @@ impl UserDefinedLogicalNodeCore for FlowNode {
             Kind::Window(_) => "Windows",
             Kind::Temporal(_) => "TemporalJoin",
             Kind::Pattern(_) => "MatchRecognize",
-            Kind::Operator(operator, _) => &operator.name,
+            Kind::Lookup(_) => "LookupJoin",
+            Kind::Operator(operator, ..) => &operator.name,
         }
     }
 
@@ -208,7 +215,11 @@ impl UserDefinedLogicalNodeCore for FlowNode {
             // The versions' key and time need not be named.
             Kind::Temporal(_) => vec![passed, all(&self.inputs[1])],
             Kind::Pattern(_) => vec![Vec::new()],
-            Kind::Operator(..) => vec![all(&self.inputs[0])],
+            Kind::Lookup(_) => {
+                let width = self.inputs[0].schema().fields().len();
+                vec![passed, output_columns.iter().filter_map(|column| column.checked_sub(width)).collect()]
+            }
+            Kind::Operator(..) => self.inputs.iter().map(all).collect(),
         })
     }
 }

@@ -22,6 +22,7 @@ use tidegate_actors::operator::join::JoinKind;
 
 use super::dialect::table_argument;
 use super::errors::{from_datafusion, into_datafusion, place};
+use super::lookup::plan_as_of;
 use super::node::{CustomOperator, FlowNode, Kind};
 use super::pattern;
 use super::tokens::ROWS_OF;
@@ -200,21 +201,29 @@ impl Relations {
         };
         let misuse = || {
             Error::invalid(format!(
-                "the arguments do not fit {name}(TABLE t PARTITION BY key [, DESCRIPTOR(ts)])"
+                "the arguments do not fit {name}(TABLE t PARTITION BY key [, DESCRIPTOR(ts)] [, TABLE side_input PARTITION BY key]...)"
             ))
         };
         let arguments = arguments.iter().map(|argument| {
             if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = argument { Some(expr) } else { None }
         });
-        let (table, time) = match arguments.collect::<Option<Vec<_>>>().ok_or_else(misuse)?[..] {
-            [table] => (table, None),
-            [table, time] => (table, Some(descriptor(time).ok_or_else(misuse)?)),
-            _ => return Err(misuse()),
-        };
+        let arguments = arguments.collect::<Option<Vec<_>>>().ok_or_else(misuse)?;
+        let (table, rest) = arguments.split_first().ok_or_else(misuse)?;
+        let time = rest.first().and_then(|time| descriptor(time));
         let (query, keys) = table_argument(table).ok_or_else(misuse)?;
-        let input = plan_query(query, context)?;
-        let exprs = plan_exprs(keys.into_iter().chain(time), &input, context)?;
-        FlowNode::plan(Kind::Operator(Arc::clone(operator), time.is_some()), vec![input], exprs, at)
+        let (mut inputs, mut side_keys) = (vec![plan_query(query, context)?], Vec::new());
+        let exprs = plan_exprs(keys.into_iter().chain(time), &inputs[0], context)?;
+        for side in &rest[usize::from(time.is_some())..] {
+            let (query, keys) = table_argument(side).ok_or_else(misuse)?;
+            let side = plan_query(query, context)?;
+            let place = |key: &Expr| side.schema().maybe_index_of_column(key.try_as_col()?);
+            match plan_exprs(keys, &side, context)?.iter().map(place).collect() {
+                Some(places) => side_keys.push(places),
+                None => refuse!("a side input's PARTITION BY takes columns; compute others in a view"),
+            }
+            inputs.push(side);
+        }
+        FlowNode::plan(Kind::Operator(Arc::clone(operator), time.is_some(), side_keys), inputs, exprs, at)
             .map_err(from_datafusion)
     }
 }
@@ -283,10 +292,9 @@ fn dependent_join(left: &TableFactor, join: &Join, at: Place, context: Context<'
         (Some(TableVersion::ForSystemTimeAsOf(time)), JoinConstraint::On(condition)) => {
             let right = context.plan(right).map_err(from_datafusion)?;
             let both = left.schema().join(right.schema()).map_err(from_datafusion)?;
-            let exprs =
-                [context.sql_to_expr(time, left.schema()), context.sql_to_expr(condition.clone(), &both)];
-            let exprs = exprs.into_iter().collect::<Result<_, _>>().map_err(from_datafusion)?;
-            FlowNode::plan(Kind::Temporal(kind), vec![left, right], exprs, at).map_err(from_datafusion)
+            let time = context.sql_to_expr(time, left.schema()).map_err(from_datafusion)?;
+            let condition = context.sql_to_expr(condition.clone(), &both).map_err(from_datafusion)?;
+            plan_as_of(kind, [left, right], time, condition, at)
         }
         (Some(_), _) => refuse!("write a temporal join as JOIN versions FOR SYSTEM_TIME AS OF t.ts ON ..."),
         (None, JoinConstraint::None) => unnest(left, &right, kind == JoinKind::Left, context),

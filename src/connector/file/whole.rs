@@ -18,7 +18,7 @@ use super::FileOptions;
 use crate::catalog::{Column, SourceFile, TableInfo};
 use crate::connector::scan::{Cursor, Input, Read};
 use crate::connector::{Connector, Kind};
-use crate::format::{Decoder, Footer, Format};
+use crate::format::{Decoder, Footer, Format, FormatOptions};
 
 const BATCH_ROWS: usize = 4096;
 /// File times move in steps of up to this, so a file that was written more recently could change and keep its time.
@@ -54,6 +54,16 @@ impl FileTable {
         self.options.monitor_interval
     }
 
+    pub(crate) fn policy(&self) -> &Arc<SourcePolicy> {
+        &self.policy
+    }
+
+    /// Decodes the `wanted` columns of records in some format.
+    pub(in crate::connector) fn decoder(&self, options: FormatOptions, wanted: &[usize]) -> Decoder {
+        let (columns, source) = (self.columns.clone(), Arc::clone(&self.policy));
+        Decoder { options, columns, wanted: wanted.to_vec(), key: Vec::new(), is_timed: false, source }
+    }
+
     /// Its files, by name. A path that names nothing is an error, unless it `may_be_missing`.
     pub(crate) fn list(&self, may_be_missing: bool) -> Result<Vec<Found>> {
         let files = match self.location.list()? {
@@ -86,14 +96,7 @@ impl FileTable {
     ) -> Result<()> {
         let age = listed.metadata.modified().ok().and_then(|time| time.elapsed().ok());
         std::thread::sleep(age.map_or(Duration::ZERO, |age| TIME_STEP.saturating_sub(age)));
-        let decoder = Decoder {
-            options: self.options.format.clone(),
-            columns: self.columns.clone(),
-            wanted: wanted.to_vec(),
-            key: Vec::new(),
-            is_timed: false,
-            source: Arc::clone(&self.policy),
-        };
+        let decoder = self.decoder(self.options.format.clone(), wanted);
         let (location, bytes) = (self.location.clone(), listed.metadata.len());
         let read = if decoder.options.format == Format::Parquet {
             let input = ParquetInput {

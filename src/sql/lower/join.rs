@@ -41,6 +41,10 @@ impl Expression for AllPresent {
     }
 }
 
+pub(super) fn all_present(values: &[Value]) -> Value {
+    Value::internal(AllPresent(values.iter().map(Value::expression).collect()), "", DataType::Boolean)
+}
+
 /// An expression as a column and a number of milliseconds that is added to it.
 fn shifted_column(expr: &Expr, schema: &DFSchema) -> Option<(usize, i64)> {
     let millis = |interval: &Expr| {
@@ -82,7 +86,7 @@ struct Joining<'a> {
     condition: Option<Expr>,
 }
 
-fn is_over(expr: &Expr, schema: &DFSchema) -> bool {
+pub(super) fn is_over(expr: &Expr, schema: &DFSchema) -> bool {
     expr.column_refs().iter().all(|column| schema.has_column(column))
 }
 
@@ -229,7 +233,7 @@ impl Lowering<'_> {
         let updating = sides.iter().any(Stream::updating);
         for ((side, stream), tail) in sides.into_iter().enumerate().zip(tails) {
             let keys = self.values_of(on.iter().map(|pair| pair[side]), schemas[side], &stream)?;
-            let present = AllPresent(keys.iter().filter(|_| !nulls_match).map(Value::expression).collect());
+            let present = all_present(if nulls_match { &[] } else { &keys });
             layout += &format!(
                 " keys{} {}{}",
                 layout_of(&keys),
@@ -239,7 +243,7 @@ impl Lowering<'_> {
             columns.extend(stream.columns.iter().filter(|_| side == 0 || kind.pairs()).cloned());
             let values = [&stream.columns[..], &tail].concat();
             let stream =
-                stream.with_head([key_of(&keys)?, Value::internal(present, "", DataType::Boolean)], &values);
+                stream.with_head([key_of(&keys)?, present], &values);
             inputs.push(
                 if side == 0 {
                     stream
@@ -344,11 +348,6 @@ impl Lowering<'_> {
         let (left, schemas) =
             (self.timed_input(&node.inputs[0])?, SIDES.map(|side| &**node.inputs[side].schema()));
         let time = self.value(&node.exprs[0], schemas[0], &left)?;
-        if time.role == Role::ProcessingTime {
-            refuse!(
-                "a lookup join, FOR SYSTEM_TIME AS OF a processing time, is not supported yet; use an event time, or a plain JOIN"
-            );
-        }
         let (mut left, time_column) = self.timed(left, time.source, &time.scalar.sql, "a temporal join")?;
         let mut right = self.lower(&node.inputs[1], Want { versions: true, ..Want::default() })?;
         let (Some(key), Some(version)) =

@@ -5,8 +5,10 @@
 mod aggregate;
 mod call;
 mod join;
+mod lookup;
 mod over;
 mod pattern;
+mod predicate;
 mod rank;
 mod scan;
 mod sink;
@@ -126,7 +128,8 @@ impl Lowering<'_> {
                 Kind::Window(spec) => self.window(node, spec, want.shares_panes),
                 &Kind::Temporal(kind) => self.temporal_join(node, kind),
                 Kind::Pattern(spec) => self.pattern(node, spec),
-                Kind::Operator(operator, has_time) => self.custom(node, operator, *has_time),
+                &Kind::Lookup(kind) => self.lookup_join(node, kind),
+                Kind::Operator(operator, has_time, side_keys) => self.custom(node, operator, *has_time, side_keys),
             },
             _ => refuse!("a flow cannot run this part of the query: {}", plan.display()),
         }
@@ -207,7 +210,11 @@ impl Lowering<'_> {
         let (schema, versions) = (input.schema(), want.versions);
         want.page = None;
         rank::add_limits(predicate, schema, &mut want);
-        let input = self.lower(input, want)?;
+        let scan = if let LogicalPlan::SubqueryAlias(alias) = &**input { &alias.input } else { input };
+        let mut input = self.lower(input, want)?;
+        if let Some(Relation::Table(table)) = Relation::of(scan).filter(|_| is_connector(scan)) {
+            input.node.narrow(predicate::predicate(predicate, false, &table.physical_columns()));
+        }
         let predicate = self.value(predicate, schema, &input)?;
         let (label, meaning, predicate) = (
             format!("Filter {}", predicate.scalar.sql),

@@ -34,6 +34,23 @@ impl Lowering<'_> {
         }
     }
 
+    /// Some of a table's columns as expressions, and the physical columns that those read, with their schema.
+    pub(super) fn decoded(&self, table: &TableInfo, columns: &[usize]) -> Result<(Vec<Expr>, Vec<usize>, DFSchema)> {
+        let exprs = columns
+            .iter()
+            .map(|&index| self.planner.column_expr(table, &table.columns[index], self.semantics))
+            .collect::<Result<Vec<_>>>()?;
+        let is_used = |column: &Column| {
+            exprs.iter().flat_map(Expr::column_refs).any(|used| used.name == column.folded_name())
+        };
+        let physical = table.physical_columns().into_iter().enumerate().filter(|(_, column)| is_used(column));
+        let (wanted, fields): (Vec<_>, Vec<_>) = physical
+            .map(|(index, column)| (index, Field::new(column.folded_name(), column.sql_type.arrow(), true)))
+            .unzip();
+        let schema = DFSchema::from_unqualified_fields(fields.into(), Default::default());
+        Ok((exprs, wanted, schema.map_err(from_datafusion)?))
+    }
+
     pub(super) fn scan(
         &mut self,
         relation: Option<&Relation>,
@@ -59,25 +76,13 @@ impl Lowering<'_> {
             projection
                 .extend(table.primary_key.iter().filter(|key| !projection.contains(key)).collect::<Vec<_>>());
         }
-        let exprs = projection
-            .iter()
-            .map(|&index| self.planner.column_expr(table, &table.columns[index], self.semantics))
-            .collect::<Result<Vec<_>>>()?;
+        let (exprs, wanted, decoded) = self.decoded(table, &projection)?;
         if updating && exprs.iter().any(Expr::is_volatile) {
             refuse!(
                 "a column of `{}` reads the clock or a random number, and its rows update, so a retraction could not repeat its row; leave that column out",
                 table.label()
             );
         }
-        let is_used = |column: &Column| {
-            exprs.iter().flat_map(Expr::column_refs).any(|used| used.name == column.folded_name())
-        };
-        let physical = table.physical_columns().into_iter().enumerate().filter(|(_, column)| is_used(column));
-        let (wanted, fields): (Vec<_>, Vec<_>) = physical
-            .map(|(index, column)| (index, Field::new(column.folded_name(), column.sql_type.arrow(), true)))
-            .unzip();
-        let decoded =
-            DFSchema::from_unqualified_fields(fields.into(), Default::default()).map_err(from_datafusion)?;
         let mut values =
             exprs.iter().map(|expr| self.computed(expr, &decoded)).collect::<Result<Vec<_>>>()?;
 
@@ -106,6 +111,7 @@ impl Lowering<'_> {
             time,
             signals_end: false,
             in_order: versions,
+            predicate: None,
             updating,
         };
         // What an updating scan has emitted, it must be able to take back.

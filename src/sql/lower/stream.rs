@@ -12,6 +12,7 @@ use tidegate_actors::state::{RowCodec, StateSpace};
 use crate::catalog::SqlType;
 use crate::error::{Result, refuse};
 use crate::plan::{Bound, Node, Scalar, State, Step, Timing};
+use crate::side_input::Shape;
 use crate::sql::expression::pick;
 
 /// The windows of one call of a window function.
@@ -189,11 +190,16 @@ impl Op {
     }
 
     pub(super) fn of(step: Step, label: String) -> Self {
-        Self(Node { step, meaning: label.clone(), label, state: None, updating: false, inputs: Vec::new() })
+        Self(Node { step, meaning: label.clone(), label, state: None, updating: false, inputs: Vec::new(), side_inputs: Vec::new() })
     }
 
     pub(super) fn state(mut self, layout: String, bound: Bound) -> Self {
         self.0.state = Some(State { number: 0, layout, bound, groups: None });
+        self
+    }
+
+    pub(super) fn side_inputs(mut self, side_inputs: Vec<Arc<Shape>>) -> Self {
+        self.0.side_inputs = side_inputs;
         self
     }
 

@@ -11,6 +11,7 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::Script;
+use crate::engine::Engine;
 use crate::error::{Error, Place, Result};
 
 /// The most characters of a script's line that an error shows on each side of its place.
@@ -37,7 +38,7 @@ pub(super) fn printable(text: &str) -> String {
 impl Console {
     /// The console, to which the engine's warnings go from here on.
     pub(super) fn install() -> Self {
-        let style = ProgressStyle::with_template("{elapsed_precise} {wide_bar} {percent:>3}% of the input")
+        let style = ProgressStyle::with_template("{elapsed_precise} {wide_bar} {percent:>3}% of {msg}")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
         let console =
             Self { bar: ProgressBar::with_draw_target(None, ProgressDrawTarget::hidden()).with_style(style) };
@@ -45,13 +46,22 @@ impl Console {
         console
     }
 
-    pub(super) fn show_progress(&self, (done, total): (u64, u64)) {
+    /// Shows how far an action on an index is or, with none, how much of the input is read.
+    pub(super) fn show_progress(&self, engine: &Engine) {
+        let (what, (done, total)) = match engine.indexes.progress().pop() {
+            Some(running) => (format!("{} of index {}", running.action, running.index), ((running.done * 1e3) as u64, 1000)),
+            None => ("the input".to_owned(), engine.progress()),
+        };
         if total > 0 {
             if self.bar.length().is_none() {
                 self.bar.set_draw_target(ProgressDrawTarget::stderr());
             }
             self.bar.set_length(total);
             self.bar.set_position(done);
+            self.bar.set_message(printable(&what));
+        } else if self.bar.length().is_some() {
+            self.bar.set_draw_target(ProgressDrawTarget::hidden());
+            self.bar.unset_length();
         }
     }
 

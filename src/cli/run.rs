@@ -113,7 +113,7 @@ pub(super) async fn tick(engine: Weak<Engine>, console: Option<Console>) {
     loop {
         tokio::time::sleep(PROGRESS_INTERVAL).await;
         let Some(engine) = engine.upgrade() else { return };
-        console.iter().for_each(|console| console.show_progress(engine.progress()));
+        console.iter().for_each(|console| console.show_progress(&engine));
         if last_upkeep.elapsed() >= UPKEEP_INTERVAL {
             last_upkeep = Instant::now();
             engine

@@ -9,6 +9,7 @@ use tidegate_actors::catch_panic;
 use tidegate_actors::message::Epoch;
 use tidegate_actors::operator::Audience;
 use tidegate_actors::runtime::{FlowHandle, FlowSpec, FlowState};
+use tidegate_actors::side_input::SideInputSpec;
 use tidegate_actors::state::StateTableId;
 use tidegate_actors::state::shared::Keeping;
 
@@ -53,7 +54,7 @@ impl Engine {
         &self,
         id: u32,
         name: String,
-        plan: Arc<StreamPlan>,
+        (plan, side_inputs): (Arc<StreamPlan>, Vec<SideInputSpec>),
         sink: Sink,
         max_rejected_rows: usize,
     ) -> Running {
@@ -69,6 +70,7 @@ impl Engine {
             instruments: self.config.instruments.clone(),
             custom: self.config.connectors.clone(),
             store: Arc::clone(&self.store),
+            indexes: Arc::clone(&self.indexes),
         };
         // A query has handed out rows that a restart would repeat.
         let persists = self.config.is_long_lived && !is_temporary;
@@ -82,12 +84,13 @@ impl Engine {
             max_restarts,
             persists,
             max_rejected_rows,
+            side_inputs,
             build,
         });
         Running { id, name, handle, plan, progress, follows }
     }
 
-    fn start(&self, mut flow: FlowInfo) -> Slot {
+    fn start(&self, mut flow: FlowInfo, started: &BTreeMap<u32, Slot>) -> Slot {
         if flow.is_stale {
             self.refit(self.plan_stale(flow.clone())?)?;
             flow = self.catalog.flows.get(flow.id)?;
@@ -101,8 +104,9 @@ impl Engine {
                 Sink::Connector { connector: Box::new(Connector::of(&table)?), token: flow.token.clone() }
             }
         };
+        let side_inputs = self.side_inputs_of(&plan, &flow.label(), started)?;
         let running =
-            self.launch(flow.id, flow.label(), plan, sink, settings::max_rejected_rows(&flow.options)?);
+            self.launch(flow.id, flow.label(), (plan, side_inputs), sink, settings::max_rejected_rows(&flow.options)?);
         // In a test, a flow reads and commits when it is told to.
         for (scan, _) in running
             .plan
@@ -134,7 +138,7 @@ impl Engine {
                             failed.label()
                         ),
                     )),
-                    None => self.start(flow),
+                    None => self.start(flow, &flows),
                 },
             );
             slot.map_err(|error| error.about(format_args!("flow `{label}`")))
@@ -146,10 +150,20 @@ impl Engine {
     /// Starts every flow of this node at once, and returns their handles or why they could not start.
     pub(crate) async fn start_flows(&self) -> Result<Vec<Result<FlowHandle>>> {
         let mut started = Vec::new();
-        for flow in self.runnable()? {
+        self.watch()?;
+        let (old, new): (Vec<_>, _) = self.runnable()?.into_iter().partition(|flow| self.flows.lock().contains_key(&flow.id));
+        for flow in old.into_iter().chain(self.in_order(new)?) {
             started.extend(self.ensure_started(flow.id, None).await.map(|slot| Ok(slot?.handle)));
         }
         Ok(started)
+    }
+
+    /// Puts each of `flows` after those whose output it reads.
+    pub(super) fn in_order(&self, flows: Vec<FlowInfo>) -> Result<Vec<FlowInfo>> {
+        let depth = |flow: FlowInfo| Ok((self.all_upstream_of(&flow.sources)?.len(), flow));
+        let mut flows = flows.into_iter().map(depth).collect::<Result<Vec<_>>>()?;
+        flows.sort_by_key(|(depth, _)| *depth);
+        Ok(flows.into_iter().map(|(_, flow)| flow).collect())
     }
 
     fn runnable(&self) -> Result<Vec<FlowInfo>> {
@@ -177,6 +191,7 @@ impl Engine {
     /// Runs every flow of this node until it has committed and shown what its input holds now.
     /// Returns the errors of those that failed, by id.
     pub(crate) async fn settle(&self) -> Result<BTreeMap<u32, Error>> {
+        self.watch()?;
         let failures = self.settle_flows(self.runnable()?, true).await?;
         self.upkeep().map(|()| failures)
     }
@@ -214,6 +229,7 @@ impl Engine {
                     names.join(", ")
                 )));
             }
+            self.refresh_side_inputs(ready.iter().flat_map(|(_, flow)| flow.sources.clone()).collect()).await?;
             let mut waits = Vec::new();
             for (upstream, flow) in &ready {
                 let writes_files =
@@ -284,8 +300,11 @@ impl Engine {
         Err(running[index].explain_failure(error))
     }
 
-    /// Commits and shows what the flows have read so far. Returns the error of each that could not.
+    /// Before closing: undoes the actions on indexes that run, and commits and shows what the flows have read so far.
+    /// Returns the error of each that could not.
     pub(crate) async fn checkpoint(&self) -> Vec<Error> {
+        self.side_inputs.close();
+        self.indexes.close();
         let commits = self.running().into_iter().map(|flow| async move {
             let committed = match flow.handle.status().state {
                 // Its next attempt may be far off, and it has nothing new to commit.

@@ -16,6 +16,8 @@ const FORMAT_FILE: &str = "FORMAT";
 const FORMAT: &str = "tidegate state 1";
 const OWNER_FILE: &str = "OWNER";
 const STORE_FOLDER: &str = "db";
+const INDEXES_FOLDER: &str = "indexes";
+const SPILL_FOLDER: &str = "spill";
 
 pub(super) enum StateFolder {
     Temporary(TempDir),
@@ -93,11 +95,29 @@ impl StateFolder {
         }
     }
 
-    pub(super) fn store_path(&self) -> PathBuf {
+    fn path(&self) -> &Path {
         match self {
-            Self::Temporary(folder) => folder.path().join(STORE_FOLDER),
-            Self::Claimed { path, .. } => path.join(STORE_FOLDER),
+            Self::Temporary(folder) => folder.path(),
+            Self::Claimed { path, .. } => path,
         }
+    }
+
+    pub(super) fn store_path(&self) -> PathBuf {
+        self.path().join(STORE_FOLDER)
+    }
+
+    /// Where indexes are: in this folder, unless the catalog is that of an `original`.
+    pub(super) fn indexes_path(&self, original: Option<&Path>) -> PathBuf {
+        original.unwrap_or(self.path()).join(INDEXES_FOLDER)
+    }
+
+    /// The place for files that no later run needs. It removes those of an earlier one.
+    pub(super) fn clear_spill(&self) -> Result<PathBuf> {
+        let path = self.path().join(SPILL_FOLDER);
+        if path.exists() {
+            fs::remove_dir_all(&path).during("remove", &path)?;
+        }
+        Ok(path)
     }
 
     /// Records, durably, that the store exists.

@@ -8,6 +8,7 @@ mod define;
 mod drain;
 mod flows;
 mod folder;
+mod indexes;
 mod inspect;
 mod query;
 mod remove;
@@ -15,6 +16,7 @@ mod replace;
 mod session;
 mod settings;
 mod show;
+mod side_inputs;
 mod system;
 mod tables;
 mod upkeep;
@@ -46,7 +48,9 @@ use crate::catalog::{Catalog, KeyValue, LOCAL_NODE, RocksDbKeyValue, Transaction
 use crate::connector::CustomConnectors;
 use crate::connector::manual::Instruments;
 use crate::error::{Error, Result, refuse};
+use crate::index::{IndexSetup, Indexes, Resources, Schedule};
 use crate::plan::Until;
+use crate::side_input::SideInputs;
 use crate::sql::{Extensions, Planner};
 
 /// The stack of a thread that plans statements. Planning recurses as deep as a statement is nested.
@@ -135,13 +139,17 @@ impl Config {
 /// Dropping it stops its flows with no further commit, as a crash would.
 pub(crate) struct Engine {
     // Fields drop in order: the threads, then all that hold the store, then its folder.
+    watchers: Mutex<side_inputs::Watchers>,
     runtime: Runtime,
     flows: Mutex<BTreeMap<u32, flows::Slot>>,
     past: Mutex<inspect::Past>,
     queries: query::Queries,
     /// A statement that changes definitions holds it alone, and a flow starts under it.
     definitions: tokio::sync::RwLock<()>,
-    catalog: Catalog,
+    catalog: Arc<Catalog>,
+    pub(crate) indexes: Arc<Indexes>,
+    schedule: Arc<Schedule>,
+    side_inputs: Arc<SideInputs>,
     planner: Planner,
     pub(crate) tables: Tables,
     pub(crate) store: Arc<Store>,
@@ -171,7 +179,7 @@ impl Engine {
                 Some((_, Some(store))) => copy_catalog(store, &scratch).map(|()| Arc::clone(&scratch))?,
                 _ => Arc::clone(&scratch),
             };
-        let catalog = Catalog::open(Arc::new(RocksDbKeyValue::new(Arc::clone(&store))))?;
+        let catalog = Arc::new(Catalog::open(Arc::new(RocksDbKeyValue::new(Arc::clone(&store))))?);
         let epochs = Epochs::default();
         if config.access == Access::Owner {
             remove_orphans(&catalog, &store)?;
@@ -184,19 +192,40 @@ impl Engine {
             .build_recorder();
         let prometheus = recorder.handle();
         let planner = Planner::new(system::schemas(), memory.share_bytes(), config.extensions.clone())?;
+        let metrics = Metrics::new(config.recorder.clone().unwrap_or_else(|| Arc::new(recorder)));
+        let indexes = Arc::new(Indexes::new(IndexSetup {
+            catalog: Arc::clone(&catalog),
+            store: Arc::clone(&store),
+            root: folder.indexes_path(original),
+            base_dir: config.base_dir.clone(),
+            resources: Resources {
+                threads: config.workers,
+                memory_bytes: memory.share_bytes() / config.workers,
+                syncs: lasting.is_some(),
+            },
+            touches_files: config.access == Access::Owner,
+            clock: config.clock.clone(),
+            metrics: metrics.clone(),
+        }));
+        indexes.remove_orphans()?;
+        let side_inputs = Arc::new(SideInputs::new(Arc::clone(&indexes), Arc::clone(&memory), folder.clear_spill()?));
         let runtime = Runtime::start(RuntimeConfig {
             store: Arc::clone(&scratch),
             clock: config.clock.clone(),
             epochs: epochs.clone(),
             memory,
-            metrics: Metrics::new(config.recorder.clone().unwrap_or_else(|| Arc::new(recorder))),
+            metrics,
             workers: config.workers,
             batch_rows: config.batch_rows,
             checkpoint_interval: config.checkpoint_interval,
             commit_hook: config.commit_hook.clone(),
         })?;
         Ok(Arc::new(Self {
+            watchers: Mutex::default(),
             runtime,
+            schedule: Arc::new(Schedule::new(&indexes)),
+            indexes,
+            side_inputs,
             flows: Mutex::default(),
             past: Mutex::default(),
             queries: Default::default(),
@@ -220,6 +249,13 @@ impl Engine {
     /// The metrics, in Prometheus's text format.
     pub(crate) fn render_metrics(&self) -> String {
         self.prometheus.render()
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.side_inputs.close();
+        self.indexes.close();
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::define::name_after;
 use super::{Engine, Session};
-use crate::catalog::{DEFAULT_CATALOG, DEFAULT_SCHEMA, FlowInfo, TableInfo, TableKind, Transaction};
+use crate::catalog::{DEFAULT_CATALOG, DEFAULT_SCHEMA, FlowInfo, IndexHead, IndexState, TableInfo, TableKind, Transaction};
 use crate::error::{ErrorKind, Result, refuse};
 use crate::sql::{Name, ObjectKind};
 
@@ -16,6 +16,7 @@ use crate::sql::{Name, ObjectKind};
 struct Doomed {
     tables: BTreeMap<u32, TableInfo>,
     flows: BTreeMap<u32, FlowInfo>,
+    indexes: BTreeMap<u32, IndexHead>,
 }
 
 impl Doomed {
@@ -23,6 +24,7 @@ impl Doomed {
     fn add_table(&mut self, engine: &Engine, table: TableInfo) -> Result<()> {
         let (catalog, id) = (&engine.catalog, table.id);
         if self.tables.insert(id, table).is_none() {
+            self.indexes.extend(engine.indexes.of_table(id)?.into_iter().map(|head| (head.id, head)));
             catalog
                 .tables
                 .views_reading(id)?
@@ -59,7 +61,9 @@ impl Doomed {
             .values()
             .filter(|flow| Some(flow.id) != except && !is_of_view(flow))
             .map(|flow| format!("flow `{}`", flow.label()));
-        tables.chain(flows).collect()
+        let is_live = |head: &&IndexHead| !matches!(head.newest.1, IndexState::Deleted | IndexState::DoesNotExist);
+        let indexes = self.indexes.values().filter(is_live).map(|head| format!("index `{}`", head.label()));
+        tables.chain(flows).chain(indexes).collect()
     }
 }
 
@@ -89,6 +93,8 @@ impl Session {
     ) -> Result<Option<Object>> {
         let (engine, catalog) = (&*self.engine, &self.engine.catalog);
         let mut add_schema = |parent: &str, schema: &str| {
+            let is_here = |head: &IndexHead| head.name.catalog == parent && head.name.schema == schema;
+            doomed.indexes.extend(catalog.indexes.all()?.into_iter().filter(is_here).map(|head| (head.id, head)));
             catalog
                 .tables
                 .list(parent, schema)?
@@ -126,6 +132,7 @@ impl Session {
                 add_schema(&parent, &name)?;
                 Object::Schema(parent, name)
             }
+            ObjectKind::Index => return Err(crate::Error::internal("an index is dropped by an action")),
             ObjectKind::Flow => {
                 let Some(flow) = unless_missing(self.existing_flow(name), conditional)? else {
                     return Ok(None);
@@ -175,7 +182,9 @@ impl Session {
             engine.stop_flow(flow.id).await;
             engine.release_sink(flow)?;
         }
+        engine.indexes.stop(|name| doomed.indexes.values().any(|head| head.name == *name));
         catalog.change(|transaction: &mut Transaction| {
+            doomed.indexes.values().try_for_each(|head| catalog.indexes.drop(transaction, &head.name))?;
             doomed.flows.keys().try_for_each(|&id| catalog.flows.drop(transaction, id))?;
             doomed.tables.keys().try_for_each(|&id| catalog.tables.drop(transaction, id))?;
             match &object {
@@ -187,6 +196,7 @@ impl Session {
         })?;
         doomed.flows.keys().try_for_each(|&flow| engine.tables.remove_state(flow))?;
         doomed.tables.keys().try_for_each(|&table| engine.tables.remove(table))?;
+        engine.indexes.remove_orphans()?;
         self.changes.extend(doomed.names(None).iter().map(|name| format!("drops {name}")));
         self.changes.extend(match object {
             Object::Catalog(name) => Some(format!("drops catalog `{name}`")),

@@ -99,6 +99,7 @@ impl Session {
     }
 
     async fn dispatch(&mut self, action: &Action, conflict: Conflict) -> Result<Option<Answer>> {
+        let replacing = if self.replaces_all && conflict == Conflict::Refuse { Conflict::Replace } else { conflict };
         match action {
             Action::Query(query) => return self.query(query).await.map(Some),
             Action::Explain(action) => return self.explain(action).map(Some),
@@ -118,18 +119,12 @@ impl Session {
             _ if !self.parameters.is_empty() => refuse!(
                 "a definition takes no parameters, since its text is what is stored; write the values in it"
             ),
+            Action::CreateIndex(index) => self.create_index(index, replacing).await?,
+            Action::Index(name, action) => self.index_action(name, action, conflict == Conflict::Ignore).await?,
             _ => {
                 let engine = Arc::clone(&self.engine);
                 let _alone = engine.definitions.write().await;
-                self.define(
-                    action,
-                    if self.replaces_all && conflict == Conflict::Refuse {
-                        Conflict::Replace
-                    } else {
-                        conflict
-                    },
-                )
-                .await?
+                self.define(action, replacing).await?
             }
         }
         Ok(None)

@@ -1,10 +1,12 @@
 //! `SHOW`, `DESCRIBE` and `EXPLAIN`.
 
 use super::define::Draft;
+use super::indexes::INDEXES;
 use super::system::{self, Columns, Row, TEXT};
 use super::{Answer, Session};
-use crate::catalog::{FlowInfo, SqlType, TableInfo, TableKind, quoted};
+use crate::catalog::{FlowInfo, IndexHead, Options, SqlType, TableInfo, TableKind, quoted};
 use crate::error::{Error, Result, refuse};
+use crate::plan::IndexView;
 use crate::sql::{Action, Name, ObjectKind, SYSTEM_SCHEMA};
 
 fn answer(columns: Columns, rows: &[Row]) -> Result<Answer> {
@@ -38,14 +40,14 @@ fn create_table(table: &TableInfo) -> String {
         "CREATE TABLE {} (\n  {}\n){folders}{}",
         table.sql_name(),
         parts.join(",\n  "),
-        with_options(table)
+        with_options(&table.options)
     )
 }
 
-fn with_options(table: &TableInfo) -> String {
+fn with_options(options: &Options) -> String {
     let text = |text: &str| format!("'{}'", text.replace('\'', "''"));
     let options: Vec<_> =
-        table.options.iter().map(|(name, value)| format!("{} = {}", text(name), text(value))).collect();
+        options.iter().map(|(name, value)| format!("{} = {}", text(name), text(value))).collect();
     if options.is_empty() { String::new() } else { format!(" WITH (\n  {}\n)", options.join(",\n  ")) }
 }
 
@@ -53,6 +55,12 @@ impl Session {
     pub(super) fn show(&self, kind: ObjectKind) -> Result<Answer> {
         let catalog = &self.engine.catalog;
         let names = match kind {
+            ObjectKind::Index => {
+                let is_here = |head: &IndexHead| (&head.name.catalog, &head.name.schema) == (&self.catalog, &self.schema);
+                let rows = self.engine.index_rows(is_here)?;
+                // Up to its columns.
+                return answer(&INDEXES[..5], &rows);
+            }
             ObjectKind::Catalog => catalog.tables.catalogs()?,
             ObjectKind::Schema => catalog.tables.schemas(&self.catalog)?,
             ObjectKind::Flow => catalog
@@ -88,12 +96,21 @@ impl Session {
             ObjectKind::Schema => self
                 .existing_schema(name)
                 .map(|(catalog, schema)| format!("CREATE SCHEMA {}.{}", quoted(&catalog), quoted(&schema)))?,
+            ObjectKind::Index => self.index_sql(&self.existing_index(name)?)?,
             ObjectKind::Flow => self.flow_sql(&self.existing_flow(name)?)?,
             ObjectKind::Table | ObjectKind::View | ObjectKind::MaterializedView => {
                 self.table_sql(&self.existing_table(name)?)?
             }
         };
         lines(const { &[("statement", TEXT)] }, [sql])
+    }
+
+    fn index_sql(&self, head: &IndexHead) -> Result<String> {
+        let (definition, table) = (self.engine.last_entry(head)?.definition, self.engine.catalog.tables.get(head.table_id)?);
+        let name = TableInfo { name: head.name.clone(), spelling: head.spelling.clone(), ..table.clone() }.sql_name();
+        let include = if definition.included.is_empty() { "" } else { " INCLUDE" };
+        let (indexed, included) = (column_list(&definition.indexed), column_list(&definition.included));
+        Ok(format!("CREATE INDEX {name} ON {}{indexed}{include}{included}{}", table.sql_name(), with_options(&head.options)))
     }
 
     fn table_sql(&self, table: &TableInfo) -> Result<String> {
@@ -115,7 +132,7 @@ impl Session {
             "CREATE {} {}{columns}{} AS\n{}",
             table.kind.name().to_uppercase(),
             table.sql_name(),
-            with_options(table),
+            with_options(&table.options),
             query.sql
         ))
     }
@@ -206,13 +223,14 @@ impl Session {
 
     /// The plans of a statement's query or flows. Other statements have none.
     pub(crate) fn plan_lines(&self, action: &Action) -> Result<Vec<String>> {
+        let view = IndexView { indexes: &self.engine.indexes, query_follows: None };
         let describe = |Draft { flow, sink, plan, .. }: &Draft| {
-            plan.explain(&format!("Flow {}, into the {} {}", flow.label(), sink.kind.name(), sink.label()))
+            plan.explain(&format!("Flow {}, into the {} {}", flow.label(), sink.kind.name(), sink.label()), &view)
         };
         match action {
             Action::Query(query) => self.explain_query(query),
             Action::Explain(action) => self.plan_lines(action),
-            _ => Ok(self.drafts(action)?.iter().flat_map(describe).collect()),
+            _ => Ok(self.drafts(action)?.iter().map(describe).collect::<Result<Vec<_>>>()?.concat()),
         }
     }
 }

@@ -12,6 +12,7 @@ use tidegate_actors::runtime::{FlowState, Ledger};
 use tidegate_actors::state::{StateTableId, scan_committed};
 
 use super::Engine;
+use super::indexes::{INDEX_LOG, INDEXES};
 use super::query::QUERY_FLOW;
 use crate::catalog::{FlowInfo, SqlType};
 use crate::connector::scan::stored_watermarks;
@@ -22,8 +23,8 @@ pub(super) type Row = Vec<ScalarValue>;
 pub(super) type Columns = &'static [(&'static str, SqlType)];
 
 pub(super) const TEXT: SqlType = SqlType::String;
-const COUNT: SqlType = SqlType::BigInt;
-const TIME: SqlType = SqlType::Timestamp(3);
+pub(super) const COUNT: SqlType = SqlType::BigInt;
+pub(super) const TIME: SqlType = SqlType::Timestamp(3);
 
 struct SystemTable {
     name: &'static str,
@@ -84,6 +85,8 @@ const TABLES: &[SystemTable] = &[
         ],
         rows: Engine::rejected_rows,
     },
+    SystemTable { name: "indexes", columns: INDEXES, rows: |engine| engine.index_rows(|_| true) },
+    SystemTable { name: "index_log", columns: INDEX_LOG, rows: Engine::index_log_rows },
     SystemTable {
         name: "metadata",
         columns: &[("key", TEXT), ("value", TEXT)],
@@ -237,6 +240,7 @@ impl Engine {
                     .map(|rejected| row(&flow.label(), rejected)),
             );
         }
+        rows.extend(self.rejected_by_indexes()?.iter().map(|(index, rejected)| row(&format!("(index {index})"), rejected)));
         rows.extend(self.past.lock().rejected.iter().map(|rejected| row(QUERY_FLOW, rejected)));
         Ok(rows)
     }

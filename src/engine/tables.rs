@@ -36,6 +36,8 @@ pub(crate) struct Channel {
     /// The running flows that read it, unless a test drives them.
     readers: Mutex<BTreeMap<u32, FlowHandle>>,
     pub(crate) commits: watch::Sender<()>,
+    /// Counts those, for the flows whose side input it is.
+    pub(super) changes: Arc<AtomicU64>,
     pub(crate) uncommitted: broadcast::Sender<Chunk>,
     /// An `UPDATE` or a `DELETE` holds it alone, from its read to its write.
     pub(super) statements: RwLock<()>,
@@ -51,6 +53,7 @@ impl Default for Channel {
         Self {
             readers: Mutex::default(),
             commits: watch::Sender::default(),
+            changes: Arc::default(),
             uncommitted: broadcast::Sender::new(UNCOMMITTED_CHUNKS),
             statements: RwLock::default(),
             trimmer: Mutex::default(),
@@ -64,6 +67,7 @@ impl Default for Channel {
 impl Channel {
     /// Tells flows and subscribers that there is more, and the flows whether to commit it at once.
     fn announce(&self, commit: bool) {
+        self.changes.fetch_add(1, SeqCst);
         self.readers.lock().values().for_each(|flow| flow.nudge(commit));
         self.commits.send_replace(());
     }

@@ -1,5 +1,6 @@
 //! What is done now and then: logs are trimmed, rows past their retention go, and unsynced writes are synced.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use tidegate_actors::message::{Epoch, EventTime};
@@ -49,7 +50,9 @@ impl Engine {
             while let Some(retention) = options.retention
                 && let Ok(_no_statement) = channel.statements.try_read()
                 && self.tables.between_writes(|| shared.forget(ago(retention), read))?
-            {}
+            {
+                channel.changes.fetch_add(1, SeqCst);
+            }
         }
         Ok(self.store.sync()?)
     }

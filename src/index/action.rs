@@ -271,7 +271,7 @@ impl Indexes {
     /// The actions that run now.
     pub(crate) fn progress(&self) -> Vec<ActionProgress> {
         let progress = |(name, running): (&TableName, &Running)| ActionProgress {
-            index: name.to_string(),
+            index: name.clone(),
             action: running.action.clone(),
             done: (running.control.billionths_done.load(Relaxed) as f64 / 1e9).min(1.0),
         };

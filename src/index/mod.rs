@@ -59,7 +59,7 @@ pub(crate) struct IndexSetup {
 
 /// How far an action has come.
 pub(crate) struct ActionProgress {
-    pub(crate) index: String,
+    pub(crate) index: TableName,
     pub(crate) action: String,
     /// From 0 to 1.
     pub(crate) done: f64,

@@ -45,8 +45,8 @@ impl Schedule {
         Ok(all)
     }
 
-    /// Runs the refreshes that are due, and calls `changed` after each that did something. Returns the time until the next.
-    pub(crate) fn run_due(&self, changed: &dyn Fn()) -> Result<Duration> {
+    /// Runs the refreshes that are due, and calls `changed` with the table's id after each that did something. Returns the time until the next.
+    pub(crate) fn run_due(&self, changed: &dyn Fn(u32)) -> Result<Duration> {
         let (mut attempts, mut wait) = (self.attempts.lock(), MAX_WAIT);
         for (head, options) in self.scheduled()? {
             let (attempt, now_ms) = (attempts.entry(head.id).or_default(), self.indexes.setup.clock.now().0);
@@ -67,7 +67,7 @@ impl Schedule {
         Ok(wait)
     }
 
-    fn refresh(&self, head: &IndexHead, options: &IndexOptions, attempt: &mut Attempt, changed: &dyn Fn()) -> Result<()> {
+    fn refresh(&self, head: &IndexHead, options: &IndexOptions, attempt: &mut Attempt, changed: &dyn Fn(u32)) -> Result<()> {
         let Indexes { setup, .. } = &*self.indexes;
         let table = setup.catalog.tables.get(head.table_id)?;
         let files = FileTable::of(&table, &Connector::of(&table)?, &setup.base_dir).map(|files| files.list(false));
@@ -77,7 +77,7 @@ impl Schedule {
         }
         let run = |action| self.indexes.run(&head.name, &action, &Arc::new(Control::scheduled()));
         match run(Action::Refresh(Refresh::Incremental)) {
-            Ok(is_changed) => is_changed.then(changed).unwrap_or_default(),
+            Ok(is_changed) => is_changed.then(|| changed(table.id)).unwrap_or_default(),
             Err(error) => {
                 attempt.bad_input = (error.kind() == ErrorKind::Data).then_some(input);
                 return Err(error);
@@ -88,7 +88,7 @@ impl Schedule {
         let files = self.indexes.entry(&head, head.newest.0)?.content.files;
         if to_merge(&files, options.small_file_bytes).chunk_by(|a, b| a.bucket == b.bucket).any(|small| small.len() >= MAX_SMALL_FILES) {
             run(Action::Optimize { is_full: false })?;
-            changed();
+            changed(table.id);
         }
         run(Action::Vacuum).map(drop)
     }

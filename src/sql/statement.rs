@@ -28,6 +28,7 @@ pub(crate) enum ObjectKind {
     View,
     MaterializedView,
     Flow,
+    Index,
 }
 
 impl ObjectKind {
@@ -60,6 +61,15 @@ pub(crate) struct InsertStatement {
     pub(crate) table: Name,
     pub(crate) columns: Vec<String>,
     pub(crate) query: Query,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct IndexStatement {
+    pub(crate) name: Name,
+    pub(crate) table: Name,
+    pub(crate) indexed: Vec<String>,
+    pub(crate) included: Vec<String>,
+    pub(crate) options: Options,
 }
 
 #[derive(Debug, Clone)]
@@ -100,6 +110,9 @@ pub(crate) enum Action {
         name: Name,
         cascade: bool,
     },
+    CreateIndex(IndexStatement),
+    /// Any other action on an index.
+    Index(Name, crate::index::Action),
     Rename {
         name: Name,
         to: Name,

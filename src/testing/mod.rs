@@ -45,7 +45,7 @@ use std::time::Duration;
 
 pub use builder::TestJobBuilder;
 pub use faults::CommitStep;
-use futures::future::{BoxFuture, try_join_all};
+use futures::future::{BoxFuture, join_all, try_join_all};
 use futures::{FutureExt, TryFutureExt};
 use tempfile::TempDir;
 use tidegate_actors::IoContext;
@@ -162,6 +162,8 @@ impl TestJob {
         block_on(self.timeout, async {
             let outcome = async { live.session.execute_all(&parse_script(script)?).await }.await;
             live.flows = live.engine.start_flows().await?.into_iter().collect::<Result<_>>()?;
+            // A flow has its side inputs before the next push changes them. Its failure shows at that.
+            join_all(live.flows.iter().map(FlowHandle::started)).await;
             outcome
         })
     }
@@ -247,6 +249,7 @@ impl TestJob {
     /// Injects a barrier now, and does not wait. A flow has at most two under way; a third waits its turn.
     pub fn inject_barrier(&mut self) -> Result<()> {
         let live = self.live.as_mut().ok_or_else(crashed)?;
+        live.engine.refresher(|_| true)()?;
         live.commits.extend(live.flows.iter().map(|flow| flow.commit(true).map_ok(drop).boxed()));
         Ok(())
     }

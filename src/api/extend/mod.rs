@@ -7,6 +7,7 @@
 mod connector;
 mod function;
 mod operator;
+mod side_input;
 
 pub use connector::Source;
 pub(super) use connector::{sink, source};

@@ -1,5 +1,6 @@
 //! Keyed operators.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
@@ -8,11 +9,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_actors::operator::process::{Logic, Scope};
 
+use super::side_input::SideInputs;
 use super::{BoxError, call, load, save};
 use crate::api::convert::{chunk_of, deserialize};
 use crate::catalog::{Column, SqlType};
 use crate::error::{Result, refuse};
-use crate::sql::{CustomOperator, parse_signature};
+use crate::sql::{CustomOperator, SideColumns, parse_signature};
 
 /// A function of a table, with a state for each key, and timers. Its state commits with its flow, and so sees each row exactly once.
 ///
@@ -84,6 +86,7 @@ pub struct Context<O: KeyedOperator> {
     keep_until: Option<i64>,
     timers: Vec<i64>,
     output: Vec<O::Output>,
+    side_inputs: SideInputs,
 }
 
 impl<O: KeyedOperator> std::fmt::Debug for Context<O> {
@@ -119,19 +122,64 @@ impl<O: KeyedOperator> Context<O> {
     pub fn keep_state_until(&mut self, time: i64) {
         self.keep_until = Some(time);
     }
+
+    /// The rows that a side input has for `key`, in the version that all the flow's workers see in this epoch.
+    ///
+    /// Each further `TABLE t PARTITION BY columns` in the call is a side input, counted from 0. `key` is a row of those columns, such as a tuple.
+    ///
+    /// ```
+    /// use tidegate::extend::{BoxError, Context, KeyedOperator};
+    ///
+    /// /// Reports the levels that are over their device's limit.
+    /// struct Excesses;
+    ///
+    /// impl KeyedOperator for Excesses {
+    ///     type Input = (String, i32);
+    ///     type State = ();
+    ///     type Output = (i32,);
+    ///
+    ///     fn on_row(&self, (device, level): Self::Input, context: &mut Context<Self>) -> Result<(), BoxError> {
+    ///         let limits: Vec<(String, i32)> = context.side_input(0, (device,))?;
+    ///         limits.iter().filter(|(_, most)| level > *most).for_each(|(_, most)| context.emit((level - most,)));
+    ///         Ok(())
+    ///     }
+    /// }
+    ///
+    /// let engine = tidegate::Engine::builder().operator("excesses RETURNS ROW<excess INT>", Excesses).open_blocking()?;
+    /// engine.execute(
+    ///     "CREATE TABLE limits (device STRING, most INT, PRIMARY KEY (device) NOT ENFORCED);
+    ///      INSERT INTO limits VALUES ('a', 5);
+    ///      CREATE TABLE pings (device STRING, level INT);
+    ///      CREATE MATERIALIZED VIEW alarms AS
+    ///        SELECT * FROM excesses(TABLE pings PARTITION BY device, TABLE limits PARTITION BY device)",
+    /// ).run()?;
+    /// let epoch = engine.table("pings")?.append([("a", 9), ("a", 2), ("b", 9)])?;
+    /// assert_eq!(engine.query("SELECT * FROM alarms").after(epoch).run()?.deserialize::<(String, i32)>()?, [("a".into(), 4)]);
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn side_input<T: DeserializeOwned>(&self, place: usize, key: impl Serialize) -> Result<Vec<T>> {
+        self.side_inputs.get(place, None, key)
+    }
+
+    /// As [`Self::side_input`], for one window of a side input whose `PARTITION BY` starts with `window_start, window_end`.
+    /// `key` is the rest, or `()`.
+    pub fn side_input_in<T: DeserializeOwned>(&self, place: usize, window: Range<i64>, key: impl Serialize) -> Result<Vec<T>> {
+        self.side_inputs.get(place, Some((window.start, window.end)), key)
+    }
 }
 
 struct Running<O: KeyedOperator> {
     operator: Arc<O>,
     culprit: String,
     fields: Vec<FieldRef>,
+    side_columns: Arc<[SideColumns]>,
     columns: Vec<Column>,
     input: std::vec::IntoIter<O::Input>,
     output: Vec<O::Output>,
 }
 
 impl<O: KeyedOperator> Running<O> {
-    fn call(&mut self, scope: &mut Scope, row: Option<O::Input>) -> tidegate_actors::Result<()> {
+    fn call(&mut self, scope: &mut Scope<'_>, row: Option<O::Input>) -> tidegate_actors::Result<()> {
         call(&self.culprit, || {
             let state = scope.state.as_deref().map(load).transpose()?;
             let mut context = Context {
@@ -140,6 +188,7 @@ impl<O: KeyedOperator> Running<O> {
                 keep_until: scope.keep_until,
                 timers: Vec::new(),
                 output: Vec::new(),
+                side_inputs: SideInputs { readers: scope.side_inputs.to_vec(), columns: Arc::clone(&self.side_columns) },
             };
             match row {
                 Some(row) => self.operator.on_row(row, &mut context)?,
@@ -163,11 +212,11 @@ impl<O: KeyedOperator> Logic for Running<O> {
         Ok(())
     }
 
-    fn on_row(&mut self, scope: &mut Scope) -> tidegate_actors::Result<()> {
+    fn on_row(&mut self, scope: &mut Scope<'_>) -> tidegate_actors::Result<()> {
         self.input.next().map_or(Ok(()), |row| self.call(scope, Some(row)))
     }
 
-    fn on_timer(&mut self, scope: &mut Scope) -> tidegate_actors::Result<()> {
+    fn on_timer(&mut self, scope: &mut Scope<'_>) -> tidegate_actors::Result<()> {
         self.call(scope, None)
     }
 
@@ -185,11 +234,12 @@ pub(in crate::api) fn operator<O: KeyedOperator>(signature: &str, operator: O) -
     };
     let columns: Vec<_> = fields.into_iter().map(|(name, sql_type)| Column::new(&name, sql_type)).collect();
     let (operator, culprit, own) = (Arc::new(operator), format!("the operator `{name}`"), columns.clone());
-    let logic = move |fields| -> Box<dyn Logic> {
+    let logic = move |fields, side_columns| -> Box<dyn Logic> {
         Box::new(Running {
             operator: Arc::clone(&operator),
             culprit: culprit.clone(),
             fields,
+            side_columns,
             columns: own.clone(),
             input: Vec::new().into_iter(),
             output: Vec::new(),

@@ -22,6 +22,7 @@ use self::split::{Split, as_flow};
 use super::session::guarded;
 use super::{Session, settings};
 use crate::error::{Error, ErrorKind, Result, refuse};
+use crate::plan::{IndexView, Until};
 use crate::sql::{Bound, Query, from_datafusion, has_stream};
 
 /// The name of every temporary flow, in metrics and in `system.rejected_rows`.
@@ -138,15 +139,16 @@ impl Session {
 
     pub(super) fn explain_query(&self, query: &Query) -> Result<Vec<String>> {
         let (plan, scope) = (self.bind_with_parameters(query)?.plan, self.scope()?);
+        let view = IndexView { indexes: &self.engine.indexes, query_follows: Some(self.engine.config.until != Until::CaughtUp) };
         if let Some(flow) = has_stream(&plan).then(|| as_flow(&scope, &plan).ok()).flatten() {
-            return Ok(flow.explain("Temporary flow"));
+            return flow.explain("Temporary flow", &view);
         }
         let Split { batch, flows } = Split::of(&scope, plan)?;
         let mut lines = vec!["Batch query".to_owned()];
         lines.extend(batch.display_indent().to_string().lines().map(|line| format!("  {line}")));
-        lines.extend(
-            (1..).zip(&flows).flat_map(|(number, flow)| flow.explain(&format!("Temporary flow_{number}"))),
-        );
+        for (number, flow) in (1..).zip(&flows) {
+            lines.extend(flow.explain(&format!("Temporary flow_{number}"), &view)?);
+        }
         Ok(lines)
     }
 }

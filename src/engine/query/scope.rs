@@ -56,13 +56,14 @@ impl Scope {
         Arc::new(Self { engine: Arc::clone(engine), semantics, max_rejected_rows, flows: Mutex::default() })
     }
 
-    fn launch(&self, plan: Arc<StreamPlan>, sink: impl FnOnce(u32) -> Sink) -> Running {
+    fn launch(&self, plan: Arc<StreamPlan>, sink: impl FnOnce(u32) -> Sink) -> Result<Running> {
         let queries = &self.engine.queries;
         let id = FIRST_TEMPORARY_ID | queries.started.fetch_add(1, Relaxed);
-        let flow = self.engine.launch(id, QUERY_FLOW.to_owned(), plan, sink(id), self.max_rejected_rows);
+        let side_inputs = self.engine.side_inputs_of(&plan, QUERY_FLOW, &self.engine.flows.lock())?;
+        let flow = self.engine.launch(id, QUERY_FLOW.to_owned(), (plan, side_inputs), sink(id), self.max_rejected_rows);
         queries.running.lock().insert(id, flow.clone());
         self.flows.lock().push(flow.clone());
-        flow
+        Ok(flow)
     }
 
     /// Each change that a flow makes, as it makes it.
@@ -70,14 +71,14 @@ impl Scope {
         let scope = Arc::clone(self);
         let start = async move {
             let (channel, receiver) = ResultChannel::new();
-            let Running { handle, follows, .. } = scope.launch(plan, |_| Sink::Channel(channel.clone()));
+            let Running { handle, follows, .. } = scope.launch(plan, |_| Sink::Channel(channel.clone()))?;
             let stopper = StopOnDrop(handle);
             let end = async move {
                 let StopOnDrop(handle) = &stopper;
                 if follows { Err(handle.failure().await) } else { handle.catch_up(true).await }
             }
             .boxed();
-            stream::try_unfold(
+            Ok(stream::try_unfold(
                 (channel, receiver, Some(end)),
                 |(channel, mut receiver, mut end)| async move {
                     // The flow's last barrier follows its rows, so after the end they are all in the channel.
@@ -92,9 +93,9 @@ impl Scope {
                     }
                     Ok::<_, Error>(receiver.try_recv().ok().map(|chunk| (chunk, (channel, receiver, None))))
                 },
-            )
+            ))
         };
-        start.flatten_stream().boxed()
+        start.try_flatten_stream().boxed()
     }
 
     /// The rows that a flow's changes add up to.
@@ -110,7 +111,7 @@ impl Scope {
                 id: StateTableId { owner, number: SINK_STATE },
                 keeping,
             };
-            let flow = scope.launch(plan, |id| Sink::Table(table(id), None));
+            let flow = scope.launch(plan, |id| Sink::Table(table(id), None))?;
             flow.handle.catch_up(true).await?;
             Ok(scope.stored_rows(
                 table(flow.id),

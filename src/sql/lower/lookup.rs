@@ -6,7 +6,7 @@ use datafusion::common::DFSchema;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
 use tidegate_actors::operator::join::{Join, JoinKind, LookupJoin};
-use tidegate_actors::operator::{Calc, Key};
+use tidegate_actors::operator::Calc;
 use tidegate_actors::state::RowCodec;
 
 use super::join::{all_present, is_over};
@@ -103,6 +103,7 @@ impl Lowering<'_> {
                 table.label()
             );
         }
+        let key_names: Vec<_> = keys.iter().map(|key| key.qualified_name().1).collect();
         let key_columns = keys.iter().map(|key| origins[widened(key, schema)?]).collect();
         let (keys, columns): (_, Vec<_>) = (self.side_values(keys, schema)?, schema.columns().into_iter().map(Expr::Column).collect());
         let columns = self.side_values(&columns, schema)?;
@@ -113,7 +114,7 @@ impl Lowering<'_> {
         Ok(Side {
             shape: Arc::new(Shape { table, connector, wanted, steps, keys: key_codec, values, key_columns }),
             meaning: format!("{meaning} {}", meaning_of(&keys)),
-            keys,
+            keys: keys.into_iter().zip(key_names).map(|(key, name)| output(&name, key.data_type, Role::Plain)).collect(),
             columns: columns.collect(),
         })
     }
@@ -161,8 +162,7 @@ impl Lowering<'_> {
         let input = if updating {
             let layout = format!("lookup {is_padded} rows{} found{}", layout_of(&values), layout_of(&right.columns));
             op = op.state(layout, Bound::Grows("what each row of a lookup join's left side found".to_owned()));
-            let whole = Key::whole(values.iter().map(Value::expression).collect(), &stored_types(&values)?)?;
-            head.insert(0, Value::internal(whole, names(&values), arrow::datatypes::DataType::Binary).reading(&values));
+            head.insert(0, key_of(&values)?);
             left.with_head(head, &values).shuffle()
         } else {
             left.with_head(head, &values)

@@ -17,6 +17,7 @@ use super::stream::{
     Op, Role, Stream, Value, key_of, layout_of, list, names, output, sort_key_of, stored_types,
 };
 use super::window::retime;
+use crate::catalog::{Column, SqlType};
 use crate::error::{Result, refuse};
 use crate::plan::{Bound, Timing};
 use crate::sql::errors::{from_datafusion, into_datafusion};
@@ -174,6 +175,7 @@ impl Lowering<'_> {
         node: &FlowNode,
         operator: &Arc<CustomOperator>,
         has_time: bool,
+        side_keys: &[Vec<usize>],
     ) -> Result<Stream> {
         let (mut input, schema) = (self.timed_input(&node.inputs[0])?, node.inputs[0].schema());
         let user = format!("the operator `{}`", operator.name);
@@ -192,11 +194,20 @@ impl Lowering<'_> {
             .zip(&values)
             .map(|(field, value)| Arc::new(Field::new(field.name(), value.data_type.clone(), true)))
             .collect();
+        let (mut shapes, mut side_columns) = (Vec::new(), Vec::new());
+        for (side, keys) in node.inputs[1..].iter().zip(side_keys) {
+            let keys: Vec<_> = keys.iter().map(|&key| Expr::from(side.schema().qualified_field(key))).collect();
+            let side = self.side_input(side, &keys)?;
+            side_columns.push([as_columns(&side.keys)?, as_columns(&side.columns)?]);
+            shapes.push(side.shape);
+        }
+        let side_columns: Arc<[_]> = side_columns.into();
         let (logic, timing) =
             (Arc::clone(operator), if has_time { Timing::Needs } else { Timing::PassesEnd });
         let op = Op::new(format!("Run {} on each {}", operator.name, names(&keys)), timing, move |space| {
-            Process::new(space, &key_types, time_column, (logic.logic)(fields.clone()))
+            Process::new(space, &key_types, time_column, (logic.logic)(fields.clone(), Arc::clone(&side_columns)))
         })
+        .side_inputs(shapes)
         .state(
             format!("custom keys{} {has_time}", layout_of(&keys)),
             Bound::Grows(format!(
@@ -227,4 +238,13 @@ impl Lowering<'_> {
         let columns = stream.columns.iter().zip(node.schema.fields()).map(typed).collect();
         Ok(stream.project(columns))
     }
+}
+
+/// The columns of a side input, as an operator names them.
+fn as_columns(values: &[Value]) -> Result<Vec<Column>> {
+    let column = |Value { scalar, data_type, .. }: &Value| match SqlType::holding(data_type) {
+        Some(sql_type) if sql_type.arrow() == *data_type => Ok(Column::new(&scalar.sql, sql_type)),
+        _ => refuse!("an operator cannot read `{}`, which has the type {data_type}; CAST it", scalar.sql),
+    };
+    values.iter().map(column).collect()
 }

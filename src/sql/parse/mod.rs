@@ -1,6 +1,7 @@
 //! The statement parser. Queries and expressions are sqlparser's; the statements around them are ours.
 
 mod change;
+mod index;
 mod table;
 
 use datafusion::sql::sqlparser::parser::Parser;
@@ -197,6 +198,7 @@ impl Script<'_> {
             ("VIEW", View),
             ("MATERIALIZED VIEW", MaterializedView),
             ("FLOW", Flow),
+            (if suffix.is_empty() { "INDEX" } else { "INDEXE" }, Index),
         ];
         let words = kinds.map(|(words, _)| format!("{words}{suffix}"));
         match words.iter().position(|words| self.takes(words)) {
@@ -225,6 +227,9 @@ impl Script<'_> {
         } else if self.takes("DROP") {
             self.takes("TEMPORARY");
             let (kind, name) = (self.object_kind("")?, self.name_after("IF EXISTS")?);
+            if kind == ObjectKind::Index {
+                return Ok(Action::Index(name, crate::index::Action::Delete));
+            }
             Action::Drop { kind, name, cascade: !self.takes("RESTRICT") && self.takes("CASCADE") }
         } else if self.takes("ALTER TABLE")
             || self.takes("ALTER VIEW")
@@ -233,6 +238,8 @@ impl Script<'_> {
             let name = self.name_after("IF EXISTS")?;
             self.needs("RENAME TO")?;
             Action::Rename { name, to: self.name()? }
+        } else if let Some(action) = self.index_action()? {
+            action
         } else if self.takes("USE CATALOG") {
             Action::UseCatalog(self.name()?)
         } else if self.takes("USE") {
@@ -262,7 +269,7 @@ impl Script<'_> {
             Action::Query(self.query()?)
         } else {
             return Err(self.expected(
-                "a statement: CREATE, INSERT, UPDATE, DELETE, SELECT, DROP, ALTER, USE, SET, SHOW, DESCRIBE or EXPLAIN",
+                "a statement: CREATE, INSERT, UPDATE, DELETE, SELECT, DROP, ALTER, USE, SET, SHOW, DESCRIBE, EXPLAIN, or one on an index",
             ));
         })
     }
@@ -302,6 +309,7 @@ impl Script<'_> {
                     materialized: kind == ObjectKind::MaterializedView,
                 }
             }
+            ObjectKind::Index => self.create_index(name)?,
             ObjectKind::Flow => {
                 self.needs("SINK TO")?;
                 Action::CreateFlow {

@@ -112,10 +112,8 @@ impl Session {
         if conditional && head.as_ref().is_none_or(|head| matches!(head.newest.1, IndexState::Deleted | IndexState::DoesNotExist)) {
             return Ok(());
         }
-        if let (Some(head), Action::Refresh(_), true) = (&head, action, self.waits_for_flows) {
-            self.engine.settle_upstream(&[head.table_id].into()).await?;
-        } else if self.waits_for_flows && *action == Action::Vacuum {
-            // A flow's checkpoint keeps its version until it runs.
+        // The input that is there now comes before the statement, and meets the version that it replaces.
+        if self.waits_for_flows && *action != Action::Cancel {
             self.engine.settle().await?;
         }
         self.act(&name, head.map(|head| head.table_id), action.clone()).await

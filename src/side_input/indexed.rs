@@ -22,6 +22,7 @@ pub(super) fn locate(buckets: &Buckets, columns: &[ArrayRef]) -> Result<(Vec<Pro
     let (all, mut seen) = (buckets.probes(columns)?, HashSet::new());
     let is_new = |row: usize| columns.iter().all(|column| column.is_valid(row)) && seen.insert(&all[row].keys.start[..]);
     let is_new: Vec<_> = (0..all.len()).map(is_new).collect();
+    drop(seen);
     let (rows, probes): (Vec<_>, Vec<_>) = all.into_iter().enumerate().filter(|(row, _)| is_new[*row]).unzip();
     let (mut hits, mut bytes) = (buckets.locate(&probes)?, 0);
     let last = hits.iter().find(|hit| {

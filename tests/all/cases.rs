@@ -6,6 +6,7 @@
 //! | `== table T (COLUMNS) [OPTIONS]` | Declares a CSV table on the folder `T/`. The body becomes `T/0.txt`. |
 //! | `== changes T (COLUMNS)` | The same in `debezium-json`, from lines such as `+a,1` and `-a,1`. |
 //! | `== file PATH [utf-8-sig]`, `== append PATH`, `== move OLD NEW`, `== remove PATH` | Changes files. |
+//! | `== parquet PATH` | Writes the rows of the body, a `SELECT`, as a Parquet file. |
 //! | `== query` | Runs the body on fresh state, its last statement as a materialized view, and reads that. |
 //! | `== run [FLAGS]` | Runs the tables and the body on the case's lasting state; by default `--until end`. |
 //! | `== rows`, `== ordered` | What the last run printed below its header: in any order, or in this one. |
@@ -23,7 +24,7 @@ use chrono::{NaiveDate, NaiveDateTime, TimeDelta};
 use regex::{Captures, Regex};
 use serde_json::json;
 
-use crate::process::{Ended, Folder, sorted, written};
+use crate::process::{Ended, Folder, parquet, sorted, written};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Mode {
@@ -192,6 +193,7 @@ impl Case {
             ("changes", _) => self.declare(rest, "debezium-json", &debezium(rest, body)),
             ("file", Some((name, "utf-8-sig"))) => self.folder.write(name, format!("\u{feff}{body}")),
             ("file", None) => self.folder.write(rest, body),
+            ("parquet", None) => self.folder.write(rest, parquet(body)),
             ("append", None) => self.folder.append(rest, body),
             ("move", Some((old, new))) => fs::rename(self.folder.path(old), self.folder.path(new)).unwrap(),
             ("remove", None) => fs::remove_file(self.folder.path(rest)).unwrap(),
@@ -262,4 +264,4 @@ macro_rules! case_files {
     )*};
 }
 
-case_files!(catalog core errors files flows operators queries sql tables);
+case_files!(catalog core errors files flows lookups operators queries sql tables);

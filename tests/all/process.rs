@@ -66,6 +66,14 @@ pub fn written(folder: &Path) -> Vec<String> {
     )
 }
 
+/// The rows of a `SELECT`, as a Parquet file.
+pub fn parquet(select: &str) -> Vec<u8> {
+    let rows = tidegate::Engine::builder().open_blocking().unwrap().query(select).run().unwrap();
+    let mut writer = parquet::arrow::ArrowWriter::try_new(Vec::new(), Arc::clone(rows.schema()), None).unwrap();
+    rows.batches().iter().for_each(|batch| writer.write(batch).unwrap());
+    writer.into_inner().unwrap()
+}
+
 /// A whole HTTP response, or `None` if nothing listens yet.
 pub fn http_get(address: &str, path: &str) -> Option<String> {
     let (mut stream, mut response) = (TcpStream::connect(address).ok()?, String::new());

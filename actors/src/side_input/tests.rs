@@ -27,7 +27,7 @@ struct Counted {
 impl Counted {
     fn with(capacity: usize, adjust: impl FnOnce(SideInputCache) -> SideInputCache) -> Self {
         let counts: [Arc<AtomicU64>; 5] = Default::default();
-        let [hits, misses, evictions, in_use_evictions, restream_errors] = counts.clone().map(Counter::from_arc);
+        let [hits, misses, evictions, in_use_evictions, restream_errors] = counts.clone().map(|count| Counter::from_arc(count));
         let metrics = CacheMetrics { hits, misses, evictions, in_use_evictions, restream_errors };
         Self { cache: Arc::new(adjust(SideInputCache::new(capacity, metrics).unwrap())), counts }
     }
@@ -168,7 +168,7 @@ fn a_read_holds_no_lock_and_one_that_fails_evicts_nothing() {
 #[test]
 fn its_bytes_count_toward_the_budget() {
     let bytes = Arc::new(AtomicU64::new(0));
-    let memory = MemoryBudget::new(1 << 20).reserve(Pool::Cache, Gauge::from_arc(Arc::clone(&bytes)));
+    let memory = MemoryBudget::new(1 << 20).reserve(Pool::Cache, Gauge::from_arc(Arc::clone(&bytes) as _));
     let cache = Counted::with(1000, |cache| cache.within(10_000, memory));
     let bundle = cache.begin(&["A:x"]);
     (0..100).for_each(|key| put(&bundle, "A", &key.to_string(), one(&"x".repeat(900))));

@@ -74,7 +74,7 @@ impl Expression for FirstColumn {
 }
 
 fn readers(environment: &Environment, count: usize) -> Vec<Box<dyn Source>> {
-    let setup = ScanSetup {
+    let setup = ScanSetup { freshness: Default::default(),
         in_order: false,
         is_changelog: false,
         signals_end: false,
@@ -122,7 +122,7 @@ proptest! {
         for turn in order.into_iter().chain((0..3).cycle().take(90)) {
             let reader = &mut *readers_before[turn];
             if !passed[turn] && polls_left[turn] == 0 && reader.is_at_boundary() {
-                reader.commit(Barrier { epoch: Epoch(1), flush: false }, &mut checkpoint).unwrap();
+                reader.commit(Barrier { versions: Default::default(), epoch: Epoch(1), flush: false }, &mut checkpoint).unwrap();
                 passed[turn] = true;
             } else {
                 poll(reader, if passed[turn] { &mut lost } else { &mut kept });

@@ -106,6 +106,7 @@ impl LookupJoin {
             })
         };
         let slots = (0..chunk.len()).map(slot_of).collect();
+        drop(by_key);
         let probe = self.reader.probe(keys, &firsts);
         Asking { chunk, slots, probe }
     }

@@ -108,7 +108,9 @@ impl IntoFuture for Execute {
             }
             let only_writes = statements.iter().all(|statement| match &statement.action {
                 Action::Insert(_) => shared.session.lock().is_direct_insert(&statement.action),
-                action => matches!(action, Action::Change { .. } | Action::CreateIndex(_) | Action::Index(..)),
+                action => {
+                    matches!(action, Action::Change { .. } | Action::CreateIndex(_) | Action::Index(..))
+                }
             });
             // An action on an index may be long, and another script must be able to cancel it.
             let turn = if only_writes { None } else { Some(may_wait.map(|()| shared.scripts.lock())?.await) };

@@ -172,7 +172,9 @@ impl IndexMetadataManager {
     pub(crate) fn append(&self, head: &IndexHead, entry: &IndexEntry) -> Result<bool> {
         let (mut transaction, entry_id) = (Transaction::default(), head.newest.0);
         let before = self.heads.get_for_update(&mut transaction, &head_key(&head.name))?;
-        if before.map(|before| (before.id, before.newest.0 + 1)) != (entry_id > 0).then_some((head.id, entry_id)) {
+        if before.map(|before| (before.id, before.newest.0 + 1))
+            != (entry_id > 0).then_some((head.id, entry_id))
+        {
             return Ok(false);
         }
         self.log.create(&mut transaction, &IndexLogKey { index_id: head.id, entry_id }, entry)?;
@@ -181,7 +183,12 @@ impl IndexMetadataManager {
     }
 
     /// Changes the options that no entry depends on.
-    pub(crate) fn set_options(&self, transaction: &mut Transaction, name: &TableName, options: &Options) -> Result<()> {
+    pub(crate) fn set_options(
+        &self,
+        transaction: &mut Transaction,
+        name: &TableName,
+        options: &Options,
+    ) -> Result<()> {
         let Some(head) = self.heads.get_for_update(transaction, &head_key(name))? else { return Ok(()) };
         self.heads.put(transaction, &head_key(name), &IndexHead { options: options.clone(), ..head })
     }
@@ -189,7 +196,8 @@ impl IndexMetadataManager {
     /// Removes an index and its log.
     pub(crate) fn drop(&self, transaction: &mut Transaction, name: &TableName) -> Result<()> {
         let Some(head) = self.heads.get_for_update(transaction, &head_key(name))? else { return Ok(()) };
-        (0..=head.newest.0).for_each(|entry_id| self.log.delete(transaction, &IndexLogKey { index_id: head.id, entry_id }));
+        (0..=head.newest.0)
+            .for_each(|entry_id| self.log.delete(transaction, &IndexLogKey { index_id: head.id, entry_id }));
         self.heads.delete(transaction, &head_key(name));
         Ok(())
     }

@@ -16,7 +16,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 pub(crate) use flows::FlowMetadataManager;
-pub(crate) use indexes::{BucketFile, IndexContent, IndexDefinition, IndexEntry, IndexHead, IndexMetadataManager, IndexState, IndexedFile, SourceFile};
+pub(crate) use indexes::{
+    BucketFile, IndexContent, IndexDefinition, IndexEntry, IndexHead, IndexMetadataManager, IndexState,
+    IndexedFile, SourceFile,
+};
 pub(crate) use keys::TableName;
 pub(crate) use kv::{KeyValue, RocksDbKeyValue, Transaction};
 pub(crate) use tables::TableMetadataManager;

@@ -49,7 +49,10 @@ impl Console {
     /// Shows how far an action on an index is or, with none, how much of the input is read.
     pub(super) fn show_progress(&self, engine: &Engine) {
         let (what, (done, total)) = match engine.indexes.progress().pop() {
-            Some(running) => (format!("{} of index {}", running.action, running.index), ((running.done * 1e3) as u64, 1000)),
+            Some(running) => (
+                format!("{} of index {}", running.action, running.index),
+                ((running.done * 1e3) as u64, 1000),
+            ),
             None => ("the input".to_owned(), engine.progress()),
         };
         if total > 0 {

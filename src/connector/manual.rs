@@ -81,7 +81,9 @@ impl Feed {
     ) -> Result<()> {
         let decoder = table.decoder(FormatOptions::plain(Format::Csv), wanted);
         let (input, mut cursor) = (ManualInput { feed: Arc::clone(self), decoder }, FeedCursor::default());
-        while cursor.entry < pushes && let Read::Block(block) = input.read(&mut cursor)? {
+        while cursor.entry < pushes
+            && let Read::Block(block) = input.read(&mut cursor)?
+        {
             take(input.decode(block, rejects)?.chunk)?;
         }
         Ok(())

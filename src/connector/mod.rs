@@ -18,8 +18,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use custom::{CustomConnectors, CustomSink, CustomSource, Delivery};
-pub(crate) use file::sink::FileSinkFolder;
 pub(crate) use file::Skips;
+pub(crate) use file::sink::FileSinkFolder;
 pub(crate) use file::whole::{FileTable, Found};
 pub(crate) use rows::{ValuesSource, decoded_rows};
 pub(crate) use sinks::{Blackhole, ChannelSink, PrintSink, ResultChannel};
@@ -166,11 +166,12 @@ impl Connector {
                 .duration("scan.watermark.idle-timeout")?
                 .filter(|timeout| !timeout.is_zero()),
         };
-        let caches_lookups = options.parsed(options::LOOKUP_CACHE, |value| match &value.to_uppercase()[..] {
-            "NONE" => Ok(false),
-            "PARTIAL" | "FULL" => Ok(true),
-            _ => Err("expected 'NONE' or 'PARTIAL'".to_owned()),
-        })?;
+        let caches_lookups =
+            options.parsed(options::LOOKUP_CACHE, |value| match &value.to_uppercase()[..] {
+                "NONE" => Ok(false),
+                "PARTIAL" | "FULL" => Ok(true),
+                _ => Err("expected 'NONE' or 'PARTIAL'".to_owned()),
+            })?;
         Ok(Self { kind, source, caches_lookups: caches_lookups.unwrap_or(true), ignored })
     }
 

@@ -84,7 +84,9 @@ impl Reader<'_> {
     /// Refuses an option that is not `known`, and returns those that are ignored.
     pub(super) fn check_names(&self, known: &[&str]) -> Result<Vec<String>> {
         let mut ignored = Vec::new();
-        for name in self.0.keys().filter(|name| !["connector", LOOKUP_CACHE].contains(&name.as_str()) && !known.contains(&name.as_str())) {
+        for name in self.0.keys().filter(|name| {
+            !["connector", LOOKUP_CACHE].contains(&name.as_str()) && !known.contains(&name.as_str())
+        }) {
             if let Some((_, instead)) = UNSUPPORTED.iter().find(|(unsupported, _)| unsupported == name) {
                 refuse!("the option '{name}' is not supported; {instead}");
             } else if !is_flink_tuning(name) {

@@ -105,8 +105,13 @@ impl Engine {
             }
         };
         let side_inputs = self.side_inputs_of(&plan, &flow.label(), started)?;
-        let running =
-            self.launch(flow.id, flow.label(), (plan, side_inputs), sink, settings::max_rejected_rows(&flow.options)?);
+        let running = self.launch(
+            flow.id,
+            flow.label(),
+            (plan, side_inputs),
+            sink,
+            settings::max_rejected_rows(&flow.options)?,
+        );
         // In a test, a flow reads and commits when it is told to.
         for (scan, _) in running
             .plan
@@ -151,7 +156,8 @@ impl Engine {
     pub(crate) async fn start_flows(&self) -> Result<Vec<Result<FlowHandle>>> {
         let mut started = Vec::new();
         self.watch()?;
-        let (old, new): (Vec<_>, _) = self.runnable()?.into_iter().partition(|flow| self.flows.lock().contains_key(&flow.id));
+        let (old, new): (Vec<_>, _) =
+            self.runnable()?.into_iter().partition(|flow| self.flows.lock().contains_key(&flow.id));
         for flow in old.into_iter().chain(self.in_order(new)?) {
             started.extend(self.ensure_started(flow.id, None).await.map(|slot| Ok(slot?.handle)));
         }
@@ -229,7 +235,8 @@ impl Engine {
                     names.join(", ")
                 )));
             }
-            self.refresh_side_inputs(ready.iter().flat_map(|(_, flow)| flow.sources.clone()).collect()).await?;
+            self.refresh_side_inputs(ready.iter().flat_map(|(_, flow)| flow.sources.clone()).collect())
+                .await?;
             let mut waits = Vec::new();
             for (upstream, flow) in &ready {
                 let writes_files =

@@ -56,21 +56,29 @@ impl Session {
         if action == Action::Vacuum {
             engine.release_old_versions(table_id).await;
         }
-        let (change, name, control) = (format!("runs {action} on index `{name}`"), name.clone(), Arc::clone(&stopper.0));
+        let (change, name, control) =
+            (format!("runs {action} on index `{name}`"), name.clone(), Arc::clone(&stopper.0));
         let run = move || {
             let outcome = engine.indexes.run(&name, &action, &control);
             engine.side_inputs.refresh(|table| Some(table) == table_id);
             Ok(outcome)
         };
-        let is_changed = tokio::task::spawn_blocking(|| catch_panic(run)).await.map_err(Error::internal)???;
+        let is_changed =
+            tokio::task::spawn_blocking(|| catch_panic(run)).await.map_err(Error::internal)???;
         self.changes.extend(is_changed.then_some(change));
         self.engine.watch()
     }
 
-    pub(super) async fn create_index(&mut self, statement: &IndexStatement, conflict: Conflict) -> Result<()> {
+    pub(super) async fn create_index(
+        &mut self,
+        statement: &IndexStatement,
+        conflict: Conflict,
+    ) -> Result<()> {
         let IndexStatement { name: written, table, indexed, included, options } = statement;
-        let (engine, name, table) = (Arc::clone(&self.engine), self.new_table_name(written)?, self.existing_table(table)?);
-        let (catalog, definition) = (&engine.catalog, IndexDefinition::new(&table, indexed, included, options)?);
+        let (engine, name, table) =
+            (Arc::clone(&self.engine), self.new_table_name(written)?, self.existing_table(table)?);
+        let (catalog, definition) =
+            (&engine.catalog, IndexDefinition::new(&table, indexed, included, options)?);
         if !catalog.tables.schemas(&name.catalog)?.contains(&name.schema) {
             refuse!("there is no schema `{}`; make it with CREATE SCHEMA", name.schema);
         }
@@ -96,20 +104,32 @@ impl Session {
         if self.waits_for_flows {
             engine.settle_upstream(&[table.id].into()).await?;
         }
-        let action = Action::Create { spelling: written.last().to_owned(), definition, options: options.clone() };
+        let action =
+            Action::Create { spelling: written.last().to_owned(), definition, options: options.clone() };
         let outcome = self.act(&name, Some(table.id), action).await;
         // Its table may have been dropped before it had a log.
-        if catalog.tables.get(table.id).is_err() && catalog.indexes.find(&name)?.is_some_and(|head| head.table_id == table.id) {
+        if catalog.tables.get(table.id).is_err()
+            && catalog.indexes.find(&name)?.is_some_and(|head| head.table_id == table.id)
+        {
             catalog.change(|transaction| catalog.indexes.drop(transaction, &name))?;
             engine.indexes.remove_orphans()?;
         }
         outcome
     }
 
-    pub(super) async fn index_action(&mut self, name: &Name, action: &Action, conditional: bool) -> Result<()> {
+    pub(super) async fn index_action(
+        &mut self,
+        name: &Name,
+        action: &Action,
+        conditional: bool,
+    ) -> Result<()> {
         let name = self.table_name(name);
         let head = self.engine.catalog.indexes.find(&name)?;
-        if conditional && head.as_ref().is_none_or(|head| matches!(head.newest.1, IndexState::Deleted | IndexState::DoesNotExist)) {
+        if conditional
+            && head
+                .as_ref()
+                .is_none_or(|head| matches!(head.newest.1, IndexState::Deleted | IndexState::DoesNotExist))
+        {
             return Ok(());
         }
         // The input that is there now comes before the statement, and meets the version that it replaces.
@@ -138,7 +158,13 @@ impl Engine {
         let row = |head: IndexHead| {
             let IndexEntry { definition, content, .. } = self.last_entry(&head)?;
             let table = self.catalog.tables.get(head.table_id)?.label();
-            let texts = [head.label(), table, head.newest.1.to_string(), definition.indexed.join(", "), definition.included.join(", ")];
+            let texts = [
+                head.label(),
+                table,
+                head.newest.1.to_string(),
+                definition.indexed.join(", "),
+                definition.included.join(", "),
+            ];
             let counts = [
                 definition.buckets.into(),
                 content.files.iter().map(|file| file.rows).sum(),
@@ -149,16 +175,28 @@ impl Engine {
                 content.deleted.len() as u64,
             ];
             let done = running.iter().find(|action| action.index == head.name).map(|action| action.done);
-            Ok(texts.map(ScalarValue::from).into_iter().chain(counts.map(ScalarValue::from)).chain([done.into()]).collect())
+            Ok(texts
+                .map(ScalarValue::from)
+                .into_iter()
+                .chain(counts.map(ScalarValue::from))
+                .chain([done.into()])
+                .collect())
         };
-        self.catalog.indexes.all()?.into_iter().filter(|head| head.exists() && is_wanted(head)).map(row).collect()
+        self.catalog
+            .indexes
+            .all()?
+            .into_iter()
+            .filter(|head| head.exists() && is_wanted(head))
+            .map(row)
+            .collect()
     }
 
     pub(super) fn index_log_rows(&self) -> Result<Vec<Row>> {
         let mut rows = Vec::new();
         for head in self.catalog.indexes.all()? {
             for id in 0..=head.newest.0 {
-                let IndexEntry { state, action, is_scheduled, time_ms, content, .. } = self.catalog.indexes.entry(head.id, id)?;
+                let IndexEntry { state, action, is_scheduled, time_ms, content, .. } =
+                    self.catalog.indexes.entry(head.id, id)?;
                 let count = |count: usize| ScalarValue::from(state.is_stable().then_some(count as u64));
                 rows.push(vec![
                     head.label().into(),
@@ -179,7 +217,9 @@ impl Engine {
     pub(super) fn rejected_by_indexes(&self) -> Result<Vec<(String, RejectedRow)>> {
         let mut rows = Vec::new();
         for head in self.catalog.indexes.all()?.iter().filter(|head| head.readable().is_some()) {
-            rows.extend(self.last_entry(head)?.content.rejected.into_iter().map(|(_, row)| (head.label(), row)));
+            rows.extend(
+                self.last_entry(head)?.content.rejected.into_iter().map(|(_, row)| (head.label(), row)),
+            );
         }
         Ok(rows)
     }

@@ -208,7 +208,8 @@ impl Engine {
             metrics: metrics.clone(),
         }));
         indexes.remove_orphans()?;
-        let side_inputs = Arc::new(SideInputs::new(Arc::clone(&indexes), Arc::clone(&memory), folder.clear_spill()?));
+        let side_inputs =
+            Arc::new(SideInputs::new(Arc::clone(&indexes), Arc::clone(&memory), folder.clear_spill()?));
         let runtime = Runtime::start(RuntimeConfig {
             store: Arc::clone(&scratch),
             clock: config.clock.clone(),

@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 
 use super::define::name_after;
 use super::{Engine, Session};
-use crate::catalog::{DEFAULT_CATALOG, DEFAULT_SCHEMA, FlowInfo, IndexHead, IndexState, TableInfo, TableKind, Transaction};
+use crate::catalog::{
+    DEFAULT_CATALOG, DEFAULT_SCHEMA, FlowInfo, IndexHead, IndexState, TableInfo, TableKind, Transaction,
+};
 use crate::error::{ErrorKind, Result, refuse};
 use crate::sql::{Name, ObjectKind};
 
@@ -61,7 +63,8 @@ impl Doomed {
             .values()
             .filter(|flow| Some(flow.id) != except && !is_of_view(flow))
             .map(|flow| format!("flow `{}`", flow.label()));
-        let is_live = |head: &&IndexHead| !matches!(head.newest.1, IndexState::Deleted | IndexState::DoesNotExist);
+        let is_live =
+            |head: &&IndexHead| !matches!(head.newest.1, IndexState::Deleted | IndexState::DoesNotExist);
         let indexes = self.indexes.values().filter(is_live).map(|head| format!("index `{}`", head.label()));
         tables.chain(flows).chain(indexes).collect()
     }
@@ -94,7 +97,9 @@ impl Session {
         let (engine, catalog) = (&*self.engine, &self.engine.catalog);
         let mut add_schema = |parent: &str, schema: &str| {
             let is_here = |head: &IndexHead| head.name.catalog == parent && head.name.schema == schema;
-            doomed.indexes.extend(catalog.indexes.all()?.into_iter().filter(is_here).map(|head| (head.id, head)));
+            doomed
+                .indexes
+                .extend(catalog.indexes.all()?.into_iter().filter(is_here).map(|head| (head.id, head)));
             catalog
                 .tables
                 .list(parent, schema)?

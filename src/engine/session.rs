@@ -99,7 +99,8 @@ impl Session {
     }
 
     async fn dispatch(&mut self, action: &Action, conflict: Conflict) -> Result<Option<Answer>> {
-        let replacing = if self.replaces_all && conflict == Conflict::Refuse { Conflict::Replace } else { conflict };
+        let replacing =
+            if self.replaces_all && conflict == Conflict::Refuse { Conflict::Replace } else { conflict };
         match action {
             Action::Query(query) => return self.query(query).await.map(Some),
             Action::Explain(action) => return self.explain(action).map(Some),
@@ -120,7 +121,9 @@ impl Session {
                 "a definition takes no parameters, since its text is what is stored; write the values in it"
             ),
             Action::CreateIndex(index) => self.create_index(index, replacing).await?,
-            Action::Index(name, action) => self.index_action(name, action, conflict == Conflict::Ignore).await?,
+            Action::Index(name, action) => {
+                self.index_action(name, action, conflict == Conflict::Ignore).await?
+            }
             _ => {
                 let engine = Arc::clone(&self.engine);
                 let _alone = engine.definitions.write().await;

@@ -56,7 +56,9 @@ impl Session {
         let catalog = &self.engine.catalog;
         let names = match kind {
             ObjectKind::Index => {
-                let is_here = |head: &IndexHead| (&head.name.catalog, &head.name.schema) == (&self.catalog, &self.schema);
+                let is_here = |head: &IndexHead| {
+                    (&head.name.catalog, &head.name.schema) == (&self.catalog, &self.schema)
+                };
                 let rows = self.engine.index_rows(is_here)?;
                 // Up to its columns.
                 return answer(&INDEXES[..5], &rows);
@@ -106,11 +108,17 @@ impl Session {
     }
 
     fn index_sql(&self, head: &IndexHead) -> Result<String> {
-        let (definition, table) = (self.engine.last_entry(head)?.definition, self.engine.catalog.tables.get(head.table_id)?);
-        let name = TableInfo { name: head.name.clone(), spelling: head.spelling.clone(), ..table.clone() }.sql_name();
+        let (definition, table) =
+            (self.engine.last_entry(head)?.definition, self.engine.catalog.tables.get(head.table_id)?);
+        let name = TableInfo { name: head.name.clone(), spelling: head.spelling.clone(), ..table.clone() }
+            .sql_name();
         let include = if definition.included.is_empty() { "" } else { " INCLUDE" };
         let (indexed, included) = (column_list(&definition.indexed), column_list(&definition.included));
-        Ok(format!("CREATE INDEX {name} ON {}{indexed}{include}{included}{}", table.sql_name(), with_options(&head.options)))
+        Ok(format!(
+            "CREATE INDEX {name} ON {}{indexed}{include}{included}{}",
+            table.sql_name(),
+            with_options(&head.options)
+        ))
     }
 
     fn table_sql(&self, table: &TableInfo) -> Result<String> {
@@ -225,7 +233,10 @@ impl Session {
     pub(crate) fn plan_lines(&self, action: &Action) -> Result<Vec<String>> {
         let view = IndexView { indexes: &self.engine.indexes, query_follows: None };
         let describe = |Draft { flow, sink, plan, .. }: &Draft| {
-            plan.explain(&format!("Flow {}, into the {} {}", flow.label(), sink.kind.name(), sink.label()), &view)
+            plan.explain(
+                &format!("Flow {}, into the {} {}", flow.label(), sink.kind.name(), sink.label()),
+                &view,
+            )
         };
         match action {
             Action::Query(query) => self.explain_query(query),

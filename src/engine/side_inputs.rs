@@ -33,7 +33,11 @@ struct Written {
 }
 
 impl SideInput for Written {
-    fn open(&self, checkpointed: Option<&[u8]>, is_cancelled: &dyn Fn() -> bool) -> tidegate_actors::Result<Arc<dyn Snapshot>> {
+    fn open(
+        &self,
+        checkpointed: Option<&[u8]>,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> tidegate_actors::Result<Arc<dyn Snapshot>> {
         use tidegate_actors::Error::{Stopped, Unavailable};
         for (writer, name, flush) in self.writers.iter().filter(|_| checkpointed.is_none()) {
             let mut caught_up = writer.catch_up(*flush).boxed();
@@ -41,7 +45,11 @@ impl SideInput for Written {
                 match (&mut caught_up).now_or_never() {
                     // A statement has stopped it, to change it.
                     Some(Ok(_) | Err(Stopped)) => break,
-                    Some(Err(error)) => return Err(Unavailable(format!("flow `{name}`, which writes its side input, failed: {error}"))),
+                    Some(Err(error)) => {
+                        return Err(Unavailable(format!(
+                            "flow `{name}`, which writes its side input, failed: {error}"
+                        )));
+                    }
                     None if is_cancelled() => return Err(Stopped),
                     None => std::thread::sleep(Duration::from_millis(2)),
                 }
@@ -73,11 +81,20 @@ impl Engine {
     }
 
     /// The side inputs of a flow, which wait for those of the `started` flows that write them.
-    pub(super) fn side_inputs_of(&self, plan: &StreamPlan, flow: &str, started: &BTreeMap<u32, Slot>) -> Result<Vec<SideInputSpec>> {
+    pub(super) fn side_inputs_of(
+        &self,
+        plan: &StreamPlan,
+        flow: &str,
+        started: &BTreeMap<u32, Slot>,
+    ) -> Result<Vec<SideInputSpec>> {
         let spec = |(place, shape): (usize, &Arc<Shape>)| {
             let mut writers = Vec::new();
             // In a test, a flow commits when it is told to.
-            for writer in self.in_order(self.all_upstream_of(&[shape.table.id])?)?.iter().filter(|_| self.config.instruments.is_none()) {
+            for writer in self
+                .in_order(self.all_upstream_of(&[shape.table.id])?)?
+                .iter()
+                .filter(|_| self.config.instruments.is_none())
+            {
                 let writes_files = self.catalog.tables.get(writer.sink)?.kind == TableKind::Connector;
                 let running = started.get(&writer.id).cloned().transpose()?;
                 writers.extend(running.map(|running| (running.handle, running.name, writes_files)));
@@ -104,9 +121,14 @@ impl Engine {
             let side_inputs = Arc::clone(&self.side_inputs);
             *files = Some(Ticker::start("tidegate-side-inputs", move || Ok(side_inputs.poll()))?);
         }
-        if indexes.is_none() && self.config.access == Access::Owner && !self.schedule.scheduled()?.is_empty() {
+        if indexes.is_none() && self.config.access == Access::Owner && !self.schedule.scheduled()?.is_empty()
+        {
             let (schedule, side_inputs) = (Arc::clone(&self.schedule), Arc::clone(&self.side_inputs));
-            let tick = move || schedule.run_due(&|table_id| side_inputs.refresh(|table| table == table_id)).map_err(Error::into_runtime);
+            let tick = move || {
+                schedule
+                    .run_due(&|table_id| side_inputs.refresh(|table| table == table_id))
+                    .map_err(Error::into_runtime)
+            };
             *indexes = Some(Ticker::start("tidegate-indexes", tick)?);
         }
         Ok(())
@@ -142,7 +164,9 @@ impl Engine {
         let mut flows = self.running();
         flows.retain(|flow| {
             let reads_it = flow.plan.side_inputs().any(|shape| Some(shape.table.id) == table_id);
-            reads_it && self.config.instruments.is_none() && matches!(flow.handle.status().state, FlowState::Running)
+            reads_it
+                && self.config.instruments.is_none()
+                && matches!(flow.handle.status().state, FlowState::Running)
         });
         join_all(flows.iter().map(|flow| flow.handle.commit(false))).await;
     }

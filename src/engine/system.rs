@@ -240,7 +240,11 @@ impl Engine {
                     .map(|rejected| row(&flow.label(), rejected)),
             );
         }
-        rows.extend(self.rejected_by_indexes()?.iter().map(|(index, rejected)| row(&format!("(index {index})"), rejected)));
+        rows.extend(
+            self.rejected_by_indexes()?
+                .iter()
+                .map(|(index, rejected)| row(&format!("(index {index})"), rejected)),
+        );
         rows.extend(self.past.lock().rejected.iter().map(|rejected| row(QUERY_FLOW, rejected)));
         Ok(rows)
     }

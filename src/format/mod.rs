@@ -18,11 +18,11 @@ mod write;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub(crate) use self::parquet::Footer;
 use arrow::array::BooleanArray;
 use arrow::buffer::Buffer;
 pub(crate) use header::{Layout, Sample};
 pub(crate) use number::parse_decimal;
-pub(crate) use self::parquet::Footer;
 pub(crate) use pattern::Pattern;
 use tidegate_actors::message::{ChangeKind, Chunk, Origin, Provenance, SourcePolicy};
 use tidegate_actors::rejects::Rejects;

@@ -31,7 +31,9 @@ fn find(fields: &Fields, name: &str) -> Option<usize> {
 fn widens(from: &DataType, to: &DataType) -> bool {
     use DataType::*;
     let scale = |number: &DataType| match *number {
-        Decimal32(_, scale) | Decimal64(_, scale) | Decimal128(_, scale) | Decimal256(_, scale) => Some(scale),
+        Decimal32(_, scale) | Decimal64(_, scale) | Decimal128(_, scale) | Decimal256(_, scale) => {
+            Some(scale)
+        }
         _ => number.is_integer().then_some(0),
     };
     match (from, to) {
@@ -70,22 +72,31 @@ fn widen(values: &ArrayRef, to: &DataType) -> Result<(ArrayRef, Vec<usize>), Arr
         }
         // An instant is its time in UTC, whatever zone the file shows it in.
         (DataType::Timestamp(unit, own), DataType::Timestamp(_, zone)) if own != zone => {
-            let relabelled = values.to_data().into_builder().data_type(DataType::Timestamp(*unit, zone.clone()));
+            let relabelled =
+                values.to_data().into_builder().data_type(DataType::Timestamp(*unit, zone.clone()));
             widen(&make_array(relabelled.build()?), to)?
         }
         (DataType::List(_), DataType::List(item)) => {
             let list = values.as_list::<i32>();
             let (items, unfit) = widen(list.values(), item.data_type())?;
-            let widened = ListArray::try_new(Arc::clone(item), list.offsets().clone(), items, list.nulls().cloned())?;
+            let widened =
+                ListArray::try_new(Arc::clone(item), list.offsets().clone(), items, list.nulls().cloned())?;
             (Arc::new(widened), owners(list.offsets(), unfit))
         }
-        (DataType::Map(..), DataType::Map(entry, sorted)) if let DataType::Struct(parts) = entry.data_type() => {
+        (DataType::Map(..), DataType::Map(entry, sorted))
+            if let DataType::Struct(parts) = entry.data_type() =>
+        {
             let map = values.as_map();
             let ((keys, unfit_keys), (items, unfit_items)) =
                 (widen(map.keys(), parts[0].data_type())?, widen(map.values(), parts[1].data_type())?);
             let entries = StructArray::try_new(parts.clone(), vec![keys, items], None)?;
-            let widened =
-                MapArray::try_new(Arc::clone(entry), map.offsets().clone(), entries, map.nulls().cloned(), *sorted)?;
+            let widened = MapArray::try_new(
+                Arc::clone(entry),
+                map.offsets().clone(),
+                entries,
+                map.nulls().cloned(),
+                *sorted,
+            )?;
             (Arc::new(widened), owners(map.offsets(), [unfit_keys, unfit_items].concat()))
         }
         (DataType::Struct(own), DataType::Struct(fields)) => {
@@ -103,7 +114,9 @@ fn widen(values: &ArrayRef, to: &DataType) -> Result<(ArrayRef, Vec<usize>), Arr
         _ => {
             let widened = cast(values, to)?;
             let valid = |array: &ArrayRef| {
-                array.nulls().map_or_else(|| BooleanBuffer::new_set(array.len()), |nulls| nulls.inner().clone())
+                array
+                    .nulls()
+                    .map_or_else(|| BooleanBuffer::new_set(array.len()), |nulls| nulls.inner().clone())
             };
             let unfit = (&valid(values) ^ &valid(&widened)).set_indices().collect();
             (widened, unfit)
@@ -150,7 +163,8 @@ impl Footer {
     /// Up to `max_rows` rows from `start` that can be decoded together.
     pub(crate) fn block(&self, start: u64, max_rows: u64) -> Range<u64> {
         let Some((group, span)) = self.group_of(start) else { return start..start };
-        let row_bytes = self.0.metadata().row_group(group).total_byte_size().max(0) as u64 / (span.end - span.start);
+        let row_bytes =
+            self.0.metadata().row_group(group).total_byte_size().max(0) as u64 / (span.end - span.start);
         start..span.end.min(start + (BLOCK_BYTES / row_bytes.max(1)).clamp(1, max_rows))
     }
 
@@ -198,20 +212,28 @@ impl Footer {
             Ok(if batches.len() == 1 { batches.remove(0) } else { concat_batches(&schema, &batches)? })
         });
         let batch = batch
-            .and_then(|batch| if batch.num_rows() == rows { Ok(batch) } else { Err("rows are missing".to_owned()) })
+            .and_then(
+                |batch| if batch.num_rows() == rows { Ok(batch) } else { Err("rows are missing".to_owned()) },
+            )
             .map_err(|why| format!("it is damaged ({why}); write it again"))?;
         let (mut arrays, mut faults) = (Vec::new(), Vec::new());
         for (column, found) in wanted.iter().map(|&index| &columns[index]).zip(matches) {
             let (name, to) = (&column.name, column.sql_type.arrow());
             let (values, unfit) = match found.and_then(|root| roots.binary_search(&root).ok()) {
-                Some(at) => widen(batch.column(at), &to).map_err(|cause| format!("column `{name}`: {cause}"))?,
+                Some(at) => {
+                    widen(batch.column(at), &to).map_err(|cause| format!("column `{name}`: {cause}"))?
+                }
                 None => (new_null_array(&to, rows), Vec::new()),
             };
-            let why = || format!("column `{name}`: the value does not fit {}; declare a wider type", column.sql_type);
+            let why = || {
+                format!("column `{name}`: the value does not fit {}; declare a wider type", column.sql_type)
+            };
             faults.extend(unfit.into_iter().map(|row| (row, why())));
             if !column.nullable && values.null_count() > 0 {
                 let nulls = (0..rows).filter(|&row| values.is_null(row));
-                faults.extend(nulls.map(|row| (row, format!("column `{name}`: it is NULL, and declared NOT NULL"))));
+                faults.extend(
+                    nulls.map(|row| (row, format!("column `{name}`: it is NULL, and declared NOT NULL"))),
+                );
             }
             arrays.push(values);
         }

@@ -24,12 +24,18 @@ pub(crate) enum Refresh {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Action {
     /// With the last part of its name as it was written.
-    Create { spelling: String, definition: IndexDefinition, options: Options },
+    Create {
+        spelling: String,
+        definition: IndexDefinition,
+        options: Options,
+    },
     Delete,
     Restore,
     Vacuum,
     Refresh(Refresh),
-    Optimize { is_full: bool },
+    Optimize {
+        is_full: bool,
+    },
     Cancel,
 }
 
@@ -107,7 +113,9 @@ impl Drop for Turn<'_> {
 }
 
 fn conflict(name: &TableName, other: &str) -> Error {
-    let message = format!("conflict: {other} is running on index `{name}`; wait for it, or stop it with CANCEL INDEX {name}");
+    let message = format!(
+        "conflict: {other} is running on index `{name}`; wait for it, or stop it with CANCEL INDEX {name}"
+    );
     Error::new(ErrorKind::Unavailable, message)
 }
 
@@ -120,7 +128,9 @@ impl Indexes {
             let is_own = control.is_scheduled && self.entry(&head, head.newest.0)?.is_scheduled;
             if *action != Action::Cancel && !is_own {
                 let (label, state) = (head.label(), head.newest.1);
-                refuse!("index `{label}` is {state}, since an action on it was cut off; run CANCEL INDEX {label}");
+                refuse!(
+                    "index `{label}` is {state}, since an action on it was cut off; run CANCEL INDEX {label}"
+                );
             }
             self.cancel(&mut head, control)?;
             if !is_own {
@@ -139,13 +149,16 @@ impl Indexes {
             _ => self.entry(&head, head.newest.0).map(|entry| (entry.definition, entry.content))?,
         };
         let about = |error: Error| error.about(format_args!("{action} of index `{name}`"));
-        let Some(work) = Work::plan(self, &head, action, &before.0, before.1).map_err(about)? else { return Ok(false) };
+        let Some(work) = Work::plan(self, &head, action, &before.0, before.1).map_err(about)? else {
+            return Ok(false);
+        };
 
         let entry = |state, content| self.new_entry(state, action, control, before.0.clone(), content);
         self.append(&mut head, &entry(through, IndexContent::default()))?;
         let started = Instant::now();
         self.tell(&head, action, "started", started);
-        let outcome = catch_panic(|| Ok(work.run(self, &head, control))).unwrap_or_else(|panic| Err(panic.into()));
+        let outcome =
+            catch_panic(|| Ok(work.run(self, &head, control))).unwrap_or_else(|panic| Err(panic.into()));
         let Err(error) = outcome.and_then(|content| self.append(&mut head, &entry(to, content))) else {
             self.tell(&head, action, "succeeded", started);
             return Ok(true);
@@ -159,7 +172,12 @@ impl Indexes {
     }
 
     /// Only `CANCEL INDEX` stops another action, which it then tells. A statement waits for a scheduled one.
-    fn take_turn<'a>(&'a self, name: &'a TableName, action: &Action, control: &Arc<Control>) -> Result<(Turn<'a>, bool)> {
+    fn take_turn<'a>(
+        &'a self,
+        name: &'a TableName,
+        action: &Action,
+        control: &Arc<Control>,
+    ) -> Result<(Turn<'a>, bool)> {
         let (mut running, mut has_stopped_one) = (self.running.lock(), false);
         while let Some(other) = running.get(name) {
             if *action == Action::Cancel {
@@ -193,7 +211,8 @@ impl Indexes {
                 options: Options::new(),
             }),
             (None, _) => {
-                let known = catalog.indexes.all()?.into_iter().filter(IndexHead::exists).map(|head| head.label());
+                let known =
+                    catalog.indexes.all()?.into_iter().filter(IndexHead::exists).map(|head| head.label());
                 refuse!("there is no index `{name}`{}", did_you_mean(&name.to_string(), known))
             }
         }
@@ -203,9 +222,23 @@ impl Indexes {
         self.setup.catalog.indexes.entry(head.id, entry_id)
     }
 
-    fn new_entry(&self, state: IndexState, action: &Action, control: &Control, definition: IndexDefinition, content: IndexContent) -> IndexEntry {
+    fn new_entry(
+        &self,
+        state: IndexState,
+        action: &Action,
+        control: &Control,
+        definition: IndexDefinition,
+        content: IndexContent,
+    ) -> IndexEntry {
         let time_ms = self.setup.clock.now().0;
-        IndexEntry { state, action: action.to_string(), is_scheduled: control.is_scheduled, time_ms, definition, content }
+        IndexEntry {
+            state,
+            action: action.to_string(),
+            is_scheduled: control.is_scheduled,
+            time_ms,
+            definition,
+            content,
+        }
     }
 
     /// Writes an entry at the next id, unless another has.
@@ -235,12 +268,14 @@ impl Indexes {
             }
             _ => (DoesNotExist, begun.definition, IndexContent::default()),
         };
-        let entry = |state, content| self.new_entry(state, &Action::Cancel, control, definition.clone(), content);
+        let entry =
+            |state, content| self.new_entry(state, &Action::Cancel, control, definition.clone(), content);
         self.append(head, &entry(Cancelling, IndexContent::default()))?;
         let started = Instant::now();
         self.tell(head, &Action::Cancel, "started", started);
         let last_kept = head.stable.filter(|_| state != DoesNotExist).map(|(id, _)| id);
-        let outcome = self.remove_after(head, last_kept).and_then(|()| self.append(head, &entry(state, content)));
+        let outcome =
+            self.remove_after(head, last_kept).and_then(|()| self.append(head, &entry(state, content)));
         self.tell(head, &Action::Cancel, if outcome.is_ok() { "succeeded" } else { "failed" }, started);
         outcome
     }
@@ -283,12 +318,18 @@ impl Indexes {
 fn refusal(head: &IndexHead, action: &Action) -> Error {
     let label = head.label();
     Error::invalid(match (head.newest.1, action) {
-        (DoesNotExist, _) => format!("there is no index `{label}`: it is DOESNOTEXIST; make it with CREATE INDEX"),
+        (DoesNotExist, _) => {
+            format!("there is no index `{label}`: it is DOESNOTEXIST; make it with CREATE INDEX")
+        }
         (state, Action::Cancel) => format!("index `{label}` is {state}, with no action to cancel"),
         (Deleted, _) => format!(
             "index `{label}` is DELETED; bring it back with RESTORE INDEX {label}, or remove it with VACUUM INDEX {label}"
         ),
-        (state, Action::Restore) => format!("index `{label}` is {state}; only one that was dropped can be restored"),
-        (state, _) => format!("index `{label}` is {state} already, with another definition; use CREATE OR REPLACE INDEX"),
+        (state, Action::Restore) => {
+            format!("index `{label}` is {state}; only one that was dropped can be restored")
+        }
+        (state, _) => format!(
+            "index `{label}` is {state} already, with another definition; use CREATE OR REPLACE INDEX"
+        ),
     })
 }

@@ -24,7 +24,11 @@ pub(crate) struct IndexOptions {
 impl IndexOptions {
     pub(crate) fn read(options: &Options) -> Result<Self> {
         if let Some(name) = options.keys().find(|name| !OPTIONS.contains(&name.as_str())) {
-            refuse!("an index has no option '{name}', only {}{}", OPTIONS.join(", "), did_you_mean(name, OPTIONS));
+            refuse!(
+                "an index has no option '{name}', only {}{}",
+                OPTIONS.join(", "),
+                did_you_mean(name, OPTIONS)
+            );
         }
         let options = Reader(options);
         let buckets = options.parsed("buckets", |value| {
@@ -35,7 +39,9 @@ impl IndexOptions {
         Ok(Self {
             buckets: buckets.unwrap_or(64),
             refresh_interval: interval.map(|interval| interval.max(Duration::from_millis(10))),
-            small_file_bytes: options.parsed("optimize.file-size-threshold", parse_size)?.unwrap_or(256 << 20),
+            small_file_bytes: options
+                .parsed("optimize.file-size-threshold", parse_size)?
+                .unwrap_or(256 << 20),
         })
     }
 }
@@ -46,19 +52,26 @@ pub(super) fn reading(table: &TableInfo) -> u64 {
         ["connector", "format", "timestamp-format"].contains(&name)
             || ["csv.", "json.", "parquet."].iter().any(|start| name.starts_with(start))
     };
-    let columns = table.physical_columns().into_iter().map(|column| {
-        serde_json::json!([column.folded_name(), column.sql_type, column.nullable])
-    });
+    let columns = table
+        .physical_columns()
+        .into_iter()
+        .map(|column| serde_json::json!([column.folded_name(), column.sql_type, column.nullable]));
     let options = table.options.iter().filter(|(name, _)| decodes(name));
     xxh3_64(serde_json::json!([Vec::from_iter(columns), Vec::from_iter(options)]).to_string().as_bytes())
 }
 
 impl IndexDefinition {
     /// Checks an index of the `indexed` and `included` columns of `table`.
-    pub(crate) fn new(table: &TableInfo, indexed: &[String], included: &[String], options: &Options) -> Result<Self> {
+    pub(crate) fn new(
+        table: &TableInfo,
+        indexed: &[String],
+        included: &[String],
+        options: &Options,
+    ) -> Result<Self> {
         let folded = |names: &[String]| names.iter().map(|name| name.to_lowercase()).collect();
         let buckets = IndexOptions::read(options)?.buckets;
-        let definition = Self { table_id: table.id, indexed: folded(indexed), included: folded(included), buckets };
+        let definition =
+            Self { table_id: table.id, indexed: folded(indexed), included: folded(included), buckets };
         definition.layout(table)?;
         Ok(definition)
     }
@@ -76,8 +89,12 @@ impl IndexDefinition {
         for name in self.indexed.iter().chain(&self.included) {
             let is_named = |column: &Column| column.folded_name() == *name;
             match physical.iter().position(is_named) {
-                Some(place) if places.contains(&place) => refuse!("the index names `{name}` twice; name it once"),
-                Some(place) if places.len() < self.indexed.len() && physical[place].sql_type.arrow().is_nested() => {
+                Some(place) if places.contains(&place) => {
+                    refuse!("the index names `{name}` twice; name it once")
+                }
+                Some(place)
+                    if places.len() < self.indexed.len() && physical[place].sql_type.arrow().is_nested() =>
+                {
                     refuse!("`{name}` is {}, which has no order; put it in INCLUDE", physical[place].sql_type)
                 }
                 Some(place) => places.push(place),
@@ -90,7 +107,8 @@ impl IndexDefinition {
                 ),
             }
         }
-        let columns = places.iter().map(|&place| (physical[place].name.clone(), physical[place].sql_type.arrow()));
+        let columns =
+            places.iter().map(|&place| (physical[place].name.clone(), physical[place].sql_type.arrow()));
         let layout = Layout::new(columns.collect(), self.indexed.len(), self.buckets)?;
         Ok((places, layout))
     }

@@ -46,7 +46,8 @@ impl Layout {
     pub(crate) fn new(columns: Vec<(String, DataType)>, indexed: usize, buckets: u16) -> Result<Self> {
         let types: Vec<_> = columns.iter().map(|(_, data_type)| data_type.clone()).collect();
         let fields = columns.into_iter().map(|(name, data_type)| Field::new(name, data_type, true));
-        let schema = Schema::new(Vec::from_iter(fields.chain([Field::new(LINEAGE, DataType::UInt64, false)])));
+        let schema =
+            Schema::new(Vec::from_iter(fields.chain([Field::new(LINEAGE, DataType::UInt64, false)])));
         Ok(Self {
             parquet: ArrowSchemaConverter::new().convert(&schema).map_err(internal)?,
             schema: Arc::new(schema),

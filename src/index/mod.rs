@@ -78,7 +78,13 @@ pub(crate) struct Indexes {
 
 impl Indexes {
     pub(crate) fn new(setup: IndexSetup) -> Self {
-        Self { setup, pins: Mutex::default(), running: Mutex::default(), ended: Condvar::new(), is_closed: false.into() }
+        Self {
+            setup,
+            pins: Mutex::default(),
+            running: Mutex::default(),
+            ended: Condvar::new(),
+            is_closed: false.into(),
+        }
     }
 
     fn folder(&self, index_id: u32) -> PathBuf {

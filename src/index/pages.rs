@@ -46,7 +46,9 @@ impl Directory {
     /// `places` are by leaf, and then by page.
     pub(super) fn encode(page_rows: usize, places: &[Vec<Place>], fences: &[Vec<u8>]) -> Vec<u8> {
         let mut bytes = FORMAT.to_vec();
-        bytes.extend([fences.len(), places.len(), page_rows].map(|count| (count as u32).to_le_bytes()).as_flattened());
+        bytes.extend(
+            [fences.len(), places.len(), page_rows].map(|count| (count as u32).to_le_bytes()).as_flattened(),
+        );
         for place in (0..fences.len()).flat_map(|page| places.iter().map(move |leaf| leaf[page])) {
             bytes.extend(place.offset.to_le_bytes());
             bytes.extend([place.bytes.to_le_bytes(), place.checksum.to_le_bytes()].as_flattened());
@@ -63,7 +65,8 @@ impl Directory {
         if xxh3_64(&bytes) != checksum || bytes.len() < HEAD_BYTES || !bytes.starts_with(FORMAT) {
             return None;
         }
-        let [pages, leaves, page_rows] = [0, 4, 8].map(|at| u32::from_le_bytes(array(&bytes, FORMAT.len() + at)) as usize);
+        let [pages, leaves, page_rows] =
+            [0, 4, 8].map(|at| u32::from_le_bytes(array(&bytes, FORMAT.len() + at)) as usize);
         let mut end = HEAD_BYTES + pages * leaves * PLACE_BYTES;
         let next_fence = |_| {
             let start = end + 2;

@@ -49,16 +49,23 @@ impl Values {
         let (mut probes, mut theirs) = (Vec::new(), &other.probes[..]);
         for own in &self.probes {
             theirs = &theirs[theirs.partition_point(|probe| probe.keys.end <= own.keys.start)..];
-            probes.extend(theirs.iter().take_while(|probe| probe.keys.start < own.keys.end).map(|probe| Probe {
-                keys: max(&own.keys.start, &probe.keys.start).clone()..min(&own.keys.end, &probe.keys.end).clone(),
-                leading_bytes: own.leading_bytes.or(probe.leading_bytes),
+            probes.extend(theirs.iter().take_while(|probe| probe.keys.start < own.keys.end).map(|probe| {
+                Probe {
+                    keys: max(&own.keys.start, &probe.keys.start).clone()
+                        ..min(&own.keys.end, &probe.keys.end).clone(),
+                    leading_bytes: own.leading_bytes.or(probe.leading_bytes),
+                }
             }));
         }
         Self { probes, sql: format!("{} AND {}", self.sql, other.sql), ..self }
     }
 
     fn union(self, other: Self) -> Self {
-        Self::new(self.column, [self.probes, other.probes].concat(), format!("({} OR {})", self.sql, other.sql))
+        Self::new(
+            self.column,
+            [self.probes, other.probes].concat(),
+            format!("({} OR {})", self.sql, other.sql),
+        )
     }
 }
 
@@ -74,10 +81,15 @@ impl Predicate {
     }
 
     /// The values of one column become one part.
-    fn join(parts: Vec<Self>, merge: fn(Values, Values) -> Values, group: fn(Vec<Self>) -> Self) -> Option<Self> {
+    fn join(
+        parts: Vec<Self>,
+        merge: fn(Values, Values) -> Values,
+        group: fn(Vec<Self>) -> Self,
+    ) -> Option<Self> {
         let mut joined = Vec::new();
         for part in parts {
-            let is_alike = |other: &Self| matches!((other, &part), (Self::In(a), Self::In(b)) if a.column == b.column);
+            let is_alike =
+                |other: &Self| matches!((other, &part), (Self::In(a), Self::In(b)) if a.column == b.column);
             let alike = joined.iter().position(is_alike).map(|place| joined.remove(place));
             joined.push(match (alike, part) {
                 (Some(Self::In(a)), Self::In(b)) => Self::In(merge(a, b)),

@@ -77,7 +77,12 @@ impl Lookup {
         without(self.index.version.content.sources.iter().map(|source| source.id).filter(|id| !is_live(id)))
     }
 
-    pub(super) fn request<'a>(&'a self, columns: &'a [usize], mask: &'a RowIdMask, wants_lineage: bool) -> Request<'a> {
+    pub(super) fn request<'a>(
+        &'a self,
+        columns: &'a [usize],
+        mask: &'a RowIdMask,
+        wants_lineage: bool,
+    ) -> Request<'a> {
         Request { probes: &self.values.probes, width: 1, columns, mask, wants_lineage }
     }
 
@@ -111,8 +116,12 @@ impl MaskNode {
         let mask = match self {
             Self::Lookup(lookup) => lookup.mask(is_indexed),
             Self::Not(node) => input(node).map(|mask| !mask),
-            Self::And(nodes) => nodes.iter().try_fold(RowIdMask::all_rows(), |mask, node| Ok(mask & input(node)?)),
-            Self::Or(nodes) => nodes.iter().try_fold(RowIdMask::allow_nothing(), |mask, node| Ok(mask | input(node)?)),
+            Self::And(nodes) => {
+                nodes.iter().try_fold(RowIdMask::all_rows(), |mask, node| Ok(mask & input(node)?))
+            }
+            Self::Or(nodes) => {
+                nodes.iter().try_fold(RowIdMask::allow_nothing(), |mask, node| Ok(mask | input(node)?))
+            }
         };
         mask.map(RowIdMask::into_arrow)
     }
@@ -127,7 +136,9 @@ impl MaskNode {
 
     fn explain(&self, depth: usize, lines: &mut Vec<String>) {
         let (label, inputs) = match self {
-            Self::Lookup(lookup) => (format!("Mask of index {}: {}", lookup.index.version.label, lookup.values.sql), &[][..]),
+            Self::Lookup(lookup) => {
+                (format!("Mask of index {}: {}", lookup.index.version.label, lookup.values.sql), &[][..])
+            }
             Self::Not(node) => ("Mask NOT".to_owned(), std::slice::from_ref(&**node)),
             Self::And(nodes) => ("Mask AND".to_owned(), &nodes[..]),
             Self::Or(nodes) => ("Mask OR".to_owned(), &nodes[..]),
@@ -153,8 +164,18 @@ pub(super) struct Choice {
 
 impl IndexQuery {
     /// Nothing if there is no index.
-    pub(crate) fn new(table: FileTable, versions: Vec<Arc<IndexVersion>>, predicate: &Predicate, wanted: &[usize]) -> Option<Self> {
-        (!versions.is_empty()).then(|| Self { table, versions, predicate: predicate.clone(), wanted: wanted.to_vec() })
+    pub(crate) fn new(
+        table: FileTable,
+        versions: Vec<Arc<IndexVersion>>,
+        predicate: &Predicate,
+        wanted: &[usize],
+    ) -> Option<Self> {
+        (!versions.is_empty()).then(|| Self {
+            table,
+            versions,
+            predicate: predicate.clone(),
+            wanted: wanted.to_vec(),
+        })
     }
 
     pub(super) fn wanted(&self) -> &[usize] {
@@ -168,29 +189,43 @@ impl IndexQuery {
             let IndexVersion { buckets, content, .. } = &*index.version;
             let hits = buckets.locate(&values.probes)?;
             let bytes: u64 = hits.iter().map(|hit| buckets.bytes(hit)).sum();
-            if bytes <= SMALL_BYTES.max((content.files.iter().map(|file| file.bytes).sum::<u64>() as f64 * part) as u64) {
-                lookups.push(Lookup { index: Arc::clone(index), values: values.clone(), batches: buckets.batches(hits), bytes });
+            if bytes
+                <= SMALL_BYTES
+                    .max((content.files.iter().map(|file| file.bytes).sum::<u64>() as f64 * part) as u64)
+            {
+                lookups.push(Lookup {
+                    index: Arc::clone(index),
+                    values: values.clone(),
+                    batches: buckets.batches(hits),
+                    bytes,
+                });
             }
         }
         Ok(lookups.into_iter().min_by_key(|lookup| lookup.bytes))
     }
 
     fn fetch(indexes: &[Arc<Usable>], predicate: &Predicate) -> Result<Option<Vec<Lookup>>> {
-        let each = |parts: &[Predicate]| parts.iter().map(|part| Self::fetch(indexes, part)).collect::<Result<Vec<_>>>();
+        let each = |parts: &[Predicate]| {
+            parts.iter().map(|part| Self::fetch(indexes, part)).collect::<Result<Vec<_>>>()
+        };
         let bytes = |lookups: &Vec<Lookup>| lookups.iter().map(|lookup| lookup.bytes).sum::<u64>();
         Ok(match predicate {
             Predicate::In(values) => Self::lookup(indexes, values, MAX_FETCHED)?.map(|lookup| vec![lookup]),
             Predicate::Not(_) => None,
             Predicate::And(parts) => each(parts)?.into_iter().flatten().min_by_key(bytes),
-            Predicate::Or(parts) => {
-                each(parts)?.into_iter().collect::<Option<Vec<_>>>().map(|all| all.into_iter().flatten().collect())
-            }
+            Predicate::Or(parts) => each(parts)?
+                .into_iter()
+                .collect::<Option<Vec<_>>>()
+                .map(|all| all.into_iter().flatten().collect()),
         })
     }
 
     fn masks(indexes: &[Arc<Usable>], predicate: &Predicate) -> Result<Option<MaskNode>> {
-        let each = |parts: &[Predicate]| parts.iter().map(|part| Self::masks(indexes, part)).collect::<Result<Vec<_>>>();
-        let lookup = |values| Self::lookup(indexes, values, MAX_MASKED).map(|lookup| lookup.map(MaskNode::Lookup));
+        let each = |parts: &[Predicate]| {
+            parts.iter().map(|part| Self::masks(indexes, part)).collect::<Result<Vec<_>>>()
+        };
+        let lookup =
+            |values| Self::lookup(indexes, values, MAX_MASKED).map(|lookup| lookup.map(MaskNode::Lookup));
         Ok(match predicate {
             Predicate::In(values) => lookup(values)?,
             Predicate::Not(values) => lookup(values)?.map(|node| MaskNode::Not(Box::new(node))),
@@ -204,8 +239,10 @@ impl IndexQuery {
 
     pub(super) fn choose(&self) -> Result<Choice> {
         let listing = self.table.list(true)?;
-        let indexes: Vec<_> = self.versions.iter().filter_map(|version| Usable::of(version, &listing)).map(Arc::new).collect();
-        let covering: Vec<_> = indexes.iter().filter(|index| index.version.places(&self.wanted).is_some()).cloned().collect();
+        let indexes: Vec<_> =
+            self.versions.iter().filter_map(|version| Usable::of(version, &listing)).map(Arc::new).collect();
+        let covering: Vec<_> =
+            indexes.iter().filter(|index| index.version.places(&self.wanted).is_some()).cloned().collect();
         let strategy = match Self::fetch(&covering, &self.predicate)? {
             Some(lookups) => Strategy::Fetch(lookups),
             None => Self::masks(&indexes, &self.predicate)?.map_or(Strategy::Scan, Strategy::SkipFiles),
@@ -216,7 +253,10 @@ impl IndexQuery {
             Strategy::SkipFiles(node) => node.lookups(),
         };
         let mut answers = vec![0; listing.len()];
-        lookups.iter().flat_map(|lookup| lookup.index.places.values()).for_each(|&place| answers[place as usize] += 1);
+        lookups
+            .iter()
+            .flat_map(|lookup| lookup.index.places.values())
+            .for_each(|&place| answers[place as usize] += 1);
         let is_indexed = answers.into_iter().map(|answers| answers == lookups.len().max(1)).collect();
         Ok(Choice { strategy, listing, is_indexed })
     }
@@ -228,16 +268,19 @@ impl IndexQuery {
         let mut lines = Vec::new();
         match strategy {
             Strategy::Scan => return Ok(lines),
-            Strategy::Fetch(lookups) => lines.extend(
-                lookups.iter().map(|lookup| format!("Rows of index {}: {}", lookup.index.version.label, lookup.values.sql)),
-            ),
+            Strategy::Fetch(lookups) => lines.extend(lookups.iter().map(|lookup| {
+                format!("Rows of index {}: {}", lookup.index.version.label, lookup.values.sql)
+            })),
             Strategy::SkipFiles(node) => {
                 lines.push("Skip the files with no row in the mask".to_owned());
                 node.explain(1, &mut lines);
             }
         }
         let (scanned, files) = (is_indexed.len() - indexed, is_indexed.len());
-        lines.extend((scanned > 0).then(|| format!("Hybrid scan of the {scanned} of {files} files that are not indexed")));
+        lines.extend(
+            (scanned > 0)
+                .then(|| format!("Hybrid scan of the {scanned} of {files} files that are not indexed")),
+        );
         Ok(lines)
     }
 }

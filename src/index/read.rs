@@ -90,7 +90,13 @@ pub(crate) struct Buckets {
 }
 
 impl Buckets {
-    pub(crate) fn new(layout: Layout, root: PathBuf, files: &[BucketFile], remedy: String, counters: [Counter; 2]) -> Self {
+    pub(crate) fn new(
+        layout: Layout,
+        root: PathBuf,
+        files: &[BucketFile],
+        remedy: String,
+        counters: [Counter; 2],
+    ) -> Self {
         let mut files: Vec<_> = files.iter().map(|file| (file.clone(), OnceLock::new())).collect();
         files.sort_by_key(|(file, _)| (file.bucket, file.folder));
         let [pages_read, rows_masked] = counters;
@@ -103,7 +109,9 @@ impl Buckets {
 
     fn unless_damaged<T>(&self, result: std::io::Result<T>, path: &Path) -> Result<T> {
         match result {
-            Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => Err(self.damaged(path)),
+            Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => {
+                Err(self.damaged(path))
+            }
             result => result.during("read", path),
         }
     }
@@ -121,7 +129,9 @@ impl Buckets {
     /// A probe for each row of the first indexed `columns`.
     pub(crate) fn probes(&self, columns: &[ArrayRef]) -> Result<Vec<Probe>> {
         let (keys, leading) = (self.layout.keys(columns)?, self.layout.keys(&columns[..1])?);
-        Ok((0..keys.len()).map(|row| Probe::starting_with(keys.value(row), leading.value(row).len())).collect())
+        Ok((0..keys.len())
+            .map(|row| Probe::starting_with(keys.value(row), leading.value(row).len()))
+            .collect())
     }
 
     /// Where the keys of `probes` may be, in their order.
@@ -172,21 +182,32 @@ impl Buckets {
                 let pages = hit.pages.start..hit.pages.end.min(hit.pages.start + room);
                 bytes += (pages.len() - usize::from(is_shared)) as u64 * page_bytes;
                 (hit.pages.start, last) = (pages.end, Some((hit.file, pages.end - 1)));
-                batches.last_mut().into_iter().for_each(|batch| batch.push(Hit { pages: pages.clone(), ..hit }));
+                batches
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|batch| batch.push(Hit { pages: pages.clone(), ..hit }));
             }
         }
         batches
     }
 
     /// Appends consecutive pages of each of `leaves` to its bytes.
-    fn read_pages(&self, (opened, path): (&File, &Path), file: usize, pages: Range<usize>, leaves: &mut [(usize, Vec<u8>)]) -> Result<()> {
+    fn read_pages(
+        &self,
+        (opened, path): (&File, &Path),
+        file: usize,
+        pages: Range<usize>,
+        leaves: &mut [(usize, Vec<u8>)],
+    ) -> Result<()> {
         let directory = self.directory(file)?;
         for (leaf, bytes) in leaves {
             let place = |page| directory.place(page, *leaf);
             let mut first = pages.start;
             // A row group ends a stretch of pages.
             while first < pages.end {
-                let follows = |&page: &usize| place(page).offset == place(page - 1).offset + u64::from(place(page - 1).bytes);
+                let follows = |&page: &usize| {
+                    place(page).offset == place(page - 1).offset + u64::from(place(page - 1).bytes)
+                };
                 let end = (first + 1..pages.end).find(|page| !follows(page)).unwrap_or(pages.end);
                 let mut at = bytes.len();
                 bytes.resize(at + (first..end).map(|page| place(page).bytes as usize).sum::<usize>(), 0);
@@ -209,7 +230,8 @@ impl Buckets {
         for hit in self.batches(self.locate(&[Probe::everything()])?).into_iter().flatten() {
             let [path, _] = self.files[hit.file].0.paths(&self.root);
             let opened = self.unless_damaged(File::open(&path), &path)?;
-            let mut leaves: Vec<_> = (0..self.layout.parquet.num_columns()).map(|leaf| (leaf, Vec::new())).collect();
+            let mut leaves: Vec<_> =
+                (0..self.layout.parquet.num_columns()).map(|leaf| (leaf, Vec::new())).collect();
             self.read_pages((&opened, &path), hit.file, hit.pages, &mut leaves)?;
         }
         Ok(())
@@ -218,19 +240,23 @@ impl Buckets {
     /// The rows of one of the [batches](Self::batches).
     pub(crate) fn read(&self, batch: &[Hit], request: &Request<'_>) -> Result<Matches> {
         let Layout { parquet, schema, .. } = &self.layout;
-        let is_masked = request.mask.allow_list().is_some() || request.mask.block_list().is_some_and(|list| !list.is_empty());
+        let is_masked = request.mask.allow_list().is_some()
+            || request.mask.block_list().is_some_and(|list| !list.is_empty());
         let lineage = (is_masked || request.wants_lineage).then_some(self.layout.lineage());
-        let mut roots: Vec<_> = (0..request.width).chain(request.columns.iter().copied()).chain(lineage).collect();
+        let mut roots: Vec<_> =
+            (0..request.width).chain(request.columns.iter().copied()).chain(lineage).collect();
         roots.sort_unstable();
         roots.dedup();
-        let leaves = (0..parquet.num_columns()).filter(|&leaf| roots.contains(&parquet.get_column_root_idx(leaf)));
+        let leaves =
+            (0..parquet.num_columns()).filter(|&leaf| roots.contains(&parquet.get_column_root_idx(leaf)));
         let mut leaves: Vec<_> = leaves.map(|leaf| (leaf, Vec::new())).collect();
 
         // Each hit's rows among those that are read.
         let (mut spans, mut rows) = (Vec::with_capacity(batch.len()), 0);
         for hits in batch.chunk_by(|a, b| a.file == b.file) {
             let (file, mut next_page) = (hits[0].file, 0);
-            let ([path, _], page_rows) = (self.files[file].0.paths(&self.root), self.directory(file)?.page_rows);
+            let ([path, _], page_rows) =
+                (self.files[file].0.paths(&self.root), self.directory(file)?.page_rows);
             let opened = self.unless_damaged(File::open(&path), &path)?;
             let first_row = |page: usize| (page * page_rows).min(self.files[file].0.rows as usize);
             for Hit { pages, .. } in hits {
@@ -246,8 +272,10 @@ impl Buckets {
         let leaves = leaves.into_iter().map(|(leaf, bytes)| (leaf, bytes.into())).collect();
         let pages = Pages { metadata: ParquetMetaData::new(file, Vec::new()), leaves, rows };
         let projection = ProjectionMask::roots(parquet, roots.iter().copied());
-        let levels = parquet_to_arrow_field_levels(parquet, projection, Some(schema.fields())).map_err(internal)?;
-        let mut reader = ParquetRecordBatchReader::try_new_with_row_groups(&levels, &pages, rows, None).map_err(internal)?;
+        let levels =
+            parquet_to_arrow_field_levels(parquet, projection, Some(schema.fields())).map_err(internal)?;
+        let mut reader = ParquetRecordBatchReader::try_new_with_row_groups(&levels, &pages, rows, None)
+            .map_err(internal)?;
         let decoded = reader.next().transpose()?.filter(|decoded| decoded.num_rows() == rows);
         let decoded = decoded.ok_or_else(|| internal("an index's pages lack rows"))?;
         let column = |root: usize| decoded.column(roots.partition_point(|&other| other < root));
@@ -257,18 +285,25 @@ impl Buckets {
         for (hit, span) in batch.iter().zip(spans) {
             let range = &request.probes[hit.probe].keys;
             let start = first_not_below(span.clone(), |row| keys.value(row) < &range.start[..]);
-            found.extend(start as u32..first_not_below(start..span.end, |row| keys.value(row) < &range.end[..]) as u32);
+            found.extend(
+                start as u32..first_not_below(start..span.end, |row| keys.value(row) < &range.end[..]) as u32,
+            );
         }
         let lineage = lineage.map(|root| column(root).as_primitive::<UInt64Type>());
         if let Some(lineage) = lineage.filter(|_| is_masked) {
-            let selected = request.mask.selected_indices(found.iter().map(|&row| lineage.value(row as usize)));
+            let selected =
+                request.mask.selected_indices(found.iter().map(|&row| lineage.value(row as usize)));
             self.rows_masked.increment((found.len() - selected.len()) as u64);
             found = selected.into_iter().map(|place| found[place]).collect();
         }
         let lineage = lineage.filter(|_| request.wants_lineage).into_iter();
         let lineage = lineage.flat_map(|lineage| found.iter().map(|&row| lineage.value(row as usize)));
         let (lineage, found) = (UInt64Array::from_iter_values(lineage), UInt32Array::from(found.clone()));
-        let columns = request.columns.iter().map(|&root| Ok(take(column(root), &found, None)?)).collect::<Result<_>>()?;
+        let columns = request
+            .columns
+            .iter()
+            .map(|&root| Ok(take(column(root), &found, None)?))
+            .collect::<Result<_>>()?;
         Ok(Matches { columns, rows: found.len(), lineage })
     }
 }
@@ -307,11 +342,21 @@ impl RowGroups for Pages {
     }
 
     fn column_chunks(&self, leaf: usize) -> parquet::errors::Result<Box<dyn PageIterator>> {
-        let bytes = self.leaves.iter().find(|(own, _)| *own == leaf).map(|(_, bytes)| bytes.clone()).unwrap_or_default();
+        let bytes = self
+            .leaves
+            .iter()
+            .find(|(own, _)| *own == leaf)
+            .map(|(_, bytes)| bytes.clone())
+            .unwrap_or_default();
         let chunk = ColumnChunkMetaData::builder(self.metadata.file_metadata().schema_descr().column(leaf))
             .set_total_compressed_size(bytes.len() as i64)
             .build()?;
-        Ok(Box::new(OneChunk(Some(Box::new(SerializedPageReader::new(Arc::new(bytes), &chunk, self.rows, None)?)))))
+        Ok(Box::new(OneChunk(Some(Box::new(SerializedPageReader::new(
+            Arc::new(bytes),
+            &chunk,
+            self.rows,
+            None,
+        )?)))))
     }
 
     fn row_groups(&self) -> Box<dyn Iterator<Item = &RowGroupMetaData> + '_> {

@@ -52,7 +52,9 @@ fn resolve(query: &IndexQuery) -> Result<Resolved> {
         Strategy::Scan => {}
         Strategy::SkipFiles(node) => {
             let is_needed = selects_any(&node.run(&is_indexed)?)?;
-            resolved.skipped.extend(indexed.filter(|(place, _)| !is_needed(*place)).map(|(_, found)| found.file.name));
+            resolved
+                .skipped
+                .extend(indexed.filter(|(place, _)| !is_needed(*place)).map(|(_, found)| found.file.name));
         }
         Strategy::Fetch(lookups) => {
             resolved.skipped.extend(indexed.map(|(_, found)| found.file.name));
@@ -63,7 +65,12 @@ fn resolve(query: &IndexQuery) -> Result<Resolved> {
                 }
                 resolved.blocks.extend((0..lookup.batches.len()).map(|batch| (place, batch)));
                 let columns = lookup.index.version.places(query.wanted()).unwrap_or_default();
-                resolved.fetches.push(Fetch { live: lookup.live_rows(&is_indexed), lookup, columns, new: new.clone() });
+                resolved.fetches.push(Fetch {
+                    live: lookup.live_rows(&is_indexed),
+                    lookup,
+                    columns,
+                    new: new.clone(),
+                });
             }
         }
     }
@@ -124,10 +131,13 @@ impl Input for IndexScan {
         let Resolved { fetches, blocks, .. } = self.resolved()?;
         let (Fetch { lookup, columns, live, new }, batch) = (&fetches[blocks[block].0], blocks[block].1);
         let version = &lookup.index.version;
-        let matches = version.buckets.read(&lookup.batches[batch], &lookup.request(columns, live, new.is_some()))?;
+        let matches =
+            version.buckets.read(&lookup.batches[batch], &lookup.request(columns, live, new.is_some()))?;
         let mut chunk = Chunk::new(matches.columns, matches.rows)?;
         if let Some(new) = new {
-            let rows = new.selected_indices(matches.lineage.values().iter().map(|&lineage| lookup.index.row_id(lineage)));
+            let rows = new.selected_indices(
+                matches.lineage.values().iter().map(|&lineage| lookup.index.row_id(lineage)),
+            );
             chunk = chunk.take(&UInt32Array::from_iter_values(rows.into_iter().map(|row| row as u32)))?;
         }
         let (place, all) = (format!("index `{}`", version.label), Vec::from_iter(0..columns.len()));

@@ -39,8 +39,11 @@ impl Schedule {
 
     /// The indexes that have an interval, each with its options.
     pub(crate) fn scheduled(&self) -> Result<Vec<(IndexHead, IndexOptions)>> {
-        let heads = self.indexes.setup.catalog.indexes.all()?.into_iter().filter(|head| head.readable().is_some());
-        let mut all = heads.map(|head| IndexOptions::read(&head.options).map(|options| (head, options))).collect::<Result<Vec<_>>>()?;
+        let heads =
+            self.indexes.setup.catalog.indexes.all()?.into_iter().filter(|head| head.readable().is_some());
+        let mut all = heads
+            .map(|head| IndexOptions::read(&head.options).map(|options| (head, options)))
+            .collect::<Result<Vec<_>>>()?;
         all.retain(|(_, options)| options.refresh_interval.is_some());
         Ok(all)
     }
@@ -53,25 +56,41 @@ impl Schedule {
             let interval = options.refresh_interval.unwrap_or(MAX_WAIT);
             // A clock that has stepped back makes it due.
             let waited = attempt.time_ms.and_then(|time_ms| u64::try_from(now_ms - time_ms).ok());
-            if let Some(left) = waited.and_then(|waited| interval.checked_sub(Duration::from_millis(waited + 1))) {
+            if let Some(left) =
+                waited.and_then(|waited| interval.checked_sub(Duration::from_millis(waited + 1)))
+            {
                 wait = wait.min(left + Duration::from_millis(1));
                 continue;
             }
             (attempt.time_ms, wait) = (Some(now_ms), wait.min(interval));
-            let failure = self.refresh(&head, &options, attempt, changed).err().map(|error| error.to_string());
-            if let Some(failure) = failure.as_ref().filter(|_| failure != attempt.failure && !self.indexes.is_closed()) {
-                tracing::warn!("index `{}` was not refreshed, and its last version stays in use: {failure}", head.label());
+            let failure =
+                self.refresh(&head, &options, attempt, changed).err().map(|error| error.to_string());
+            if let Some(failure) =
+                failure.as_ref().filter(|_| failure != attempt.failure && !self.indexes.is_closed())
+            {
+                tracing::warn!(
+                    "index `{}` was not refreshed, and its last version stays in use: {failure}",
+                    head.label()
+                );
             }
             attempt.failure = failure;
         }
         Ok(wait)
     }
 
-    fn refresh(&self, head: &IndexHead, options: &IndexOptions, attempt: &mut Attempt, changed: &dyn Fn(u32)) -> Result<()> {
+    fn refresh(
+        &self,
+        head: &IndexHead,
+        options: &IndexOptions,
+        attempt: &mut Attempt,
+        changed: &dyn Fn(u32),
+    ) -> Result<()> {
         let Indexes { setup, .. } = &*self.indexes;
         let table = setup.catalog.tables.get(head.table_id)?;
-        let files = FileTable::of(&table, &Connector::of(&table)?, &setup.base_dir).map(|files| files.list(false));
-        let input = (files.transpose()?.into_iter().flatten().map(|found| found.file).collect(), table.version);
+        let files =
+            FileTable::of(&table, &Connector::of(&table)?, &setup.base_dir).map(|files| files.list(false));
+        let input =
+            (files.transpose()?.into_iter().flatten().map(|found| found.file).collect(), table.version);
         if attempt.bad_input.as_ref() == Some(&input) || self.indexes.is_running(&head.name) {
             return Ok(());
         }
@@ -86,7 +105,10 @@ impl Schedule {
         let head = setup.catalog.indexes.find(&head.name)?.filter(|head| head.newest.1 == IndexState::Active);
         let Some(head) = head else { return Ok(()) };
         let files = self.indexes.entry(&head, head.newest.0)?.content.files;
-        if to_merge(&files, options.small_file_bytes).chunk_by(|a, b| a.bucket == b.bucket).any(|small| small.len() >= MAX_SMALL_FILES) {
+        if to_merge(&files, options.small_file_bytes)
+            .chunk_by(|a, b| a.bucket == b.bucket)
+            .any(|small| small.len() >= MAX_SMALL_FILES)
+        {
             run(Action::Optimize { is_full: false })?;
             changed(table.id);
         }

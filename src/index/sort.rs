@@ -81,7 +81,15 @@ impl<'a> Sorter<'a> {
     /// It spills to `folder`.
     pub(crate) fn new(layout: &'a Layout, folder: &'a Path, max_bytes: usize) -> Self {
         let max_bytes = max_bytes.min(MAX_RUN_BYTES);
-        Self { layout, folder, max_bytes, records: Vec::new(), order: Vec::new(), file: None, segments: Vec::new() }
+        Self {
+            layout,
+            folder,
+            max_bytes,
+            records: Vec::new(),
+            order: Vec::new(),
+            file: None,
+            segments: Vec::new(),
+        }
     }
 
     /// Adds rows, each with its lineage.

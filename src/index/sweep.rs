@@ -38,7 +38,8 @@ impl Indexes {
             self.pins.lock().iter().filter_map(|(ids, pin)| is_read(ids, pin.strong_count())).collect();
         for flow in self.setup.catalog.flows.all()? {
             for (_, version) in committed_versions(&self.setup.store, flow.id)? {
-                if let Some((_, entry_id)) = IndexVersion::parse_name(&version).filter(|ids| ids.0 == head.id) {
+                if let Some((_, entry_id)) = IndexVersion::parse_name(&version).filter(|ids| ids.0 == head.id)
+                {
                     pinned.insert(entry_id, Some(flow.label()));
                 }
             }
@@ -51,7 +52,9 @@ impl Indexes {
             _ if !self.setup.touches_files => Ok(()),
             None => Ok(()),
             Some(None) => refuse!("a query or a flow still reads it; try again once that has moved on"),
-            Some(Some(flow)) => refuse!("the last checkpoint of flow `{flow}` needs it; run that flow once, or drop it"),
+            Some(Some(flow)) => {
+                refuse!("the last checkpoint of flow `{flow}` needs it; run that flow once, or drop it")
+            }
         }
     }
 
@@ -90,7 +93,8 @@ impl Indexes {
         if !self.setup.touches_files {
             return Ok(());
         }
-        let folders = numbered(&self.folder(head.id))?.into_iter().filter(|(number, _)| Some(*number) > last_kept);
+        let folders =
+            numbered(&self.folder(head.id))?.into_iter().filter(|(number, _)| Some(*number) > last_kept);
         let files = folders.map(|(_, folder)| children(&folder)).collect::<Result<Vec<_>>>()?;
         self.remove_files(head, &files.concat())
     }
@@ -103,7 +107,8 @@ impl Indexes {
         // An index has a log before it has a folder.
         let folders = numbered(&self.setup.root)?;
         let mut needed: HashSet<_> = self.setup.catalog.indexes.all()?.iter().map(|head| head.id).collect();
-        needed.extend(self.pins.lock().iter().filter(|(_, pin)| pin.strong_count() > 0).map(|(ids, _)| ids.0));
+        needed
+            .extend(self.pins.lock().iter().filter(|(_, pin)| pin.strong_count() > 0).map(|(ids, _)| ids.0));
         for (_, folder) in folders.iter().filter(|(id, _)| !needed.contains(id)) {
             fs::remove_dir_all(folder).during("remove", folder)?;
         }

@@ -49,7 +49,10 @@ pub(super) struct Build {
 /// The files that an optimize merges: of each bucket, those below a size if it has several.
 pub(super) fn to_merge(files: &[BucketFile], below_bytes: u64) -> Vec<&BucketFile> {
     let mut buckets = BTreeMap::<u16, Vec<_>>::new();
-    files.iter().filter(|file| file.bytes < below_bytes).for_each(|file| buckets.entry(file.bucket).or_default().push(file));
+    files
+        .iter()
+        .filter(|file| file.bytes < below_bytes)
+        .for_each(|file| buckets.entry(file.bucket).or_default().push(file));
     buckets.into_values().filter(|files| files.len() > 1).flatten().collect()
 }
 
@@ -77,9 +80,15 @@ impl Work {
                 let outdated = indexes.outdated(head, &content)?;
                 (!outdated.is_empty()).then_some(Self::Remove(outdated, content))
             }
-            Action::Create { .. } => Planner::new(indexes, head, definition, table?)?.refresh(None, Refresh::Full)?,
-            Action::Refresh(mode) => Planner::new(indexes, head, definition, table?)?.refresh(Some(content), *mode)?,
-            Action::Optimize { is_full } => Planner::new(indexes, head, definition, table?)?.optimize(content, *is_full)?,
+            Action::Create { .. } => {
+                Planner::new(indexes, head, definition, table?)?.refresh(None, Refresh::Full)?
+            }
+            Action::Refresh(mode) => {
+                Planner::new(indexes, head, definition, table?)?.refresh(Some(content), *mode)?
+            }
+            Action::Optimize { is_full } => {
+                Planner::new(indexes, head, definition, table?)?.optimize(content, *is_full)?
+            }
         })
     }
 
@@ -103,7 +112,12 @@ struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    fn new(indexes: &'a Indexes, head: &'a IndexHead, definition: &'a IndexDefinition, info: TableInfo) -> Result<Self> {
+    fn new(
+        indexes: &'a Indexes,
+        head: &'a IndexHead,
+        definition: &'a IndexDefinition,
+        info: TableInfo,
+    ) -> Result<Self> {
         definition.layout(&info)?;
         let table = FileTable::of(&info, &Connector::of(&info)?, &indexes.setup.base_dir);
         let table = table.ok_or_else(|| crate::Error::internal("an index's table has no files"))?;
@@ -115,14 +129,24 @@ impl<'a> Planner<'a> {
         self.indexes.version(self.head, self.head.newest.0, self.definition, content, &self.info)
     }
 
-    fn build(self, kept: IndexContent, appended: Vec<Found>, replaced: Vec<BucketFile>, mask: RowIdMask) -> Result<Option<Work>> {
+    fn build(
+        self,
+        kept: IndexContent,
+        appended: Vec<Found>,
+        replaced: Vec<BucketFile>,
+        mask: RowIdMask,
+    ) -> Result<Option<Work>> {
         let replaced = self.open(replaced)?;
         Ok(Some(Work::Build(Box::new(Build { kept, table: self.table, appended, replaced, mask }))))
     }
 
     fn refuse_if_redefined(&self, content: &IndexContent) -> Result<()> {
         if content.reading != reading(&self.info) {
-            refuse!("table `{}` has been redefined; run REFRESH INDEX {} FULL", self.info.label(), self.head.label());
+            refuse!(
+                "table `{}` has been redefined; run REFRESH INDEX {} FULL",
+                self.info.label(),
+                self.head.label()
+            );
         }
         Ok(())
     }
@@ -150,7 +174,10 @@ impl<'a> Planner<'a> {
                     return self.incremental(content, appended, &deleted);
                 }
                 Refresh::Full => {
-                    if is_recorded && difference.is_empty() && self.open(content.files)?.buckets.verify().is_ok() {
+                    if is_recorded
+                        && difference.is_empty()
+                        && self.open(content.files)?.buckets.verify().is_ok()
+                    {
                         return Ok(None);
                     }
                 }
@@ -160,7 +187,12 @@ impl<'a> Planner<'a> {
     }
 
     /// `deleted` is in order.
-    fn incremental(self, mut kept: IndexContent, appended: Vec<Found>, deleted: &[u32]) -> Result<Option<Work>> {
+    fn incremental(
+        self,
+        mut kept: IndexContent,
+        appended: Vec<Found>,
+        deleted: &[u32],
+    ) -> Result<Option<Work>> {
         let stays = |id: &u32| deleted.binary_search(id).is_err();
         kept.sources.retain(|source| stays(&source.id));
         kept.rejected.retain(|(id, _)| stays(id));
@@ -176,7 +208,8 @@ impl<'a> Planner<'a> {
 
     fn optimize(self, mut kept: IndexContent, is_full: bool) -> Result<Option<Work>> {
         self.refuse_if_redefined(&kept)?;
-        let below_bytes = if is_full { u64::MAX } else { IndexOptions::read(&self.head.options)?.small_file_bytes };
+        let below_bytes =
+            if is_full { u64::MAX } else { IndexOptions::read(&self.head.options)?.small_file_bytes };
         let merged: Vec<_> = to_merge(&kept.files, below_bytes).into_iter().cloned().collect();
         if merged.is_empty() {
             return Ok(None);
@@ -193,17 +226,24 @@ enum Task<'a> {
 }
 
 impl Build {
-    fn run(self, indexes: &Indexes, head: &IndexHead, control: &Control) -> tidegate_actors::Result<IndexContent> {
+    fn run(
+        self,
+        indexes: &Indexes,
+        head: &IndexHead,
+        control: &Control,
+    ) -> tidegate_actors::Result<IndexContent> {
         let Self { mut kept, table, appended, replaced, mask } = self;
         let (root, metrics, buckets) = (indexes.folder(head.id), indexes.metrics(head), &replaced.buckets);
         let output = Output::create(&buckets.layout, &root, head.newest.0, indexes.setup.resources)?;
         let (probes, columns) = ([Probe::everything()], Vec::from_iter(0..replaced.columns.len()));
-        let request = Request { probes: &probes, width: 1, columns: &columns, mask: &mask, wants_lineage: true };
+        let request =
+            Request { probes: &probes, width: 1, columns: &columns, mask: &mask, wants_lineage: true };
         let batches = buckets.batches(buckets.locate(&probes)?);
 
         let old_bytes: u64 = replaced.content.files.iter().map(|file| file.bytes).sum();
         let all_bytes = (old_bytes + appended.iter().map(|found| found.file.bytes).sum::<u64>()).max(1);
-        let (batch_bytes, source_bytes) = (old_bytes / batches.len().max(1) as u64, metrics.counter(INDEX_SOURCE_BYTES));
+        let (batch_bytes, source_bytes) =
+            (old_bytes / batches.len().max(1) as u64, metrics.counter(INDEX_SOURCE_BYTES));
         let advance = |bytes: u64| control.advance(READING * bytes as f64 / all_bytes as f64);
         let sources = appended.iter().zip(kept.next_source..).map(|(found, id)| Task::Source(found, id));
         let tasks: Vec<_> = sources.chain(batches.into_iter().map(Task::Pages)).collect();
@@ -221,7 +261,10 @@ impl Build {
                     rows += chunk.len() as u64;
                     if rows > u32::MAX.into() {
                         let name = &found.file.name;
-                        return Err(tidegate_actors::Error::Input(format!("{name} has over {} rows; split it", u32::MAX)));
+                        return Err(tidegate_actors::Error::Input(format!(
+                            "{name} has over {} rows; split it",
+                            u32::MAX
+                        )));
                     }
                     sorter.add(chunk.columns(), first..)?;
                     source_bytes.increment(bytes);
@@ -230,17 +273,26 @@ impl Build {
                 let mut rejected = rejected.lock();
                 let room = MAX_REJECTED.saturating_sub(rejected.len());
                 rejected.extend(rejects.rows().iter().take(room).map(|row| (id, row.clone())));
-                Ok(Some(IndexedFile { id, file: found.file.clone(), rows, rejected: rejects.counts().total() }))
+                Ok(Some(IndexedFile {
+                    id,
+                    file: found.file.clone(),
+                    rows,
+                    rejected: rejects.counts().total(),
+                }))
             }
         };
-        let (sorters, sources) = in_parallel(indexes.setup.resources.threads, &tasks, || output.sorter(), read)?;
+        let (sorters, sources) =
+            in_parallel(indexes.setup.resources.threads, &tasks, || output.sorter(), read)?;
         let files = output.write(sorters, &|part| control.advance((1.0 - READING) * part))?;
         metrics.counter(INDEX_FILES_WRITTEN).increment(files.len() as u64);
         control.advance(0.0)?;
 
         let set_aside: u64 = sources.iter().flatten().map(|source| source.rejected).sum();
         if set_aside > 0 {
-            tracing::warn!("index `{}`: {set_aside} records were set aside; see system.rejected_rows", head.label());
+            tracing::warn!(
+                "index `{}`: {set_aside} records were set aside; see system.rejected_rows",
+                head.label()
+            );
         }
         kept.files.extend(files);
         kept.sources.extend(sources.into_iter().flatten());
@@ -256,7 +308,14 @@ mod tests {
     #[test]
     fn an_optimize_merges_the_small_files_of_a_bucket_that_has_several() {
         let sizes = [(0, 10), (0, 20), (0, 100), (1, 5), (2, 150), (2, 200)];
-        let files = sizes.map(|(bucket, bytes)| BucketFile { folder: 0, bucket, bytes, rows: 1, sources: (0, 0), checksum: 0 });
+        let files = sizes.map(|(bucket, bytes)| BucketFile {
+            folder: 0,
+            bucket,
+            bytes,
+            rows: 1,
+            sources: (0, 0),
+            checksum: 0,
+        });
         let merged = |below| Vec::from_iter(to_merge(&files, below).iter().map(|file| file.bytes));
         assert_eq!(merged(100), [10, 20]);
         assert_eq!(merged(u64::MAX), [10, 20, 100, 150, 200]);

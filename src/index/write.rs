@@ -62,11 +62,13 @@ pub(super) fn in_parallel<I: Sync, S: Send, T: Send>(
         (state, results)
     };
     let (states, results): (Vec<_>, Vec<_>) = std::thread::scope(|scope| {
-        let spawn = |_| std::thread::Builder::new().name("tidegate-index".to_owned()).spawn_scoped(scope, run).ok();
+        let spawn =
+            |_| std::thread::Builder::new().name("tidegate-index".to_owned()).spawn_scoped(scope, run).ok();
         // With no thread to be had, this one does the work.
         let others: Vec<_> = (1..threads.min(items.len())).filter_map(spawn).collect();
         let own = [Ok(run())].into_iter();
-        let all = own.chain(others.into_iter().map(|other| other.join().map_err(|panic| Error::from_panic(&*panic))));
+        let all = own
+            .chain(others.into_iter().map(|other| other.join().map_err(|panic| Error::from_panic(&*panic))));
         all.collect::<Result<_>>()
     })?;
     let mut results: Vec<_> = results.into_iter().flatten().collect();
@@ -85,7 +87,12 @@ pub(crate) struct Output<'a> {
 
 impl<'a> Output<'a> {
     /// Makes the folder `number` in `root`.
-    pub(crate) fn create(layout: &'a Layout, root: &'a Path, number: u32, resources: Resources) -> Result<Self> {
+    pub(crate) fn create(
+        layout: &'a Layout,
+        root: &'a Path,
+        number: u32,
+        resources: Resources,
+    ) -> Result<Self> {
         let folder = root.join(number.to_string());
         fs::create_dir_all(&folder).during("create", &folder)?;
         Ok(Self { layout, root, number, folder, resources })
@@ -105,7 +112,9 @@ impl<'a> Output<'a> {
         segments.sort_by_key(|segment| segment.bucket);
         let rows: u64 = segments.iter().map(|segment| segment.rows).sum();
         let buckets: Vec<_> = segments.chunk_by(|a, b| a.bucket == b.bucket).collect();
-        let write = |(): &mut (), segments: &&[Segment]| self.bucket(segments, &|done| advance(done as f64 / rows as f64));
+        let write = |(): &mut (), segments: &&[Segment]| {
+            self.bucket(segments, &|done| advance(done as f64 / rows as f64))
+        };
         let (_, files) = in_parallel(self.resources.threads, &buckets, || (), write)?;
         if files.is_empty() {
             fs::remove_dir(&self.folder).during("remove", &self.folder)?;
@@ -122,13 +131,17 @@ impl<'a> Output<'a> {
         let (layout, bucket) = (self.layout, segments[0].bucket);
         let [path, directory_path] = paths(self.root, self.number, bucket);
         let failed = |cause: ParquetError| match cause {
-            ParquetError::External(cause) if cause.is::<std::io::Error>() => {
-                Error::Io { action: "write", path: path.clone(), cause: Arc::new(std::io::Error::other(cause)) }
-            }
+            ParquetError::External(cause) if cause.is::<std::io::Error>() => Error::Io {
+                action: "write",
+                path: path.clone(),
+                cause: Arc::new(std::io::Error::other(cause)),
+            },
             cause => internal(cause),
         };
-        let (rows, bytes) = segments.iter().fold((0, 0), |(rows, bytes), one| (rows + one.rows, bytes + one.size_bytes()));
-        let page_rows = (PAGE_BYTES * rows / bytes).clamp(1, PAGE_ROWS).max(rows.div_ceil(MAX_PAGES)) as usize;
+        let (rows, bytes) =
+            segments.iter().fold((0, 0), |(rows, bytes), one| (rows + one.rows, bytes + one.size_bytes()));
+        let page_rows =
+            (PAGE_BYTES * rows / bytes).clamp(1, PAGE_ROWS).max(rows.div_ceil(MAX_PAGES)) as usize;
         let properties = WriterProperties::builder()
             .set_dictionary_enabled(false)
             .set_statistics_enabled(EnabledStatistics::None)
@@ -136,9 +149,13 @@ impl<'a> Output<'a> {
             .set_write_batch_size(page_rows)
             .set_data_page_size_limit(i32::MAX as usize)
             .set_max_row_group_row_count(None)
-            .set_key_value_metadata(Some(vec![KeyValue::new("tidegate.index.format".to_owned(), "1".to_owned())]));
+            .set_key_value_metadata(Some(vec![KeyValue::new(
+                "tidegate.index.format".to_owned(),
+                "1".to_owned(),
+            )]));
         let file = File::create(&path).during("create", &path)?;
-        let mut writer = ArrowWriter::try_new(&file, Arc::clone(&layout.schema), Some(properties.build())).map_err(failed)?;
+        let mut writer = ArrowWriter::try_new(&file, Arc::clone(&layout.schema), Some(properties.build()))
+            .map_err(failed)?;
 
         let (mut encoded, mut ends, mut lineages) = (Vec::new(), Vec::new(), Vec::new());
         let (mut fences, mut sources, mut left) = (Vec::new(), (u32::MAX, 0), rows);
@@ -155,7 +172,8 @@ impl<'a> Output<'a> {
                 return Ok(());
             }
             let starts = [0].into_iter().chain(ends.iter().copied());
-            let mut columns = layout.values.decode(starts.zip(&ends).map(|(start, &end)| &encoded[start..end]))?;
+            let mut columns =
+                layout.values.decode(starts.zip(&ends).map(|(start, &end)| &encoded[start..end]))?;
             columns.push(Arc::new(UInt64Array::from(std::mem::take(&mut lineages))));
             let batch = RecordBatch::try_new(Arc::clone(&layout.schema), columns)?;
             for start in (0..ends.len()).step_by(page_rows) {
@@ -168,7 +186,9 @@ impl<'a> Output<'a> {
             advance(ends.drain(..).len())
         })?;
         let places = places(&writer.close().map_err(failed)?, &path, page_rows)?;
-        if places.len() != layout.parquet.num_columns() || places.iter().any(|leaf| leaf.len() != fences.len()) {
+        if places.len() != layout.parquet.num_columns()
+            || places.iter().any(|leaf| leaf.len() != fences.len())
+        {
             return Err(internal("an index file has other pages than were written"));
         }
         let directory = Directory::encode(page_rows, &places, &fences);
@@ -194,9 +214,15 @@ fn places(metadata: &ParquetMetaData, path: &Path, page_rows: usize) -> Result<V
                     return Err(internal("the pages of an index file are not aligned"));
                 }
                 page.resize(at.compressed_page_size as usize, 0);
-                file.seek_relative(at.offset - position).and_then(|()| file.read_exact(&mut page)).during("read", path)?;
+                file.seek_relative(at.offset - position)
+                    .and_then(|()| file.read_exact(&mut page))
+                    .during("read", path)?;
                 position = at.offset + page.len() as i64;
-                leaf.push(Place { offset: at.offset as u64, bytes: page.len() as u32, checksum: checksum(&page) });
+                leaf.push(Place {
+                    offset: at.offset as u64,
+                    bytes: page.len() as u32,
+                    checksum: checksum(&page),
+                });
             }
         }
     }

@@ -95,7 +95,8 @@ impl RowIdMask {
 
     /// About how many bytes of memory it takes, its lists included.
     pub fn deep_size(&self) -> usize {
-        size_of::<Self>() + self.allow_list.iter().chain(&self.block_list).map(RowIdTreeMap::heap_size).sum::<usize>()
+        size_of::<Self>()
+            + self.allow_list.iter().chain(&self.block_list).map(RowIdTreeMap::heap_size).sum::<usize>()
     }
 
     /// Two items: the block list and the allow list, each null if it is absent.
@@ -103,7 +104,10 @@ impl RowIdMask {
     /// An item is little-endian: a `u32` count, and then for each fragment, ascending, a `u32` id, a `u32`
     /// length and a portable Roaring bitmap of that length. A whole fragment has the length 0.
     pub fn into_arrow(self) -> BinaryArray {
-        [self.block_list, self.allow_list].iter().map(|list| list.as_ref().map(RowIdTreeMap::encode)).collect()
+        [self.block_list, self.allow_list]
+            .iter()
+            .map(|list| list.as_ref().map(RowIdTreeMap::encode))
+            .collect()
     }
 
     /// The mask that [`Self::into_arrow`] made `array` of. Anything else is an error of the kind [`ErrorKind::Data`].
@@ -131,7 +135,9 @@ impl BitAnd for RowIdMask {
     fn bitand(self, other: Self) -> Self {
         match (self.into_one_list(), other.into_one_list()) {
             (Ok(a), Ok(b)) => Self::from_allowed(a & &b),
-            (Ok(allowed), Err(blocked)) | (Err(blocked), Ok(allowed)) => Self::from_allowed(allowed - &blocked),
+            (Ok(allowed), Err(blocked)) | (Err(blocked), Ok(allowed)) => {
+                Self::from_allowed(allowed - &blocked)
+            }
             (Err(a), Err(b)) => Self::from_block(a | &b),
         }
     }

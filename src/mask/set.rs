@@ -41,7 +41,10 @@ impl RowIdTreeMap {
 
     /// How many rows it has. A whole fragment counts as 2³².
     pub fn len(&self) -> u64 {
-        self.0.values().map(|offsets| offsets.as_ref().map_or(1 << 32, RoaringBitmap::len)).fold(0, u64::saturating_add)
+        self.0
+            .values()
+            .map(|offsets| offsets.as_ref().map_or(1 << 32, RoaringBitmap::len))
+            .fold(0, u64::saturating_add)
     }
 
     /// Whether it has a row.
@@ -164,7 +167,8 @@ impl PartialEq for RowIdTreeMap {
             (Some(a), Some(b)) => a.len() == b.len() && a.is_subset(b),
             _ => a.is_none() && b.is_none(),
         };
-        self.fragments().eq(other.fragments()) && self.0.values().zip(other.0.values()).all(|(a, b)| is_same(a, b))
+        self.fragments().eq(other.fragments())
+            && self.0.values().zip(other.0.values()).all(|(a, b)| is_same(a, b))
     }
 }
 

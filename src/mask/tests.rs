@@ -29,7 +29,10 @@ fn the_operations_give_the_known_answers() {
         [!RowIdMask::all_rows(), !RowIdMask::allow_nothing(), RowIdMask::all_rows() | q()].map(selected),
         [vec![], all_but(&[]), all_but(&[])]
     );
-    assert_eq!([p() | r(), p() | q(), q() | r()].map(selected), [vec![1, 2, 3, 4], all_but(&[4]), all_but(&[3])]);
+    assert_eq!(
+        [p() | r(), p() | q(), q() | r()].map(selected),
+        [vec![1, 2, 3, 4], all_but(&[4]), all_but(&[3])]
+    );
     assert_eq!(
         [p().also_allow(set(&[2, 9])), r().also_block(set(&[4])), q().also_allow(set(&[3]))].map(selected),
         [vec![1, 3, 9], vec![2], all_but(&[3, 4])]
@@ -43,15 +46,22 @@ fn check_algebra(sets: &[RowIdTreeMap], probes: &[u64]) {
     let lists = || [None].into_iter().chain(sets.iter().cloned().map(Some));
     let has = |list: &Option<RowIdTreeMap>, id| list.as_ref().map(|list| list.contains(id));
     let masks: Vec<(RowIdMask, Vec<bool>)> = lists()
-        .flat_map(|allow_list| lists().map(move |block_list| RowIdMask { allow_list: allow_list.clone(), block_list }))
+        .flat_map(|allow_list| {
+            lists().map(move |block_list| RowIdMask { allow_list: allow_list.clone(), block_list })
+        })
         .map(|mask| {
-            let model = |&id: &u64| has(&mask.allow_list, id) != Some(false) && has(&mask.block_list, id) != Some(true);
+            let model = |&id: &u64| {
+                has(&mask.allow_list, id) != Some(false) && has(&mask.block_list, id) != Some(true)
+            };
             let bits = probes.iter().map(model).collect();
             (mask, bits)
         })
         .collect();
     let check = |mask: RowIdMask, expected: &dyn Fn(usize) -> bool| {
-        assert_eq!(mask.selected_indices(probes.iter().copied()), Vec::from_iter((0..probes.len()).filter(|&at| expected(at))));
+        assert_eq!(
+            mask.selected_indices(probes.iter().copied()),
+            Vec::from_iter((0..probes.len()).filter(|&at| expected(at)))
+        );
     };
     for (a, a_bits) in &masks {
         check(RowIdMask::from_arrow(&a.clone().into_arrow()).unwrap(), &|at| a_bits[at]);
@@ -90,7 +100,10 @@ fn the_arrow_form_has_the_known_bytes() {
     whole.insert_fragment(7);
     for (list, hex) in [(set(&[]), "00000000"), (whole, "01000000 07000000 00000000"), (set(&[5]), FIVE)] {
         let expected = bytes(hex);
-        assert_eq!(Vec::from_iter(&RowIdMask::from_block(list.clone()).into_arrow()), [Some(&expected[..]), None]);
+        assert_eq!(
+            Vec::from_iter(&RowIdMask::from_block(list.clone()).into_arrow()),
+            [Some(&expected[..]), None]
+        );
         let allowed = RowIdMask::from_allowed(list.clone()).into_arrow();
         assert_eq!(Vec::from_iter(&allowed), [None, Some(&expected[..])]);
         assert_eq!(RowIdMask::from_arrow(&allowed).unwrap().allow_list(), Some(&list));

@@ -86,7 +86,8 @@ impl StreamPlan {
     pub(crate) fn build(&self, graph: &mut Graph, surroundings: &Surroundings) -> Result<()> {
         surroundings.progress.done.store(0, Relaxed);
         surroundings.progress.total.store(0, Relaxed);
-        let mut builder = Builder { graph, surroundings, pace: Arc::default(), ttl_ms: self.ttl_ms, side_inputs: 0 };
+        let mut builder =
+            Builder { graph, surroundings, pace: Arc::default(), ttl_ms: self.ttl_ms, side_inputs: 0 };
         let fragment = builder.node(&self.root)?;
         builder.sink(fragment, self)
     }
@@ -150,10 +151,12 @@ impl Builder<'_> {
                 Some(instruments.feed(scan.table.id))
             }
         });
-        let query = (*is_temporary && feed.is_none()).then(|| scan.index_query(indexes, setup.reading.follows));
+        let query =
+            (*is_temporary && feed.is_none()).then(|| scan.index_query(indexes, setup.reading.follows));
         let indexed = query.transpose().map_err(crate::Error::into_runtime)?.flatten().map(IndexScan::new);
         let skips = indexed.as_ref().map(IndexScan::skips);
-        let request = SourceRequest { table: &scan.table, wanted: &scan.wanted, base_dir, feed, custom, store, skips };
+        let request =
+            SourceRequest { table: &scan.table, wanted: &scan.wanted, base_dir, feed, custom, store, skips };
         let files = scan.connector.add_source(self.graph, request, setup.clone())?;
         let Some(indexed) = indexed else { return Ok(files) };
         let rows = Scan::add_to(self.graph, indexed, ScanSetup { state: state.part(1), ..setup }, None)?;

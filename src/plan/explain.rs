@@ -63,7 +63,13 @@ impl StreamPlan {
         growing.filter(|_| self.ttl_ms.is_none()).collect()
     }
 
-    fn explain_node(&self, node: &Node, mut depth: usize, view: &IndexView<'_>, out: &mut Vec<String>) -> Result<()> {
+    fn explain_node(
+        &self,
+        node: &Node,
+        mut depth: usize,
+        view: &IndexView<'_>,
+        out: &mut Vec<String>,
+    ) -> Result<()> {
         if !node.label.is_empty() {
             let mut line = format!("{}{}", "  ".repeat(depth), node.label);
             if let Step::Scan(scan) = &node.step {
@@ -86,7 +92,11 @@ impl StreamPlan {
             depth += 1;
         }
         node.inputs.iter().try_for_each(|input| self.explain_node(input, depth, view, out))?;
-        let mut below = node.side_inputs.iter().map(|shape| describe_side_input(shape, view.indexes)).collect::<Result<Vec<_>>>()?;
+        let mut below = node
+            .side_inputs
+            .iter()
+            .map(|shape| describe_side_input(shape, view.indexes))
+            .collect::<Result<Vec<_>>>()?;
         if let (Step::Scan(scan), Some(follows)) = (&node.step, view.query_follows)
             && let Some(query) = scan.index_query(view.indexes, follows && scan.connector.is_unbounded())?
         {

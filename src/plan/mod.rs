@@ -18,8 +18,8 @@ use tidegate_actors::state::StateSpace;
 use tidegate_actors::state::shared::Keeping;
 
 use crate::catalog::{Column, TableInfo};
-use crate::connector::{Connector, FileTable};
 use crate::connector::scan::TimeColumn;
+use crate::connector::{Connector, FileTable};
 use crate::error::Result;
 use crate::index::{IndexQuery, Indexes, Predicate};
 use crate::side_input::Shape;

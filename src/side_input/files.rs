@@ -95,7 +95,13 @@ pub(crate) struct FileSideInput {
 
 impl FileSideInput {
     /// One that `shared` keeps fresh, for as long as `flow` holds it.
-    pub(crate) fn new(shared: &Arc<SideInputs>, shape: &Arc<Shape>, table: FileTable, flow: &str, feed: Option<Arc<Feed>>) -> Arc<Self> {
+    pub(crate) fn new(
+        shared: &Arc<SideInputs>,
+        shape: &Arc<Shape>,
+        table: FileTable,
+        flow: &str,
+        feed: Option<Arc<Feed>>,
+    ) -> Arc<Self> {
         let input = Arc::new(Self {
             shared: Arc::clone(shared),
             shape: Arc::clone(shape),
@@ -118,7 +124,8 @@ impl FileSideInput {
     fn target_of(&self, index: Arc<IndexVersion>) -> Result<Target> {
         let (content, mut name) = (&index.content, index.name());
         let listing = if content.appended.is_empty() { Vec::new() } else { self.table.list(true)? };
-        let mut files: Vec<_> = listing.iter().filter(|found| content.appended.contains(&found.file)).cloned().collect();
+        let mut files: Vec<_> =
+            listing.iter().filter(|found| content.appended.contains(&found.file)).cloned().collect();
         let mut deleted = content.deleted.clone();
         if files.len() < content.appended.len() {
             let now = Difference::new(content, &listing);
@@ -134,7 +141,9 @@ impl FileSideInput {
         let indexes = self.shared.indexes.readable(&self.shape.table).map_err(crate::Error::into_runtime)?;
         let last_index = last.and_then(|last| last.index.as_ref()).map(|index| index.version.ids);
         let target = match self.shape.best_index(indexes) {
-            _ if pushes > 0 => Target { name: format!("pushes/{pushes}"), index: None, files: Vec::new(), pushes },
+            _ if pushes > 0 => {
+                Target { name: format!("pushes/{pushes}"), index: None, files: Vec::new(), pushes }
+            }
             Some(index) if last_index == Some(index.ids) => return Ok(None),
             Some(index) => self.target_of(index)?,
             None => {
@@ -150,9 +159,13 @@ impl FileSideInput {
         let (mut rejects, mut failed) = (Rejects::new(MAX_REJECTED), Rejects::new(MAX_REJECTED));
         let held = Held::load(&self.shared, shape, is_cancelled, |take| {
             if let Some(feed) = &self.feed {
-                feed.read(pushes, &self.table, &shape.wanted, &mut rejects, |chunk| take(chunk, &mut failed))?;
+                feed.read(pushes, &self.table, &shape.wanted, &mut rejects, |chunk| {
+                    take(chunk, &mut failed)
+                })?;
             }
-            files.iter().try_for_each(|found| self.table.read(found, &shape.wanted, &mut rejects, |chunk, _| take(chunk, &mut failed)))
+            files.iter().try_for_each(|found| {
+                self.table.read(found, &shape.wanted, &mut rejects, |chunk, _| take(chunk, &mut failed))
+            })
         })?;
         rejects.absorb(&mut failed);
         let index = index.map(|(version, deleted)| Indexed::new(shape, version, deleted));
@@ -166,12 +179,17 @@ impl FileSideInput {
                 Some(index) => format!("run REFRESH INDEX {} INCREMENTAL", index.version.label),
                 None => "CREATE INDEX on its key, with the columns that the join reads in INCLUDE".to_owned(),
             };
-            tracing::warn!("flow `{flow}`: `{table}` is too large to load, so each start and each change sorts it on disk; {remedy}");
+            tracing::warn!(
+                "flow `{flow}`: `{table}` is too large to load, so each start and each change sorts it on disk; {remedy}"
+            );
         }
         let last = self.newest.lock().replace(Arc::clone(&version));
         self.changes.fetch_add(1, SeqCst);
         if let (Some(index), None) = (last.as_ref().and_then(|last| last.index.as_ref()), &version.index) {
-            tracing::warn!("flow `{flow}`: index `{}` is gone, so the files of `{table}` are loaded in its place", index.version.label);
+            tracing::warn!(
+                "flow `{flow}`: index `{}` is gone, so the files of `{table}` are loaded in its place",
+                index.version.label
+            );
         }
     }
 
@@ -182,7 +200,9 @@ impl FileSideInput {
         let outcome = self.target(last.as_deref()).and_then(|target| match target {
             Some(target) if last.is_none() || loads.bad.as_ref() != Some(&target.name) => {
                 let name = target.name.clone();
-                let version = self.load(target, is_cancelled).inspect_err(|error| loads.bad = matches!(error, Error::Input(_)).then_some(name))?;
+                let version = self
+                    .load(target, is_cancelled)
+                    .inspect_err(|error| loads.bad = matches!(error, Error::Input(_)).then_some(name))?;
                 self.publish(version, loads);
                 Ok(())
             }
@@ -193,7 +213,11 @@ impl FileSideInput {
             outcome => outcome.err().map(|error| error.to_string()),
         };
         if let Some(failure) = failure.as_ref().filter(|_| failure != loads.failure) {
-            tracing::warn!("flow `{}` keeps the last good version of `{}`: {failure}", self.flow, self.shape.table.label());
+            tracing::warn!(
+                "flow `{}` keeps the last good version of `{}`: {failure}",
+                self.flow,
+                self.shape.table.label()
+            );
         }
         loads.failure = failure;
         Ok(())
@@ -211,7 +235,11 @@ impl FileSideInput {
     /// Refreshes it if its time has come. Returns the time until the next.
     pub(super) fn poll(&self) -> Duration {
         let interval = self.table.monitor_interval().unwrap_or(POLL_INTERVAL);
-        let waited = self.loads.try_lock().and_then(|loads| loads.last_look).map_or(Duration::ZERO, |look| look.elapsed());
+        let waited = self
+            .loads
+            .try_lock()
+            .and_then(|loads| loads.last_look)
+            .map_or(Duration::ZERO, |look| look.elapsed());
         interval.checked_sub(waited).unwrap_or_else(|| {
             self.refresh();
             interval
@@ -220,14 +248,25 @@ impl FileSideInput {
 }
 
 impl SideInput for FileSideInput {
-    fn open(&self, checkpointed: Option<&[u8]>, is_cancelled: &dyn Fn() -> bool) -> Result<Arc<dyn Snapshot>> {
+    fn open(
+        &self,
+        checkpointed: Option<&[u8]>,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Result<Arc<dyn Snapshot>> {
         let mut loads = self.loads.lock();
         let index = checkpointed.map(|name| self.shared.indexes.checkpointed(&self.shape.table, name));
         let index = index.transpose().map_err(crate::Error::into_runtime)?.flatten();
         // A flow that was replaced may need another index.
-        let target = self.shape.best_index(Vec::from_iter(index)).map(|index| self.target_of(index)).transpose()?;
-        let pushes = checkpointed.and_then(|name| str::from_utf8(name).ok()?.strip_prefix("pushes/")?.parse().ok());
-        let pushed = pushes.map(|pushes| Target { name: format!("pushes/{pushes}"), index: None, files: Vec::new(), pushes });
+        let target =
+            self.shape.best_index(Vec::from_iter(index)).map(|index| self.target_of(index)).transpose()?;
+        let pushes =
+            checkpointed.and_then(|name| str::from_utf8(name).ok()?.strip_prefix("pushes/")?.parse().ok());
+        let pushed = pushes.map(|pushes| Target {
+            name: format!("pushes/{pushes}"),
+            index: None,
+            files: Vec::new(),
+            pushes,
+        });
         let target = target.or(pushed).filter(|target| Some(target.name.as_bytes()) == checkpointed);
         let resumed = target.map(|target| self.load(target, is_cancelled)).transpose()?;
         resumed.iter().for_each(|version| self.publish(Arc::clone(version), &mut loads));
@@ -236,7 +275,11 @@ impl SideInput for FileSideInput {
     }
 
     fn newest(&self) -> Result<Arc<dyn Snapshot>> {
-        Ok(self.newest.lock().clone().ok_or_else(|| Error::Internal("a side input is not open".to_owned()))?)
+        Ok(self
+            .newest
+            .lock()
+            .clone()
+            .ok_or_else(|| Error::Internal("a side input is not open".to_owned()))?)
     }
 
     fn changes(&self) -> u64 {

@@ -49,13 +49,15 @@ impl Loaded {
 
     fn values(&self, row: u32) -> &[u8] {
         let (own, next) = (&self.rows[row as usize], self.rows.get(row as usize + 1));
-        &self.bytes[(own.start + own.key_bytes) as usize..next.map_or(self.bytes.len(), |next| next.start as usize)]
+        &self.bytes
+            [(own.start + own.key_bytes) as usize..next.map_or(self.bytes.len(), |next| next.start as usize)]
     }
 
     fn add(&mut self, key: &[u8], values: &[u8]) {
         let Self { bytes, rows, keys } = self;
         let key_of = |&row: &u32| Self::key(bytes, rows, row);
-        let last = keys.entry(xxh3_64(key), |row| key_of(row) == key, |row| xxh3_64(key_of(row))).or_insert(NONE);
+        let last =
+            keys.entry(xxh3_64(key), |row| key_of(row) == key, |row| xxh3_64(key_of(row))).or_insert(NONE);
         let previous = std::mem::replace(last.into_mut(), rows.len() as u32);
         rows.push(Row { start: bytes.len() as u32, key_bytes: key.len() as u32, previous });
         bytes.extend_from_slice(key);
@@ -70,8 +72,13 @@ impl Loaded {
     fn batches(&self) -> impl Iterator<Item = [ArrayRef; 2]> {
         (0..self.rows.len() as u32).step_by(SPILL_ROWS).map(|first| {
             let rows = first..(first + SPILL_ROWS as u32).min(self.rows.len() as u32);
-            let keys = BinaryArray::from_iter_values(rows.clone().map(|row| Self::key(&self.bytes, &self.rows, row)));
-            [Arc::new(keys) as ArrayRef, Arc::new(BinaryArray::from_iter_values(rows.map(|row| self.values(row))))]
+            let keys = BinaryArray::from_iter_values(
+                rows.clone().map(|row| Self::key(&self.bytes, &self.rows, row)),
+            );
+            [
+                Arc::new(keys) as ArrayRef,
+                Arc::new(BinaryArray::from_iter_values(rows.map(|row| self.values(row)))),
+            ]
         })
     }
 }
@@ -92,7 +99,8 @@ impl Held {
         is_cancelled: &dyn Fn() -> bool,
         read: impl FnOnce(Take<'_>) -> Result<()>,
     ) -> Result<Self> {
-        let go_on = || if is_cancelled() || shared.is_closed.load(Relaxed) { Err(Error::Stopped) } else { Ok(()) };
+        let go_on =
+            || if is_cancelled() || shared.is_closed.load(Relaxed) { Err(Error::Stopped) } else { Ok(()) };
         // Two versions are held while one replaces the other.
         let most_bytes = (shared.memory.share_bytes() / 4).min(1 << 30);
         let columns = ["key", "values"].map(|name| (name.to_owned(), DataType::Binary));
@@ -116,7 +124,11 @@ impl Held {
             }
             go_on()
         })?;
-        let files = output.get().zip(sorter).map(|(output, sorter)| output.write(vec![sorter], &|_| Ok(()))).transpose()?;
+        let files = output
+            .get()
+            .zip(sorter)
+            .map(|(output, sorter)| output.write(vec![sorter], &|_| Ok(())))
+            .transpose()?;
         drop(output);
         let Some((folder, files)) = folder.into_inner().zip(files) else {
             let gauge = shared.indexes.setup.metrics.gauge(SIDE_INPUT_MEMORY);
@@ -127,7 +139,10 @@ impl Held {
             return Ok(Self::Memory(loaded, reservation));
         };
         let (remedy, counters) = ("run the flow again".to_owned(), [Counter::noop(), Counter::noop()]);
-        Ok(Self::Disk(Box::new(Buckets::new(layout, folder.path().to_owned(), &files, remedy, counters)), folder))
+        Ok(Self::Disk(
+            Box::new(Buckets::new(layout, folder.path().to_owned(), &files, remedy, counters)),
+            folder,
+        ))
     }
 
     pub(super) fn is_in_memory(&self) -> bool {
@@ -144,8 +159,11 @@ impl Held {
                         rows.truncate(place);
                         break;
                     }
-                    let last = loaded.keys.find(xxh3_64(key), |&row| Loaded::key(&loaded.bytes, &loaded.rows, row) == *key);
-                    let before = |&row: &u32| Some(loaded.rows[row as usize].previous).filter(|&row| row != NONE);
+                    let last = loaded
+                        .keys
+                        .find(xxh3_64(key), |&row| Loaded::key(&loaded.bytes, &loaded.rows, row) == *key);
+                    let before =
+                        |&row: &u32| Some(loaded.rows[row as usize].previous).filter(|&row| row != NONE);
                     chain.extend(std::iter::successors(last.copied(), before));
                     chain.drain(..).rev().for_each(|row| Rows::push(&mut rows[place], loaded.values(row)));
                     bytes += rows[place].len();
@@ -157,11 +175,18 @@ impl Held {
                 rows.truncate(count);
                 let places: hashbrown::HashMap<_, _> = keys[..count].iter().copied().zip(0..).collect();
                 let mask = RowIdMask::all_rows();
-                let request = Request { probes: &probes, width: 1, columns: &[0, 1], mask: &mask, wants_lineage: false };
+                let request = Request {
+                    probes: &probes,
+                    width: 1,
+                    columns: &[0, 1],
+                    mask: &mask,
+                    wants_lineage: false,
+                };
                 for batch in batches {
                     let matches = buckets.read(&batch, &request)?;
                     let [keys, values] = [0, 1].map(|column| matches.columns[column].as_binary::<i32>());
-                    (0..matches.rows).for_each(|row| Rows::push(&mut rows[places[keys.value(row)]], values.value(row)));
+                    (0..matches.rows)
+                        .for_each(|row| Rows::push(&mut rows[places[keys.value(row)]], values.value(row)));
                 }
             }
         }

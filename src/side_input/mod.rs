@@ -66,8 +66,13 @@ impl Shape {
     /// What `keys` say of some physical columns of its key. A value that does not fit its column is NULL.
     fn key_values(&self, keys: &[&[u8]], columns: &[usize], types: &[DataType]) -> Result<Vec<ArrayRef>> {
         let parts = self.keys.decode(keys.iter().copied())?;
-        let part = |&column: &usize| Some((self.key_columns.iter().position(|&own| own == Some(column))?, column));
-        columns.iter().filter_map(part).map(|(part, column)| Ok(cast(&parts[part], &types[column])?)).collect()
+        let part =
+            |&column: &usize| Some((self.key_columns.iter().position(|&own| own == Some(column))?, column));
+        columns
+            .iter()
+            .filter_map(part)
+            .map(|(part, column)| Ok(cast(&parts[part], &types[column])?))
+            .collect()
     }
 }
 

@@ -23,7 +23,9 @@ impl Shape {
     /// Whether its table keeps rows by a primary key that lookups give whole.
     pub(crate) fn has_primary_key(&self) -> bool {
         let key = self.table.physical_key();
-        matches!(self.table.keeping, Some(Keeping::Keyed | Keeping::Direct)) && !key.is_empty() && self.key_width(&key) == key.len()
+        matches!(self.table.keeping, Some(Keeping::Keyed | Keeping::Direct))
+            && !key.is_empty()
+            && self.key_width(&key) == key.len()
     }
 }
 
@@ -45,7 +47,12 @@ pub(crate) struct StoredSideInput {
 
 impl StoredSideInput {
     /// `commits` grows after each commit to `table`.
-    pub(crate) fn new(shared: &Arc<SideInputs>, shape: &Arc<Shape>, table: SharedTable, commits: Arc<AtomicU64>) -> Result<Self> {
+    pub(crate) fn new(
+        shared: &Arc<SideInputs>,
+        shape: &Arc<Shape>,
+        table: SharedTable,
+        commits: Arc<AtomicU64>,
+    ) -> Result<Self> {
         let (types, key) = (shape.table.physical_types(), shape.table.physical_key());
         let codec = RowCodec::for_keys(&Vec::from_iter(key.iter().map(|&column| types[column].clone())))?;
         let reading = Reading {
@@ -70,7 +77,8 @@ impl SideInput for StoredSideInput {
         let name = format!("table/{}/{}/{}", self.table.id.owner, table.head.0, table.forgets);
         let same = last.upgrade().filter(|last| last.name == name);
         let reading = Arc::clone(&self.reading);
-        let version = same.unwrap_or_else(|| Arc::new(Version { name, reading, table, whole: OnceLock::new() }));
+        let version =
+            same.unwrap_or_else(|| Arc::new(Version { name, reading, table, whole: OnceLock::new() }));
         *last = Arc::downgrade(&version);
         Ok(version)
     }

@@ -14,7 +14,10 @@ pub(crate) struct Ticker(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Ticker {
     /// `tick` returns how long to wait until the next.
-    pub(crate) fn start(name: &'static str, mut tick: impl FnMut() -> Result<Duration> + Send + 'static) -> Result<Self> {
+    pub(crate) fn start(
+        name: &'static str,
+        mut tick: impl FnMut() -> Result<Duration> + Send + 'static,
+    ) -> Result<Self> {
         let (wake, woken) = mpsc::channel();
         let run = move || {
             let mut wait = Duration::ZERO;

@@ -29,9 +29,18 @@ fn is_clock(sql: &str) -> bool {
 fn origin(expr: &Expr, plan: &LogicalPlan) -> Origin {
     match unaliased(expr) {
         Expr::ScalarFunction(call) if call.name() == "proctime" => Origin::Clock,
-        Expr::Column(column) => plan.schema().maybe_index_of_column(column).map_or(Origin::Other, |place| column_origin(place, plan)),
+        Expr::Column(column) => plan
+            .schema()
+            .maybe_index_of_column(column)
+            .map_or(Origin::Other, |place| column_origin(place, plan)),
         expr if expr.is_volatile() => Origin::Computed,
-        expr if expr.column_refs().into_iter().any(|column| origin(&Expr::Column(column.clone()), plan) != Origin::Other) => Origin::Computed,
+        expr if expr
+            .column_refs()
+            .into_iter()
+            .any(|column| origin(&Expr::Column(column.clone()), plan) != Origin::Other) =>
+        {
+            Origin::Computed
+        }
         _ => Origin::Other,
     }
 }
@@ -50,7 +59,10 @@ fn column_origin(place: usize, plan: &LogicalPlan) -> Origin {
         // Any other passes a column on under its name.
         _ => {
             let column = plan.schema().qualified_field(place).into();
-            let passed = plan.inputs().into_iter().find_map(|input| Some((input.schema().maybe_index_of_column(&column)?, input)));
+            let passed = plan
+                .inputs()
+                .into_iter()
+                .find_map(|input| Some((input.schema().maybe_index_of_column(&column)?, input)));
             passed.map_or(Origin::Other, |(place, input)| column_origin(place, input))
         }
     }
@@ -60,9 +72,16 @@ fn column_origin(place: usize, plan: &LogicalPlan) -> Origin {
 fn may_update(plan: &LogicalPlan) -> bool {
     let updates = |part: &LogicalPlan| match (part, Relation::of(part)) {
         (_, Some(Relation::Table(table))) => {
-            table.keeping.is_some_and(|keeping| keeping != Keeping::Appended) || Connector::of(table).is_ok_and(|connector| connector.is_changelog())
+            table.keeping.is_some_and(|keeping| keeping != Keeping::Appended)
+                || Connector::of(table).is_ok_and(|connector| connector.is_changelog())
         }
-        (LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Union(_), _) => false,
+        (
+            LogicalPlan::Projection(_)
+            | LogicalPlan::Filter(_)
+            | LogicalPlan::SubqueryAlias(_)
+            | LogicalPlan::Union(_),
+            _,
+        ) => false,
         _ => FlowNode::of(part).is_none(),
     };
     match FlowNode::of(plan) {
@@ -72,14 +91,22 @@ fn may_update(plan: &LogicalPlan) -> bool {
 }
 
 /// `left JOIN right FOR SYSTEM_TIME AS OF time ON condition`.
-pub(super) fn plan_as_of(kind: JoinKind, [left, right]: [LogicalPlan; 2], time: Expr, condition: Expr, at: Place) -> Result<LogicalPlan> {
+pub(super) fn plan_as_of(
+    kind: JoinKind,
+    [left, right]: [LogicalPlan; 2],
+    time: Expr,
+    condition: Expr,
+    at: Place,
+) -> Result<LogicalPlan> {
     if origin(&time, &left) != Origin::Clock {
-        return FlowNode::plan(Kind::Temporal(kind), vec![left, right], vec![time, condition], at).map_err(from_datafusion);
+        return FlowNode::plan(Kind::Temporal(kind), vec![left, right], vec![time, condition], at)
+            .map_err(from_datafusion);
     }
     // Two left rows that differ only in a column which nothing reads may have found different rows,
     // and a retraction must withdraw its own.
     let (columns, updates) = (left.schema().columns().into_iter().map(Expr::Column), may_update(&left));
-    let identity: Vec<_> = columns.filter(|column| updates && origin(column, &left) == Origin::Other).collect();
+    let identity: Vec<_> =
+        columns.filter(|column| updates && origin(column, &left) == Origin::Other).collect();
     let exprs = [condition].into_iter().chain(identity).collect();
     FlowNode::plan(Kind::Lookup(kind), vec![left, right], exprs, at).map_err(from_datafusion)
 }

@@ -35,5 +35,7 @@ pub(crate) use lower::{Lowering, SinkNeeds, Target, has_stream, needs_flow};
 pub(crate) use node::{CustomOperator, SideColumns};
 pub(crate) use parameter::Parameter;
 pub(crate) use parse::{parse_name, parse_script, parse_signature};
-pub(crate) use statement::{Action, Conflict, IndexStatement, InsertStatement, Name, ObjectKind, Statement, TableDefinition};
+pub(crate) use statement::{
+    Action, Conflict, IndexStatement, InsertStatement, Name, ObjectKind, Statement, TableDefinition,
+};
 pub(crate) use text::{Query, is_complete, same_sql};

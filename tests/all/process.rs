@@ -69,7 +69,8 @@ pub fn written(folder: &Path) -> Vec<String> {
 /// The rows of a `SELECT`, as a Parquet file.
 pub fn parquet(select: &str) -> Vec<u8> {
     let rows = tidegate::Engine::builder().open_blocking().unwrap().query(select).run().unwrap();
-    let mut writer = parquet::arrow::ArrowWriter::try_new(Vec::new(), Arc::clone(rows.schema()), None).unwrap();
+    let mut writer =
+        parquet::arrow::ArrowWriter::try_new(Vec::new(), Arc::clone(rows.schema()), None).unwrap();
     rows.batches().iter().for_each(|batch| writer.write(batch).unwrap());
     writer.into_inner().unwrap()
 }

@@ -102,7 +102,8 @@ impl Process {
         let now = time.unwrap_or(i64::MIN);
         let (until, state) = self.state(key, now)?.unzip();
         let keep_until = until.filter(|&until| until < i64::MAX);
-        let mut scope = Scope { side_inputs: &self.side_inputs, time, state, keep_until, timers: Vec::new(), emitted: 0 };
+        let mut scope =
+            Scope { side_inputs: &self.side_inputs, time, state, keep_until, timers: Vec::new(), emitted: 0 };
         if is_timer { self.logic.on_timer(&mut scope) } else { self.logic.on_row(&mut scope) }?;
         if time.is_none() && (scope.keep_until.is_some() || !scope.timers.is_empty()) {
             return Err(Error::Input(

@@ -185,8 +185,11 @@ impl Flow {
         config.epochs.pass(ledger.epoch);
         let link = Link::new(self.spec.id, context.address());
         let (id, specs, metrics) = (self.spec.id, self.spec.side_inputs.clone(), self.metrics.clone());
-        let (store, cache, opener) = (Arc::clone(&config.store), Arc::clone(&services.cache), Arc::clone(&link));
-        let open = move |opener: &Link| Attached::open(id, specs, (&store, &cache, &metrics), &|| opener.is_cancelled());
+        let (store, cache, opener) =
+            (Arc::clone(&config.store), Arc::clone(&services.cache), Arc::clone(&link));
+        let open = move |opener: &Link| {
+            Attached::open(id, specs, (&store, &cache, &metrics), &|| opener.is_cancelled())
+        };
         self.run = Some(Run {
             link: Some(link),
             side_inputs: None,

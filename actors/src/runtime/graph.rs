@@ -82,8 +82,13 @@ impl Graph {
     ) -> Result<()> {
         for (worker, actor) in self.fragments[fragment.0].iter_mut().enumerate() {
             let vnodes = VirtualNodes::of_worker(worker, self.workers);
-            let made =
-                make(&ActorSetup { environment: &self.environment, worker, vnodes, waker: &actor.waker, versions: &self.versions })?;
+            let made = make(&ActorSetup {
+                environment: &self.environment,
+                worker,
+                vnodes,
+                waker: &actor.waker,
+                versions: &self.versions,
+            })?;
             add(actor, made);
         }
         Ok(())

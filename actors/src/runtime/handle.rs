@@ -15,10 +15,10 @@ use super::flow::{NUDGE_COMMIT, NUDGE_READ, Waiter};
 use super::{CommitHook, Graph, Totals};
 use crate::clock::Clock;
 use crate::memory::{MemoryBudget, Pool};
-use crate::side_input::{CacheMetrics, SideInputCache, SideInputSpec};
 use crate::message::{Epoch, Epochs};
 use crate::metrics::{Metrics, SIDE_INPUT_MEMORY, STATE_STORE};
 use crate::rejects::RejectedRow;
+use crate::side_input::{CacheMetrics, SideInputCache, SideInputSpec};
 use crate::state::Store;
 use crate::{Error, IoContext, Result};
 

@@ -191,7 +191,8 @@ impl State {
             .map(|step| ids[(first + step) % ids.len()])
             .map(|id| (id, self.groups[id].1.entries.len()));
         let mut place = self.random.usize(..drawn.clone().map(|(_, len)| len).sum::<usize>());
-        let (id, _) = drawn.clone().find(|&(_, len)| place.checked_sub(len).map(|rest| place = rest).is_none())?;
+        let (id, _) =
+            drawn.clone().find(|&(_, len)| place.checked_sub(len).map(|rest| place = rest).is_none())?;
         self.bytes -= self.change(id, |group| group.remove(place)).size_bytes();
         self.len -= 1;
         Some(pool)
@@ -285,7 +286,13 @@ impl Bundle {
     }
 
     /// The cached rows of each key.
-    pub fn query(&self, transform: &str, side_input: &str, window: Window, keys: &[&[u8]]) -> Vec<Option<Rows>> {
+    pub fn query(
+        &self,
+        transform: &str,
+        side_input: &str,
+        window: Window,
+        keys: &[&[u8]],
+    ) -> Vec<Option<Rows>> {
         let Some(id) = self.group(transform, side_input) else { return vec![None; keys.len()] };
         let state = self.cache.state.read();
         let group = &state.groups[id].1;

@@ -12,8 +12,8 @@ mod versions;
 use std::sync::Arc;
 
 pub use cache::{Bundle, CacheMetrics, SideInputCache, Token, Window};
-pub use reader::Reader;
 pub(crate) use reader::Probe;
+pub use reader::Reader;
 pub(crate) use versions::Attached;
 pub use versions::{Freshness, SideInputSpec, Version, Versions, committed_versions};
 

@@ -27,7 +27,8 @@ struct Counted {
 impl Counted {
     fn with(capacity: usize, adjust: impl FnOnce(SideInputCache) -> SideInputCache) -> Self {
         let counts: [Arc<AtomicU64>; 5] = Default::default();
-        let [hits, misses, evictions, in_use_evictions, restream_errors] = counts.clone().map(|count| Counter::from_arc(count));
+        let [hits, misses, evictions, in_use_evictions, restream_errors] =
+            counts.clone().map(|count| Counter::from_arc(count));
         let metrics = CacheMetrics { hits, misses, evictions, in_use_evictions, restream_errors };
         Self { cache: Arc::new(adjust(SideInputCache::new(capacity, metrics).unwrap())), counts }
     }
@@ -59,7 +60,10 @@ fn get(bundle: &Bundle, side_input: &str, key: &str) -> Option<Rows> {
 }
 
 fn put(bundle: &Bundle, side_input: &str, key: &str, rows: Rows) {
-    assert_eq!(bundle.set("t", side_input, None, &[key.as_bytes()], || Ok(vec![rows.clone()])).unwrap(), [rows]);
+    assert_eq!(
+        bundle.set("t", side_input, None, &[key.as_bytes()], || Ok(vec![rows.clone()])).unwrap(),
+        [rows]
+    );
 }
 
 #[test]
@@ -86,7 +90,8 @@ fn a_miss_is_cached_and_windows_are_apart() {
     let cache = Counted::new(4);
     let bundle = cache.begin(&["A:x"]);
     bundle.set("t", "A", Some((0, 10)), &[b"k"], || Ok(vec![Rows::default()])).unwrap();
-    let found = [Some((0, 10)), Some((0, 11)), None].map(|window| bundle.query("t", "A", window, &[b"k"]).remove(0));
+    let found =
+        [Some((0, 10)), Some((0, 11)), None].map(|window| bundle.query("t", "A", window, &[b"k"]).remove(0));
     assert_eq!(found, [Some(Rows::default()), None, None]);
 }
 
@@ -127,7 +132,10 @@ fn an_entry_in_use_goes_if_it_must_and_its_reader_keeps_it() {
     put(&bundle, "A", "k", one("a"));
     let held = get(&bundle, "A", "k");
     put(&bundle, "B", "k", one("b"));
-    assert_eq!([held, get(&bundle, "A", "k"), get(&bundle, "B", "k")], [Some(one("a")), None, Some(one("b"))]);
+    assert_eq!(
+        [held, get(&bundle, "A", "k"), get(&bundle, "B", "k")],
+        [Some(one("a")), None, Some(one("b"))]
+    );
     assert_eq!(cache.counts()[2..], [0, 1, 0]);
 }
 
@@ -200,7 +208,9 @@ impl Snapshot for Listed {
     }
 
     fn read(&self, keys: &[&[u8]]) -> Result<Vec<Rows>> {
-        let of = |key: &&[u8]| self.rows.iter().filter(|row| encode(row[0]) == *key).map(|row| encode(row[1])).collect();
+        let of = |key: &&[u8]| {
+            self.rows.iter().filter(|row| encode(row[0]) == *key).map(|row| encode(row[1])).collect()
+        };
         Ok(keys.iter().take(self.per_read).map(of).collect())
     }
 }

@@ -23,9 +23,7 @@ pub use key::{KeyRange, StateTableId, VirtualNode, VirtualNodes};
 pub(crate) use keyed::{Entry, KeyedRows};
 pub(crate) use queue::{Item, TimeQueue};
 pub use rows::SealedRows;
+pub(crate) use space::{Arrivals, cut_short, number_bytes, put_piece, successor, take_number, take_piece};
 pub use space::{StateSpace, prefix_end};
-pub(crate) use space::{
-    Arrivals, cut_short, number_bytes, put_piece, successor, take_number, take_piece,
-};
 pub use store::{Family, Store, Write};
 pub use table::{StateTable, scan_committed};

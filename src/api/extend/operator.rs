@@ -163,7 +163,12 @@ impl<O: KeyedOperator> Context<O> {
 
     /// As [`Self::side_input`], for one window of a side input whose `PARTITION BY` starts with `window_start, window_end`.
     /// `key` is the rest, or `()`.
-    pub fn side_input_in<T: DeserializeOwned>(&self, place: usize, window: Range<i64>, key: impl Serialize) -> Result<Vec<T>> {
+    pub fn side_input_in<T: DeserializeOwned>(
+        &self,
+        place: usize,
+        window: Range<i64>,
+        key: impl Serialize,
+    ) -> Result<Vec<T>> {
         self.side_inputs.get(place, Some((window.start, window.end)), key)
     }
 }
@@ -188,7 +193,10 @@ impl<O: KeyedOperator> Running<O> {
                 keep_until: scope.keep_until,
                 timers: Vec::new(),
                 output: Vec::new(),
-                side_inputs: SideInputs { readers: scope.side_inputs.to_vec(), columns: Arc::clone(&self.side_columns) },
+                side_inputs: SideInputs {
+                    readers: scope.side_inputs.to_vec(),
+                    columns: Arc::clone(&self.side_columns),
+                },
             };
             match row {
                 Some(row) => self.operator.on_row(row, &mut context)?,

@@ -24,14 +24,28 @@ fn types(columns: &[Column]) -> Vec<DataType> {
 }
 
 impl SideInputs {
-    pub(super) fn get<T: DeserializeOwned>(&self, place: usize, window: Window, key: impl Serialize) -> Result<Vec<T>> {
+    pub(super) fn get<T: DeserializeOwned>(
+        &self,
+        place: usize,
+        window: Window,
+        key: impl Serialize,
+    ) -> Result<Vec<T>> {
         let Some((reader, [keys, columns])) = self.readers.get(place).zip(self.columns.get(place)) else {
-            refuse!("there is no side input {place}, as the call has {}; add TABLE t PARTITION BY key to its arguments", self.readers.len())
+            refuse!(
+                "there is no side input {place}, as the call has {}; add TABLE t PARTITION BY key to its arguments",
+                self.readers.len()
+            )
         };
         let keys = match &types(keys)[..] {
             _ if window.is_none() => &keys[..],
-            [DataType::Timestamp(TimeUnit::Millisecond, _), DataType::Timestamp(TimeUnit::Millisecond, _), ..] => &keys[2..],
-            _ => refuse!("side input {place} has no windows; start its PARTITION BY with window_start, window_end"),
+            [
+                DataType::Timestamp(TimeUnit::Millisecond, _),
+                DataType::Timestamp(TimeUnit::Millisecond, _),
+                ..,
+            ] => &keys[2..],
+            _ => refuse!(
+                "side input {place} has no windows; start its PARTITION BY with window_start, window_end"
+            ),
         };
         let parts = if keys.is_empty() { Vec::new() } else { chunk_of(&[key], keys)?.columns().to_vec() };
         let rows = reader.get(window, RowCodec::for_keys(&types(keys))?.encode(&parts, 1)?.value(0))?;

@@ -11,16 +11,16 @@ pub(super) mod whole;
 
 use std::time::Duration;
 
-pub(crate) use listing::Skips;
 pub(super) use listing::Location;
+pub(crate) use listing::Skips;
 use tidegate_actors::runtime::{FragmentId, Graph};
 
-use super::options::{Reader, parse_size};
-use crate::catalog::TableInfo;
-use crate::error::{Result, did_you_mean, refuse};
-use super::scan::{Scan, ScanSetup};
 use self::parquet::ParquetInput;
 use self::source::FileInput;
+use super::options::{Reader, parse_size};
+use super::scan::{Scan, ScanSetup};
+use crate::catalog::TableInfo;
+use crate::error::{Result, did_you_mean, refuse};
 use crate::format::{Decoder, Format, FormatOptions, TimeFormat};
 
 pub(super) const OPTIONS: [&str; 12] = [
@@ -67,7 +67,12 @@ impl FileOptions {
             let input = ParquetInput { location, decoder, monitor_interval, is_final, batch_rows, footers };
             return Scan::add_to(graph, input, setup, None);
         }
-        Scan::add_to(graph, FileInput::new(location, decoder, monitor_interval, is_final, batch_rows), setup, None)
+        Scan::add_to(
+            graph,
+            FileInput::new(location, decoder, monitor_interval, is_final, batch_rows),
+            setup,
+            None,
+        )
     }
 
     pub(super) fn read(options: &Reader<'_>, table: &TableInfo) -> Result<Self> {

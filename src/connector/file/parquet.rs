@@ -104,17 +104,28 @@ impl ParquetInput {
             }
         };
         self.footers.lock().partial.remove(&listed.name);
-        let ends = [0, version.bytes.saturating_sub(CHECKED_BYTES as u64)].map(|at| read_at(&file, at, CHECKED_BYTES));
+        let ends = [0, version.bytes.saturating_sub(CHECKED_BYTES as u64)]
+            .map(|at| read_at(&file, at, CHECKED_BYTES));
         let ends = ends.into_iter().collect::<std::io::Result<Vec<_>>>().during("read", path)?;
         let (name, content) = (listed.name.clone(), xxh3_64(&ends.concat()) ^ version.bytes);
-        Ok(Some(ParquetCursor { name, version, content, rows, read: 0, gone_since: None, path: path.clone() }))
+        Ok(Some(ParquetCursor {
+            name,
+            version,
+            content,
+            rows,
+            read: 0,
+            gone_since: None,
+            path: path.clone(),
+        }))
     }
 
     fn footer(&self, file: &File, cursor: &ParquetCursor) -> Result<Arc<Footer>> {
         let known = self.footers.lock().open.get(&cursor.content).and_then(Weak::upgrade);
         let footer = match known {
             Some(footer) => footer,
-            None => Arc::new(Footer::read(file).map_err(|why| not_whole(&self.location.show(&cursor.path), &why))?),
+            None => Arc::new(
+                Footer::read(file).map_err(|why| not_whole(&self.location.show(&cursor.path), &why))?,
+            ),
         };
         let mut footers = self.footers.lock();
         footers.open.retain(|_, footer| footer.strong_count() > 0);
@@ -133,7 +144,8 @@ impl Input for ParquetInput {
             files => files.unwrap_or_default(),
         };
         let mut unmatched = std::mem::take(known);
-        let by_name: HashMap<_, _> = unmatched.iter().map(|(&id, cursor)| (cursor.name.clone(), id)).collect();
+        let by_name: HashMap<_, _> =
+            unmatched.iter().map(|(&id, cursor)| (cursor.name.clone(), id)).collect();
         let mut others = Vec::new();
         for file in files {
             let namesake = by_name.get(&file.name).and_then(|&id| Some((id, unmatched.get(&id)?)));
@@ -162,7 +174,8 @@ impl Input for ParquetInput {
         }
         let now = chrono::Utc::now().timestamp();
         known.extend(unmatched.into_iter().filter_map(|(id, mut gone)| {
-            (gone.read > 0 && now - *gone.gone_since.get_or_insert(now) < REMEMBER_GONE_SECONDS).then_some((id, gone))
+            (gone.read > 0 && now - *gone.gone_since.get_or_insert(now) < REMEMBER_GONE_SECONDS)
+                .then_some((id, gone))
         }));
         Ok(new)
     }
@@ -190,12 +203,15 @@ impl Input for ParquetInput {
 
     fn decode(&self, Block { file, footer, rows, name }: Block, rejects: &mut Rejects) -> Result<Decoded> {
         let Decoder { columns, wanted, source, .. } = &self.decoder;
-        let (arrays, faults) =
-            footer.decode(file, rows.clone(), columns, wanted).map_err(|why| Error::Input(format!("{name}: {why}")))?;
+        let (arrays, faults) = footer
+            .decode(file, rows.clone(), columns, wanted)
+            .map_err(|why| Error::Input(format!("{name}: {why}")))?;
         let chunk = Chunk::new(arrays, (rows.end - rows.start) as usize)?;
         let position = move |row| format!("{name}, row {}", rows.start + row as u64 + 1);
         let chunk = decoded_rows(chunk, &Vec::from_iter(0..wanted.len()), source, position)?;
-        let Some(origin) = chunk.origin().filter(|_| !faults.is_empty()) else { return Ok(Decoded::of(chunk)) };
+        let Some(origin) = chunk.origin().filter(|_| !faults.is_empty()) else {
+            return Ok(Decoded::of(chunk));
+        };
         let mut keep = vec![true; chunk.len()];
         for (row, fault) in faults {
             rejects.malformed(&*origin.block, row, &fault)?;

@@ -9,12 +9,12 @@ use tidegate_actors::message::{Chunk, SourcePolicy};
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::{Error, IoContext, Result};
 
+use super::FileOptions;
 use super::cursor::FileCursor;
 use super::identity::Version;
 use super::listing::{Listed, Location};
 use super::parquet::{ParquetInput, not_whole};
 use super::source::FileInput;
-use super::FileOptions;
 use crate::catalog::{Column, SourceFile, TableInfo};
 use crate::connector::scan::{Cursor, Input, Read};
 use crate::connector::{Connector, Kind};
@@ -114,7 +114,8 @@ impl FileTable {
             let input = FileInput::new(location, decoder, None, true, BATCH_ROWS);
             read_all(&input, FileCursor::at_start(listed.clone()), bytes, rejects, &mut take)
         };
-        let is_same = fs::metadata(&listed.path).is_ok_and(|now| Version::of(&now) == Version::of(&listed.metadata));
+        let is_same =
+            fs::metadata(&listed.path).is_ok_and(|now| Version::of(&now) == Version::of(&listed.metadata));
         match read {
             Err(Error::Stopped) => Err(Error::Stopped),
             Err(error) if is_same => Err(error),

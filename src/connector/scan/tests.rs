@@ -74,7 +74,8 @@ impl Expression for FirstColumn {
 }
 
 fn readers(environment: &Environment, count: usize) -> Vec<Box<dyn Source>> {
-    let setup = ScanSetup { freshness: Default::default(),
+    let setup = ScanSetup {
+        freshness: Default::default(),
         in_order: false,
         is_changelog: false,
         signals_end: false,

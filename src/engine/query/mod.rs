@@ -139,7 +139,10 @@ impl Session {
 
     pub(super) fn explain_query(&self, query: &Query) -> Result<Vec<String>> {
         let (plan, scope) = (self.bind_with_parameters(query)?.plan, self.scope()?);
-        let view = IndexView { indexes: &self.engine.indexes, query_follows: Some(self.engine.config.until != Until::CaughtUp) };
+        let view = IndexView {
+            indexes: &self.engine.indexes,
+            query_follows: Some(self.engine.config.until != Until::CaughtUp),
+        };
         if let Some(flow) = has_stream(&plan).then(|| as_flow(&scope, &plan).ok()).flatten() {
             return flow.explain("Temporary flow", &view);
         }

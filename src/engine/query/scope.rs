@@ -60,7 +60,13 @@ impl Scope {
         let queries = &self.engine.queries;
         let id = FIRST_TEMPORARY_ID | queries.started.fetch_add(1, Relaxed);
         let side_inputs = self.engine.side_inputs_of(&plan, QUERY_FLOW, &self.engine.flows.lock())?;
-        let flow = self.engine.launch(id, QUERY_FLOW.to_owned(), (plan, side_inputs), sink(id), self.max_rejected_rows);
+        let flow = self.engine.launch(
+            id,
+            QUERY_FLOW.to_owned(),
+            (plan, side_inputs),
+            sink(id),
+            self.max_rejected_rows,
+        );
         queries.running.lock().insert(id, flow.clone());
         self.flows.lock().push(flow.clone());
         Ok(flow)

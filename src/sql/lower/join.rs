@@ -242,8 +242,7 @@ impl Lowering<'_> {
             );
             columns.extend(stream.columns.iter().filter(|_| side == 0 || kind.pairs()).cloned());
             let values = [&stream.columns[..], &tail].concat();
-            let stream =
-                stream.with_head([key_of(&keys)?, present], &values);
+            let stream = stream.with_head([key_of(&keys)?, present], &values);
             inputs.push(
                 if side == 0 {
                     stream

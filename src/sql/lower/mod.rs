@@ -129,7 +129,9 @@ impl Lowering<'_> {
                 &Kind::Temporal(kind) => self.temporal_join(node, kind),
                 Kind::Pattern(spec) => self.pattern(node, spec),
                 &Kind::Lookup(kind) => self.lookup_join(node, kind),
-                Kind::Operator(operator, has_time, side_keys) => self.custom(node, operator, *has_time, side_keys),
+                Kind::Operator(operator, has_time, side_keys) => {
+                    self.custom(node, operator, *has_time, side_keys)
+                }
             },
             _ => refuse!("a flow cannot run this part of the query: {}", plan.display()),
         }

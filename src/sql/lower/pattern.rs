@@ -196,7 +196,8 @@ impl Lowering<'_> {
             .collect();
         let (mut shapes, mut side_columns) = (Vec::new(), Vec::new());
         for (side, keys) in node.inputs[1..].iter().zip(side_keys) {
-            let keys: Vec<_> = keys.iter().map(|&key| Expr::from(side.schema().qualified_field(key))).collect();
+            let keys: Vec<_> =
+                keys.iter().map(|&key| Expr::from(side.schema().qualified_field(key))).collect();
             let side = self.side_input(side, &keys)?;
             side_columns.push([as_columns(&side.keys)?, as_columns(&side.columns)?]);
             shapes.push(side.shape);
@@ -205,7 +206,12 @@ impl Lowering<'_> {
         let (logic, timing) =
             (Arc::clone(operator), if has_time { Timing::Needs } else { Timing::PassesEnd });
         let op = Op::new(format!("Run {} on each {}", operator.name, names(&keys)), timing, move |space| {
-            Process::new(space, &key_types, time_column, (logic.logic)(fields.clone(), Arc::clone(&side_columns)))
+            Process::new(
+                space,
+                &key_types,
+                time_column,
+                (logic.logic)(fields.clone(), Arc::clone(&side_columns)),
+            )
         })
         .side_inputs(shapes)
         .state(

@@ -27,7 +27,10 @@ pub(super) fn is_widening(from: &DataType, to: &DataType) -> bool {
         (Int8 | Int16 | Int32 | Float32, Float64) | (Utf8 | Utf8View, Utf8 | Utf8View) => true,
         (Timestamp(from, from_zone), Timestamp(to, to_zone)) => from <= to && from_zone == to_zone,
         (Decimal128(..), _) if to.is_integer() => false,
-        _ => from == to || digits(from).zip(digits(to)).is_some_and(|(from, to)| from.0 <= to.0 && from.1 <= to.1),
+        _ => {
+            from == to
+                || digits(from).zip(digits(to)).is_some_and(|(from, to)| from.0 <= to.0 && from.1 <= to.1)
+        }
     }
 }
 
@@ -45,11 +48,13 @@ impl Compared {
         };
         let column = columns.iter().position(|column| column.folded_name() == named.name)?;
         let data_type = columns[column].sql_type.arrow();
-        (!data_type.is_nested() && to.is_none_or(|to| is_widening(&data_type, to))).then_some(Self { column, data_type })
+        (!data_type.is_nested() && to.is_none_or(|to| is_widening(&data_type, to)))
+            .then_some(Self { column, data_type })
     }
 
     fn probe_of(&self, value: ArrayRef) -> Option<Probe> {
-        let keys = RowCodec::for_keys(std::slice::from_ref(&self.data_type)).ok()?.encode(&[value], 1).ok()?;
+        let keys =
+            RowCodec::for_keys(std::slice::from_ref(&self.data_type)).ok()?.encode(&[value], 1).ok()?;
         Some(Probe::starting_with(keys.value(0), keys.value(0).len()))
     }
 
@@ -71,7 +76,8 @@ impl Compared {
         }
         probes.push(self.null()?);
         // Keys do not tell 0 from -0.
-        (!self.data_type.is_floating()).then(|| Predicate::Not(Values::new(self.column, probes, format!("{sql}, or NULL"))))
+        (!self.data_type.is_floating())
+            .then(|| Predicate::Not(Values::new(self.column, probes, format!("{sql}, or NULL"))))
     }
 
     fn compare(&self, op: Operator, literal: &Expr, name: &str) -> Option<Predicate> {
@@ -79,7 +85,11 @@ impl Compared {
         let is_float = self.data_type.is_floating();
         let keys = match op {
             Operator::Eq | Operator::NotEq => {
-                return self.among(vec![self.probe(literal)?], op == Operator::NotEq, format!("{name} = {}", show(literal)));
+                return self.among(
+                    vec![self.probe(literal)?],
+                    op == Operator::NotEq,
+                    format!("{name} = {}", show(literal)),
+                );
             }
             Operator::Lt if !is_float => all.start.to_vec()..keys.start,
             Operator::Lt | Operator::LtEq => all.start.to_vec()..keys.end,
@@ -112,22 +122,38 @@ pub(super) fn predicate(expr: &Expr, is_negated: bool, columns: &[Column]) -> Op
         Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) => {
             both([left, right].map(|part| predicate(part, is_negated, columns)), *op == Operator::And)
         }
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) => compare(left, *op, right).or_else(|| compare(right, op.swap()?, left)),
-        Expr::Between(between) if between.negated => {
-            both([compare(&between.expr, Operator::Lt, &between.low), compare(&between.expr, Operator::Gt, &between.high)], false)
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
+            compare(left, *op, right).or_else(|| compare(right, op.swap()?, left))
         }
-        Expr::Between(between) => {
-            both([compare(&between.expr, Operator::GtEq, &between.low), compare(&between.expr, Operator::LtEq, &between.high)], true)
-        }
+        Expr::Between(between) if between.negated => both(
+            [
+                compare(&between.expr, Operator::Lt, &between.low),
+                compare(&between.expr, Operator::Gt, &between.high),
+            ],
+            false,
+        ),
+        Expr::Between(between) => both(
+            [
+                compare(&between.expr, Operator::GtEq, &between.low),
+                compare(&between.expr, Operator::LtEq, &between.high),
+            ],
+            true,
+        ),
         Expr::InList(list) => {
             let compared = Compared::of(&list.expr, columns)?;
             let probes = list.list.iter().map(|literal| compared.probe(literal)).collect::<Option<_>>()?;
             let sql = format!("{} IN ({} values)", columns[compared.column].name, list.list.len());
             compared.among(probes, list.negated != is_negated, sql)
         }
-        test @ (Expr::IsNull(column) | Expr::IsNotNull(column)) if matches!(test, Expr::IsNull(_)) != is_negated => {
+        test @ (Expr::IsNull(column) | Expr::IsNotNull(column))
+            if matches!(test, Expr::IsNull(_)) != is_negated =>
+        {
             let compared = Compared::of(column, columns)?;
-            compared.among(vec![compared.null()?], false, format!("{} IS NULL", columns[compared.column].name))
+            compared.among(
+                vec![compared.null()?],
+                false,
+                format!("{} IS NULL", columns[compared.column].name),
+            )
         }
         _ => None,
     }

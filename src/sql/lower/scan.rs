@@ -35,7 +35,11 @@ impl Lowering<'_> {
     }
 
     /// Some of a table's columns as expressions, and the physical columns that those read, with their schema.
-    pub(super) fn decoded(&self, table: &TableInfo, columns: &[usize]) -> Result<(Vec<Expr>, Vec<usize>, DFSchema)> {
+    pub(super) fn decoded(
+        &self,
+        table: &TableInfo,
+        columns: &[usize],
+    ) -> Result<(Vec<Expr>, Vec<usize>, DFSchema)> {
         let exprs = columns
             .iter()
             .map(|&index| self.planner.column_expr(table, &table.columns[index], self.semantics))

@@ -190,7 +190,15 @@ impl Op {
     }
 
     pub(super) fn of(step: Step, label: String) -> Self {
-        Self(Node { step, meaning: label.clone(), label, state: None, updating: false, inputs: Vec::new(), side_inputs: Vec::new() })
+        Self(Node {
+            step,
+            meaning: label.clone(),
+            label,
+            state: None,
+            updating: false,
+            inputs: Vec::new(),
+            side_inputs: Vec::new(),
+        })
     }
 
     pub(super) fn state(mut self, layout: String, bound: Bound) -> Self {

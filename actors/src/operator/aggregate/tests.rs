@@ -7,7 +7,7 @@ use super::*;
 use crate::checkpoint::Checkpoint;
 use crate::message::Message;
 use crate::operator::{Environment, Operator};
-use crate::test_support::{barrier, Row, chunk, drive, environment, rows, sample, seeded, space};
+use crate::test_support::{Row, barrier, chunk, drive, environment, rows, sample, seeded, space};
 
 const TYPES: [DataType; 3] = [DataType::Int64, DataType::Int64, DataType::Boolean];
 
@@ -24,7 +24,10 @@ fn a_sum_may_pass_the_limit_on_its_way() {
     let (mut operators, mut checkpoint) = (operators(&environment), Checkpoint::new(0));
     let input = [i64::MAX, i64::MAX, -i64::MAX].map(|value| vec![Some(1), Some(value), None]);
     drive(&mut operators, Message::Chunk(chunk(&input, &TYPES)), &mut checkpoint);
-    assert_eq!(rows(&drive(&mut operators, barrier(), &mut checkpoint)[0], 4), [[1, 3, 3, i64::MAX].map(Some)]);
+    assert_eq!(
+        rows(&drive(&mut operators, barrier(), &mut checkpoint)[0], 4),
+        [[1, 3, 3, i64::MAX].map(Some)]
+    );
 }
 
 #[test]

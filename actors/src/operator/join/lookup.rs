@@ -184,7 +184,9 @@ impl LookupJoin {
             left.with_columns(columns)
         };
         let mut verdicts = vec![Some(true); lefts.len()];
-        if let (Some(condition), Some(rejects), false) = (&self.join.condition, &mut self.rejects, lefts.is_empty()) {
+        if let (Some(condition), Some(rejects), false) =
+            (&self.join.condition, &mut self.rejects, lefts.is_empty())
+        {
             let pairs = joined(lefts.clone(), rights.clone().into())?;
             judge(&**condition, &pairs, 0, &mut verdicts, rejects)?;
         } else if self.join.kind == JoinKind::Inner {

@@ -9,7 +9,7 @@ use crate::message::{EventTime, Message};
 use crate::operator::aggregate::PartialAggregate;
 use crate::operator::{Environment, Operator};
 use crate::state::{Cleaning, StateTable, VirtualNodes, scan_committed};
-use crate::test_support::{barrier, Row, TABLE, chunk, drive, environment, rows, sample, seeded};
+use crate::test_support::{Row, TABLE, barrier, chunk, drive, environment, rows, sample, seeded};
 
 /// (k, v, f, time)
 const TYPES: [DataType; 4] = [DataType::Int64, DataType::Int64, DataType::Boolean, BOUND_TYPE];

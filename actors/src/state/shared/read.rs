@@ -125,7 +125,8 @@ impl PinnedTable {
         self.pin.view(|view| {
             let mut piece = Piece::default();
             for key in keys.into_iter().map(|key| self.table.id.key(VirtualNode::of(key), key)) {
-                view.get(&key)?.map_or(Ok(()), |value| self.table.add_row(self.head, &key, &value, &mut piece))?;
+                view.get(&key)?
+                    .map_or(Ok(()), |value| self.table.add_row(self.head, &key, &value, &mut piece))?;
             }
             Ok(piece)
         })
@@ -163,7 +164,8 @@ impl SharedTable {
     /// Keeps its last commit readable.
     pub fn pin(&self) -> Result<PinnedTable> {
         let pin = Pin::new(&self.store)?;
-        let (head, forgets) = pin.view(|view| Ok((self.mark(view, HEAD)?, record::get_in(view, self.log(), FORGETS)?)))?;
+        let (head, forgets) =
+            pin.view(|view| Ok((self.mark(view, HEAD)?, record::get_in(view, self.log(), FORGETS)?)))?;
         Ok(PinnedTable { table: self.clone(), pin, head, forgets: forgets.unwrap_or(0) })
     }
 

@@ -126,6 +126,13 @@ impl Folder {
         fs::write(self.path(name), content).unwrap();
     }
 
+    /// Writes a file in one step, for a job that may look at any time.
+    pub fn replace(&self, name: &str, content: impl AsRef<[u8]>) {
+        self.write(".next", content);
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::rename(self.path(".next"), self.path(name)).unwrap();
+    }
+
     pub fn append(&self, name: &str, content: impl AsRef<[u8]>) {
         fs::File::options().append(true).open(self.path(name)).unwrap().write_all(content.as_ref()).unwrap();
     }

@@ -17,4 +17,5 @@ trap 'rm -rf "$data"' EXIT
 "$python" benches/nexmark/nexmark.py time "$data"
 "$python" benches/footprint.py 5000000 50000000 500000000
 "$python" benches/footprint.py 5000000 50000000 -- --checkpoint-interval 100ms
+"$python" benches/side_inputs.py
 cargo bench --locked --bench cleaning

@@ -264,4 +264,4 @@ macro_rules! case_files {
     )*};
 }
 
-case_files!(catalog core errors files flows lookups operators queries sql tables);
+case_files!(catalog core errors files flows lookups operators queries side_inputs sql tables);

@@ -18,7 +18,11 @@ fn the_manual_lists_exactly_the_metrics_that_are_served() {
     let folder = Folder::new();
     folder.write("e.csv", ROWS);
     let expiring = "SET 'table.exec.state.ttl' = '1 h'; CREATE TABLE t (k INT); CREATE MATERIALIZED VIEW d AS SELECT DISTINCT k FROM t;";
-    let job = folder.spawn(&format!("{expiring} RESET 'table.exec.state.ttl'; {JOB}"), "");
+    folder.write("dim.csv", "1\n");
+    let lookup = "CREATE TABLE dim (k INT) WITH ('connector' = 'filesystem', 'path' = 'dim.csv', 'format' = 'csv');
+        CREATE INDEX i ON dim (k); DROP INDEX i; VACUUM INDEX i; CREATE INDEX i ON dim (k); CREATE TABLE asked (k INT, seen AS PROCTIME());
+        CREATE MATERIALIZED VIEW found AS SELECT d.k FROM asked a JOIN dim FOR SYSTEM_TIME AS OF a.seen AS d ON a.k = d.k;";
+    let job = folder.spawn(&format!("{lookup} {expiring} RESET 'table.exec.state.ttl'; {JOB}"), "");
     job.wait_for_metric("tidegate_rejected_rows_total", 1.0);
     assert_eq!(
         [

@@ -109,9 +109,8 @@ fn explain_previews_what_a_replacement_keeps_and_resets_and_changes_nothing() {
 }
 
 /// A `sql` block that a `csv` block follows is a query, which runs both as a `SELECT` and as a flow. Any other runs as it is, in order.
-#[test]
-fn the_sql_reference_gives_the_answers_that_it_prints() {
-    let (folder, page) = (Folder::new(), blocks(include_str!("../../docs/queries.md")));
+fn check_answers(page: &str) -> usize {
+    let (folder, page) = (Folder::new(), blocks(page));
     let (mut definitions, mut queries) = (String::new(), 0);
     for (place, &(language, text)) in page.iter().enumerate() {
         match (language, page.get(place + 1)) {
@@ -131,5 +130,19 @@ fn the_sql_reference_gives_the_answers_that_it_prints() {
             _ => {}
         }
     }
-    assert!(queries >= 15);
+    queries
+}
+
+#[test]
+fn the_manual_gives_the_answers_that_it_prints() {
+    assert!(check_answers(include_str!("../../docs/queries.md")) >= 15);
+    assert!(check_answers(include_str!("../../docs/side-inputs.md")) >= 2);
+}
+
+#[test]
+fn the_example_of_zones_picks_up_its_changed_file() {
+    let run = Command::new(project("examples/zones/run.sh")).arg(env!("CARGO_BIN_EXE_tidegate")).output().unwrap();
+    let trips = String::from_utf8(run.stdout).unwrap();
+    assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
+    assert!(trips.rfind("unknown").unwrap() < trips.find("Airport").unwrap(), "{trips}");
 }

@@ -91,7 +91,11 @@ fn after_a_crash_a_flow_reads_the_version_of_its_checkpoint() -> Result<()> {
         ask(&mut job, "b", 3)?;
         job.barrier()?;
         let second = if is_committed { "2,22" } else { "2,1" };
-        assert_eq!(met(&job)?, [("1,1".into(), 2 * KEYS), (second.into(), KEYS), ("3,333".into(), KEYS)], "{step:?}");
+        assert_eq!(
+            met(&job)?,
+            [("1,1".into(), 2 * KEYS), (second.into(), KEYS), ("3,333".into(), KEYS)],
+            "{step:?}"
+        );
     }
     Ok(())
 }
@@ -131,7 +135,9 @@ fn a_running_flow_follows_its_files_and_says_when_it_cannot() {
     let printed = |rows: &str| wait_for(rows, || job.stdout.so_far().ends_with(rows).then_some(()));
     printed("10\n");
     folder.replace("dim.csv", "1,twenty\n");
-    wait_for("a warning", || job.stderr.so_far().contains("keeps the last good version of `dim`").then_some(()));
+    wait_for("a warning", || {
+        job.stderr.so_far().contains("keeps the last good version of `dim`").then_some(())
+    });
     folder.append("asked.csv", "1\n");
     printed("10\n10\n");
     folder.replace("dim.csv", "1,20\n");
@@ -173,7 +179,8 @@ impl KeyedOperator for Limited {
         struct Limit {
             most: i32,
         }
-        let limits: Vec<Limit> = context.side_input_in(0, minute * 60_000..(minute + 1) * 60_000, (device,))?;
+        let limits: Vec<Limit> =
+            context.side_input_in(0, minute * 60_000..(minute + 1) * 60_000, (device,))?;
         context.emit((minute, limits.iter().map(|limit| limit.most).collect()));
         Ok(())
     }
@@ -191,14 +198,17 @@ fn an_operator_reads_a_side_input_by_window_and_key() -> Result<()> {
            SELECT * FROM limited(TABLE pings PARTITION BY device, TABLE limits PARTITION BY (window_start, window_end, device))",
     )?;
     job.push("settings", "a,5,1970-01-01 00:00:10\nb,6,1970-01-01 00:00:20\na,7,1970-01-01 00:01:10")?;
-    for (watermark, expected) in [("00:01:30", ["a,0,5", "a,1,", "c,0,"]), ("00:02:00", ["a,0,5", "a,1,7", "c,0,"])] {
+    for (watermark, expected) in
+        [("00:01:30", ["a,0,5", "a,1,", "c,0,"]), ("00:02:00", ["a,0,5", "a,1,7", "c,0,"])]
+    {
         job.watermark("settings", &format!("1970-01-01 {watermark}"))?;
         job.barrier()?;
         job.barrier()?;
         let before = job.output("answers")?.len();
         job.push("pings", "a,0\na,1\nc,0")?;
         job.barrier()?;
-        let rows = job.output("answers")?[before..].iter().map(|row| row[3..].replace(['[', ']'], "")).collect();
+        let rows =
+            job.output("answers")?[before..].iter().map(|row| row[3..].replace(['[', ']'], "")).collect();
         assert_eq!(sorted::<String>(rows), expected);
     }
     Ok(())

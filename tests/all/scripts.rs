@@ -141,7 +141,8 @@ fn the_manual_gives_the_answers_that_it_prints() {
 
 #[test]
 fn the_example_of_zones_picks_up_its_changed_file() {
-    let run = Command::new(project("examples/zones/run.sh")).arg(env!("CARGO_BIN_EXE_tidegate")).output().unwrap();
+    let run =
+        Command::new(project("examples/zones/run.sh")).arg(env!("CARGO_BIN_EXE_tidegate")).output().unwrap();
     let trips = String::from_utf8(run.stdout).unwrap();
     assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
     assert!(trips.rfind("unknown").unwrap() < trips.find("Airport").unwrap(), "{trips}");

@@ -68,8 +68,18 @@ fn after_a_kill_in_any_action_a_cancel_leaves_right_answers_and_no_orphan() -> R
         ("", "OPTIMIZE INDEX i FULL", &["pages_read", "files_written"], ["OPTIMIZING", "ACTIVE", "abc"]),
         ("", "DROP INDEX i", &["started"], ["DELETING", "ACTIVE", "abc"]),
         ("DROP INDEX i", "RESTORE INDEX i", &["started"], ["RESTORING", "DELETED", "bcd"]),
-        ("DROP INDEX i", "VACUUM INDEX i", &["started", "files_removed"], ["VACUUMING", "DOESNOTEXIST", "bcd"]),
-        ("REFRESH INDEX i FULL", "VACUUM INDEX i", &["started", "files_removed"], ["VACUUMINGOUTDATED", "ACTIVE", "bcd"]),
+        (
+            "DROP INDEX i",
+            "VACUUM INDEX i",
+            &["started", "files_removed"],
+            ["VACUUMING", "DOESNOTEXIST", "bcd"],
+        ),
+        (
+            "REFRESH INDEX i FULL",
+            "VACUUM INDEX i",
+            &["started", "files_removed"],
+            ["VACUUMINGOUTDATED", "ACTIVE", "bcd"],
+        ),
     ];
     for &(first, action, traps, [cut_off, cancelled, seen]) in kills {
         for trap in traps {
@@ -123,7 +133,10 @@ fn after_a_kill_in_any_action_a_cancel_leaves_right_answers_and_no_orphan() -> R
 }
 
 /// An engine with an index that lacks the file `b`, and whose next build calls `meanwhile` as it reads.
-fn during_a_refresh(folder: &Folder, meanwhile: impl FnOnce(&Engine, mpsc::Sender<()>)) -> (Engine, Result<()>) {
+fn during_a_refresh(
+    folder: &Folder,
+    meanwhile: impl FnOnce(&Engine, mpsc::Sender<()>),
+) -> (Engine, Result<()>) {
     add(folder, "a");
     let ((arrive, arrived), (release, released)) = (mpsc::channel(), mpsc::channel());
     let gate = Arc::new(Mutex::new(None::<mpsc::Receiver<()>>));
@@ -134,7 +147,8 @@ fn during_a_refresh(folder: &Folder, meanwhile: impl FnOnce(&Engine, mpsc::Sende
             _ = released.recv();
         }
     };
-    let engine = builder(folder).recorder(Trap("source_bytes".into(), Arc::new(hold))).open_blocking().unwrap();
+    let engine =
+        builder(folder).recorder(Trap("source_bytes".into(), Arc::new(hold))).open_blocking().unwrap();
     engine.execute(&format!("{JOB} {CREATE}")).run().unwrap();
     add(folder, "b");
     *gate.lock().unwrap() = Some(released);
@@ -236,7 +250,9 @@ fn an_interval_refreshes_merges_and_vacuums_by_itself() -> Result<()> {
     for files in 2..=names.len() {
         let name = &names[files - 1..files];
         add(&folder, name);
-        wait_for("a refresh", || (number(&engine, "SELECT source_files FROM system.indexes") == files as i64).then_some(()));
+        wait_for("a refresh", || {
+            (number(&engine, "SELECT source_files FROM system.indexes") == files as i64).then_some(())
+        });
         assert_finds(&engine, &names[..files]);
     }
     wait_for("a vacuum", || (index_files(&folder).len() < 2 * 4 * 8).then_some(()));

@@ -43,9 +43,9 @@ impl World {
         };
         let bytes = match self.format {
             "csv" => lines("", "\"", |cells| cells.join(",") + "\n").concat().into_bytes(),
-            "json" => {
-                lines("null", "\"", |[k, tag, v]| format!("{{\"k\":{k},\"tag\":{tag},\"v\":{v}}}\n")).concat().into()
-            }
+            "json" => lines("null", "\"", |[k, tag, v]| format!("{{\"k\":{k},\"tag\":{tag},\"v\":{v}}}\n"))
+                .concat()
+                .into(),
             _ => {
                 let values = lines("NULL", "'", |cells| format!("({})", cells.join(",")));
                 parquet(&format!("SELECT * FROM (VALUES {}) AS t (k, tag, v)", values.join(",")))
@@ -72,7 +72,8 @@ impl World {
 
 /// A filter, with its value for a row.
 fn filter(random: &mut Rng, depth: u32) -> (String, Box<dyn Fn(&Row) -> Option<bool>>) {
-    let (a, b, tag) = (random.i64(-1..=KEYS), random.i64(..KEYS).rem_euclid(KEYS), TAGS[random.usize(..TAGS.len())]);
+    let (a, b, tag) =
+        (random.i64(-1..=KEYS), random.i64(..KEYS).rem_euclid(KEYS), TAGS[random.usize(..TAGS.len())]);
     let of_key = |sql, holds: fn(i64, i64, i64) -> bool| -> (String, Box<dyn Fn(&Row) -> Option<bool>>) {
         (sql, Box::new(move |row| Some(holds(row.0?, a, b))))
     };
@@ -134,7 +135,8 @@ fn assert_lookups_scan(engine: &Engine, round: i64, versions: &[Files]) {
 /// Returns how many pages were read, and how many rows were masked.
 fn run(mut random: Rng) -> [f64; 2] {
     let format = ["csv", "json", "parquet"][random.usize(..3)];
-    let mut world = World { folder: Folder::new(), random: random.fork(), format, files: Files::new(), next: 0 };
+    let mut world =
+        World { folder: Folder::new(), random: random.fork(), format, files: Files::new(), next: 0 };
     for file in 0..8 {
         let rows = world.rows(if file == 0 { 400 } else { 30 });
         world.write(format!("first-{file}.{format}"), rows);
@@ -197,7 +199,9 @@ fn run(mut random: Rng) -> [f64; 2] {
             }
         }
         // A quick refresh only names a file. Once that has changed, a flow that loads it again takes the files as they are.
-        let is_lost = |(name, rows): (&String, _)| ![&built, &world.files].iter().any(|files| files.get(name) == Some(rows));
+        let is_lost = |(name, rows): (&String, _)| {
+            ![&built, &world.files].iter().any(|files| files.get(name) == Some(rows))
+        };
         if versions[0].iter().any(is_lost) {
             versions.push(world.files.clone());
         }

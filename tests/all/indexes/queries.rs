@@ -26,7 +26,8 @@ fn assert_reads(engine: &Engine, filter: &str, [rows, read]: [i64; 2], plan: &[&
     let select = format!("SELECT COUNT(note) FROM t WHERE {filter}");
     let lines = texts(engine, &format!("EXPLAIN {select}")).join("\n");
     let uses_index = |line: &&str| ["index", "Mask"].iter().any(|word| line.contains(word));
-    let lines = Vec::from_iter(lines.lines().filter(uses_index).map(|line| line.trim().split(':').next().unwrap()));
+    let lines =
+        Vec::from_iter(lines.lines().filter(uses_index).map(|line| line.trim().split(':').next().unwrap()));
     assert_eq!(lines, plan, "{filter}");
     let before = metric(engine, "tidegate_rows_in_total");
     assert_eq!(number(engine, &select), rows, "{filter}");

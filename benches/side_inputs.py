@@ -124,14 +124,19 @@ def time_joins(bench: Bench) -> None:
 def time_refreshes(bench: Bench) -> None:
     bench.add_file(FILES)
     (bench.folder / "customers/000.parquet").rename(bench.folder / "aside")
-    quick = bench.tidegate("REFRESH INDEX by_id QUICK; SELECT files FROM system.indexes")
+    # While the new file is zeros, a refresh that read any of it would fail.
+    new = bench.folder / f"customers/{FILES}.parquet"
+    content = new.read_bytes()
+    new.write_bytes(bytes(len(content)))
+    quick = bench.tidegate("REFRESH INDEX by_id QUICK")
+    new.write_bytes(content)
     (bench.folder / "aside").rename(bench.folder / "customers/000.parquet")
     incremental = bench.tidegate("REFRESH INDEX by_id INCREMENTAL")
     bench.add_file(FILES + 1)
     full = bench.tidegate("REFRESH INDEX by_id FULL")
     print(f"full refresh: {full.seconds:.2f} s in {full.peak_mib:.0f} MiB")
     print(f"incremental refresh of 1%: {incremental.seconds:.3f} s ({incremental.seconds / full.seconds:.1%})")
-    print(f"quick refresh: {quick.seconds:.3f} s")
+    print(f"quick refresh: {quick.seconds:.3f} s, with no data read")
 
 
 def main() -> None:

@@ -167,9 +167,14 @@ impl Case {
         let (before, select) = select.split_at(select.trim().rfind(";\n").map_or(0, |end| end + 2));
         let view = format!("{before}CREATE MATERIALIZED VIEW answer AS {};", select.trim());
         if self.mode == Mode::Restarted {
+            // A lookup would find the half that is there.
+            let is_looked_up = |table: &String| {
+                self.tables.contains("PROCTIME") && view.contains(&format!("{table} FOR SYSTEM_TIME"))
+            };
             let alone = self
                 .cuttable
                 .iter()
+                .filter(|table| !is_looked_up(table))
                 .filter(|table| fs::read_dir(self.folder.path(table)).unwrap().count() == 1);
             let files: Vec<_> = alone
                 .map(|table| format!("{table}/0.txt"))

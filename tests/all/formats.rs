@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::process::{Folder, sorted};
+use crate::process::{Folder, parquet, sorted};
 
 #[test]
 fn state_in_format_1_resumes_whole() {
@@ -55,4 +55,22 @@ fn every_operators_state_in_format_1_resumes_whole() {
     assert_eq!(sorted(resumed.lines()), sorted(afresh.lines()));
     assert!(views.iter().all(|view| resumed.stdout.contains(&format!("\n{view},"))), "{}", resumed.stdout);
     resumed.assert_says(0, &["flow `sessions`: 4 rows in"]);
+}
+
+#[test]
+fn an_index_and_a_parquet_position_in_format_1_resume_whole() {
+    let folder = Folder::new();
+    folder.copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1-indexes"), "job");
+    let job = std::fs::read_to_string(folder.path("job/job.sql")).unwrap();
+    let mut expected = vec!["id,name", "1,Astoria"];
+    for (id, action, row) in [(2, "", "2,Battery"), (3, "REFRESH INDEX by_id INCREMENTAL;", "3,Battery Park")] {
+        folder.write("job/job.sql", format!("{job}{action}"));
+        let run = || folder.tidegate("run job/job.sql --state job/state --until caught-up --format csv");
+        run().assert_says(0, &[]);
+        folder.write(&format!("job/trips/{id}.parquet"), parquet(&format!("SELECT {id} AS id, 2 AS zone")));
+        run().assert_says(0, &["flow `named`: 1 row in"]);
+        folder.append("job/job.sql", "SELECT * FROM named ORDER BY id");
+        expected.push(row);
+        assert_eq!(run().lines(), expected);
+    }
 }

@@ -107,9 +107,14 @@ impl Compared {
     }
 }
 
+/// `NULL` is neither true nor false, so it lets no row pass.
+fn is_null(expr: &Expr) -> bool {
+    expr.as_literal().is_some_and(|value| value.is_null())
+}
+
 /// What holds for the rows on which `expr` is true, or with `is_negated`, false.
 pub(super) fn predicate(expr: &Expr, is_negated: bool, columns: &[Column]) -> Option<Predicate> {
-    let both = |parts: [Option<Predicate>; 2], needs_all: bool| match needs_all != is_negated {
+    let both = |parts: Vec<Option<Predicate>>, needs_all: bool| match needs_all != is_negated {
         true => Predicate::all(parts.into_iter().flatten().collect()),
         false => Predicate::any(parts.into_iter().collect::<Option<_>>()?),
     };
@@ -120,20 +125,21 @@ pub(super) fn predicate(expr: &Expr, is_negated: bool, columns: &[Column]) -> Op
     match unaliased(expr) {
         Expr::Not(inner) => predicate(inner, !is_negated, columns),
         Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) => {
-            both([left, right].map(|part| predicate(part, is_negated, columns)), *op == Operator::And)
+            let parts = [left, right].into_iter().filter(|part| !is_null(part));
+            both(parts.map(|part| predicate(part, is_negated, columns)).collect(), *op == Operator::And)
         }
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
             compare(left, *op, right).or_else(|| compare(right, op.swap()?, left))
         }
         Expr::Between(between) if between.negated => both(
-            [
+            vec![
                 compare(&between.expr, Operator::Lt, &between.low),
                 compare(&between.expr, Operator::Gt, &between.high),
             ],
             false,
         ),
         Expr::Between(between) => both(
-            [
+            vec![
                 compare(&between.expr, Operator::GtEq, &between.low),
                 compare(&between.expr, Operator::LtEq, &between.high),
             ],
@@ -141,7 +147,8 @@ pub(super) fn predicate(expr: &Expr, is_negated: bool, columns: &[Column]) -> Op
         ),
         Expr::InList(list) => {
             let compared = Compared::of(&list.expr, columns)?;
-            let probes = list.list.iter().map(|literal| compared.probe(literal)).collect::<Option<_>>()?;
+            let values = list.list.iter().filter(|literal| !is_null(literal));
+            let probes = values.map(|literal| compared.probe(literal)).collect::<Option<_>>()?;
             let sql = format!("{} IN ({} values)", columns[compared.column].name, list.list.len());
             compared.among(probes, list.negated != is_negated, sql)
         }

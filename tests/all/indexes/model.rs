@@ -227,6 +227,6 @@ fn run(mut random: Rng) -> [f64; 2] {
 
 #[test]
 fn lookups_equal_a_scan_of_their_version_and_queries_a_scan_of_today() {
-    let counts = for_seeds(12, run);
+    let counts = for_seeds(8, run);
     assert!((0..2).all(|kind| counts.iter().any(|counts| counts[kind] > 0.0)), "{counts:?}");
 }

@@ -41,6 +41,7 @@ fn a_covering_index_gives_the_rows_and_a_hybrid_scan_adds_what_it_lacks() -> Res
     let used = ["Rows of index ids"];
     assert_reads(&engine, "id = 512", [1, 1], &used);
     assert_reads(&engine, "id IN (1, 999, 5000, NULL) AND zone = 'z1'", [1, 2], &used);
+    assert_reads(&engine, "id IN (1, NULL)", [1, 1], &used);
     assert_reads(&engine, "id > 95 AND id <= 105 OR id = 7", [11, 11], &used);
     assert_reads(&engine, "id + 1 = 8", [1, 1000], &[]);
 

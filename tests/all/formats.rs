@@ -63,7 +63,8 @@ fn an_index_and_a_parquet_position_in_format_1_resume_whole() {
     folder.copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1-indexes"), "job");
     let job = std::fs::read_to_string(folder.path("job/job.sql")).unwrap();
     let mut expected = vec!["id,name", "1,Astoria"];
-    for (id, action, row) in [(2, "", "2,Battery"), (3, "REFRESH INDEX by_id INCREMENTAL;", "3,Battery Park")] {
+    for (id, action, row) in [(2, "", "2,Battery"), (3, "REFRESH INDEX by_id INCREMENTAL;", "3,Battery Park")]
+    {
         folder.write("job/job.sql", format!("{job}{action}"));
         let run = || folder.tidegate("run job/job.sql --state job/state --until caught-up --format csv");
         run().assert_says(0, &[]);

@@ -124,10 +124,11 @@ def time_joins(bench: Bench) -> None:
 def time_refreshes(bench: Bench) -> None:
     bench.add_file(FILES)
     (bench.folder / "customers/000.parquet").rename(bench.folder / "aside")
-    # While the new file is zeros, a refresh that read any of it would fail.
+    # While all but its footer is zeros, a refresh that read any row of the new file would fail.
     new = bench.folder / f"customers/{FILES}.parquet"
     content = new.read_bytes()
-    new.write_bytes(bytes(len(content)))
+    footer = 8 + int.from_bytes(content[-8:-4], "little")
+    new.write_bytes(bytes(len(content) - footer) + content[-footer:])
     quick = bench.tidegate("REFRESH INDEX by_id QUICK")
     new.write_bytes(content)
     (bench.folder / "aside").rename(bench.folder / "customers/000.parquet")

@@ -2,8 +2,9 @@
 //!
 //! | Share | Holds | When it is full |
 //! | --- | --- | --- |
-//! | 1/4 | RocksDB's block cache and memtables | RocksDB evicts and flushes |
-//! | 1/4 | Operators' hot state; up to half for the side-input cache | Clean entries are evicted at the next commit |
+//! | 1/8 | RocksDB's block cache and memtables | RocksDB evicts and flushes |
+//! | 1/8 | Filters of evicted keys | They let more reads through |
+//! | 1/4 | Operators' hot state; up to half for the side-input cache | Clean entries are evicted, the least recent first |
 //! | 1/4 | Dirty and sealed rows | A barrier is injected at half of it; sources pause at all of it |
 //! | 1/4 | Blocks being decoded, edges, the write batch | Each has a bound of its own |
 
@@ -21,11 +22,15 @@ pub enum Pool {
     Dirty,
     /// Changes of an epoch that waits for its commit.
     Sealed,
+    /// Filters of the keys that were evicted.
+    Filter,
 }
 
 #[derive(Debug, Default)]
 struct Usage {
-    bytes: [AtomicUsize; 3],
+    bytes: [AtomicUsize; 4],
+    /// How many reservations hold some of the cache.
+    cache_holders: AtomicUsize,
     barrier_requested: AtomicBool,
 }
 
@@ -53,7 +58,17 @@ impl MemoryBudget {
         })
     }
 
-    /// The size of each of the four shares.
+    /// What RocksDB may use.
+    pub fn store_bytes(&self) -> usize {
+        self.total_bytes / 8
+    }
+
+    /// The most that one more filter may take: half of what is left for all.
+    pub(crate) fn filter_room_bytes(&self) -> usize {
+        (self.total_bytes / 8).saturating_sub(self.used(Pool::Filter)) / 2
+    }
+
+    /// The size of each of the large shares.
     pub fn share_bytes(&self) -> usize {
         self.total_bytes / 4
     }
@@ -101,14 +116,27 @@ pub struct Reservation {
 impl Reservation {
     /// Changes the reserved size. It never fails: the budget is kept by eviction and backpressure.
     pub fn resize(&mut self, bytes: usize) {
+        if bytes == self.bytes {
+            return;
+        }
         // A wrapping add of the difference also subtracts.
         let change = bytes.wrapping_sub(self.bytes);
         self.budget.engine.bytes[self.pool as usize].fetch_add(change, Relaxed);
-        if !matches!(self.pool, Pool::Cache) {
-            self.budget.own_uncommitted_bytes.fetch_add(change, Relaxed);
+        match self.pool {
+            Pool::Dirty | Pool::Sealed => drop(self.budget.own_uncommitted_bytes.fetch_add(change, Relaxed)),
+            Pool::Cache if (bytes == 0) != (self.bytes == 0) => {
+                self.budget.engine.cache_holders.fetch_add(if bytes == 0 { usize::MAX } else { 1 }, Relaxed);
+            }
+            Pool::Cache | Pool::Filter => {}
         }
         self.gauge.increment(bytes as f64 - self.bytes as f64);
         self.bytes = bytes;
+    }
+
+    /// Whether the cache is full, and this holds enough of it to be asked. Those that hold less have a quarter at most.
+    pub(crate) fn should_evict(&self) -> bool {
+        let holders = self.budget.engine.cache_holders.load(Relaxed);
+        self.budget.cache_is_full() && self.bytes > self.budget.share_bytes() / 4 / holders.max(1)
     }
 
     /// Moves the reserved bytes to a new reservation in `pool`.

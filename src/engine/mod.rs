@@ -167,7 +167,7 @@ impl Engine {
         let memory = MemoryBudget::new(config.memory_bytes);
         let lasting = config.state_dir.as_deref().filter(|_| config.access == Access::Owner);
         let folder = lasting.map_or_else(StateFolder::temporary, StateFolder::claim)?;
-        let scratch = Arc::new(Store::open(&folder.store_path(), memory.share_bytes(), lasting.is_some())?);
+        let scratch = Arc::new(Store::open(&folder.store_path(), memory.store_bytes(), lasting.is_some())?);
         folder.mark_created()?;
         let original = config.state_dir.as_deref().filter(|_| lasting.is_none());
         let store =

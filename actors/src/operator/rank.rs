@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 
-use arrow::array::{AsArray, BooleanArray};
+use arrow::array::{Array, AsArray, BinaryArray, BooleanArray, UInt32Array};
 use arrow::datatypes::DataType;
-use hashbrown::HashSet;
 
 use super::changes::{Changes, Unmatched};
 use super::time::Frontier;
@@ -15,11 +14,9 @@ use crate::memory::{Pool, Reservation};
 use crate::message::{Barrier, ChangeKind, Chunk, EventTime, event_times};
 use crate::rejects::Rejects;
 use crate::state::{
-    Arrivals, Entry, Expiry, KeyedRows, RowCodec, StateSpace, TimeQueue, encode_time, number_bytes,
-    take_number,
+    Arrivals, Entry, Expiry, KeyedRows, Keys, RowCodec, Slot, StateSpace, TimeQueue, encode_time,
+    number_bytes, take_number,
 };
-
-const KEY_OVERHEAD_BYTES: usize = 96;
 
 /// What a [`TopN`] computes.
 #[derive(Debug, Clone)]
@@ -52,18 +49,26 @@ pub struct TopN {
     expiry: Expiry,
     unmatched: Unmatched,
     frontier: Frontier,
-    touched: HashSet<Box<[u8]>>,
-    /// The keys that changed in this epoch, each with its first entries at the last barrier.
-    before: VecDeque<(Box<[u8]>, Vec<Entry>)>,
+    /// The keys that changed in this epoch, and how many of them were emitted.
+    touched: Keys,
+    emitted: Slot,
+    /// Their first entries at the last barrier, and how many each had.
+    before: VecDeque<Entry>,
+    before_counts: Vec<u32>,
     before_bytes: usize,
     memory: Reservation,
     emitting: bool,
     changes: Changes,
 }
 
-fn copies_and_row(entry: &Entry) -> Result<(i64, &[u8])> {
-    let mut value = entry.value();
-    Ok((take_number(&mut value)?, value))
+/// The first `limit` rows of `entries`, one for each copy. A value that is cut short is no row, which its decoding reports.
+fn places(entries: &[Entry], limit: usize) -> impl Iterator<Item = &[u8]> {
+    let copies = entries.iter().flat_map(|entry| {
+        let mut row = entry.value();
+        let copies = take_number(&mut row).unwrap_or(1);
+        std::iter::repeat_n(row, copies as usize)
+    });
+    copies.take(limit)
 }
 
 impl TopN {
@@ -80,8 +85,10 @@ impl TopN {
             arrivals: space.arrivals(),
             expiry: Expiry::open(space)?,
             unmatched: Unmatched::new(space.environment),
-            touched: HashSet::new(),
+            touched: Keys::default(),
+            emitted: 0,
             before: VecDeque::new(),
+            before_counts: Vec::new(),
             before_bytes: 0,
             memory: space.environment.reserve(Pool::Dirty),
             emitting: false,
@@ -89,33 +96,57 @@ impl TopN {
         })
     }
 
-    fn top(&mut self, key: &[u8]) -> Result<Vec<Entry>> {
-        self.rows.page(key, &[], self.ranking.limit)
+    /// Adds a key's first entries to `top`.
+    fn top(rows: &mut KeyedRows, key: &[u8], limit: usize, top: &mut impl Extend<Entry>) -> Result<()> {
+        let mut count = 0;
+        rows.scan(key, &[], |entry| {
+            top.extend([entry.clone()]);
+            count += 1;
+            count < limit
+        })
     }
 
-    /// The first rows of `entries`, one for each copy.
-    fn places<'a>(&self, entries: &'a [Entry]) -> Result<Vec<&'a [u8]>> {
-        let mut rows = Vec::new();
-        for entry in entries {
-            let (copies, row) = copies_and_row(entry)?;
-            rows.extend(std::iter::repeat_n(row, (copies as usize).min(self.ranking.limit - rows.len())));
+    /// The append-only rows that would be among the first of their keys, with each key's together and in their order.
+    /// Most rows lose, and need not be encoded.
+    fn contenders(&mut self, keys: &BinaryArray, orders: &BinaryArray) -> Result<UInt32Array> {
+        let Ranking { limit, latest_wins, .. } = self.ranking;
+        let (mut numbers, mut rows) = (Keys::default(), Vec::new());
+        for row in 0..keys.len() {
+            let (key, order) = (keys.value(row), orders.value(row));
+            self.expiry.touch(key, &[])?;
+            let against = |last: &Entry| order.cmp(&last.sort()[..last.sort().len() - Arrivals::BYTES]);
+            if self
+                .rows
+                .at(key, limit - 1, against)?
+                .is_none_or(|is| is.is_lt() || (is.is_eq() && latest_wins))
+            {
+                rows.push((numbers.intern(key), row as u32));
+            }
         }
-        Ok(rows)
-    }
-
-    /// Whether an append-only row would be among the first.
-    fn is_contender(&mut self, key: &[u8], order: &[u8]) -> Result<bool> {
-        Ok(self.rows.nth(key, self.ranking.limit - 1)?.is_none_or(|last| {
-            let last = &last.sort()[..last.sort().len() - Arrivals::BYTES];
-            order < last || (order == last && self.ranking.latest_wins)
-        }))
+        rows.sort_unstable();
+        let rank =
+            |&(_, row): &(Slot, u32)| (orders.value(row as usize), if latest_wins { !row } else { row });
+        let mut best = Vec::new();
+        for rows in rows.chunk_by_mut(|a, b| a.0 == b.0) {
+            let count = limit.min(rows.len());
+            if count < rows.len() {
+                rows.select_nth_unstable_by_key(count, rank);
+                rows[..count].sort_unstable();
+            }
+            best.extend(rows[..count].iter().map(|&(_, row)| row));
+        }
+        Ok(best.into())
     }
 
     fn change(&mut self, key: &[u8], order: &[u8], row: &[u8], sign: i64) -> Result<()> {
         if !self.ranking.retracts {
             let arrival =
                 self.arrivals.next().map(|byte| if self.ranking.latest_wins { !byte } else { byte });
-            self.rows.put(key, &[order, &arrival].concat(), &[&number_bytes(1), row].concat())?;
+            self.rows.put_parts(
+                key,
+                &[order, &arrival, &number_bytes(1), row],
+                order.len() + arrival.len(),
+            )?;
             return self
                 .rows
                 .nth(key, self.ranking.limit)?
@@ -130,38 +161,35 @@ impl TopN {
         Ok(())
     }
 
-    fn emit_difference(&mut self, before: &[Entry], after: &[Entry]) -> Result<()> {
-        let (mut before, mut after) = (self.places(before)?, self.places(after)?);
+    /// Emits how the first entries of a key changed.
+    fn emit_difference(&mut self, before: &[Entry], after: &[Entry]) {
+        let Ranking { limit, numbers_rows, .. } = self.ranking;
+        let (mut before, mut after) = (places(before, limit), places(after, limit));
         let number = |place: usize| encode_time(EventTime(place as i64 + 1));
-        if self.ranking.numbers_rows || self.ranking.limit == 1 {
-            for place in 0..before.len().max(after.len()) {
-                let number = number(place);
-                let [before, after] =
-                    [&before, &after].map(|rows| rows.get(place).map(|&row| [row, &number[..]]));
+        if numbers_rows || limit == 1 {
+            for number in (0..).map(number) {
+                let [before, after] = [&mut before, &mut after].map(|rows| Some([rows.next()?, &number[..]]));
+                if before.is_none() && after.is_none() {
+                    break;
+                }
                 self.changes.replace(before.as_ref().map(|row| &row[..]), after.as_ref().map(|row| &row[..]));
             }
-            return Ok(());
+            return;
         }
+        let (mut before, mut after) = (Vec::from_iter(before), Vec::from_iter(after));
         before.sort_unstable();
         after.retain(|row| before.binary_search(row).map(|place| before.remove(place)).is_err());
         before.iter().for_each(|row| self.changes.push(ChangeKind::Delete, 1, &[row, &number(0)]));
         after.iter().for_each(|row| self.changes.push(ChangeKind::Insert, 1, &[row, &number(0)]));
-        Ok(())
     }
 }
 
 impl Operator for TopN {
     fn on_chunk(&mut self, mut chunk: Chunk, _: &mut Rejects) -> Result<()> {
+        self.rows.prefetch(chunk.columns()[0].as_binary())?;
         if !self.ranking.retracts {
-            // Most rows lose, and need not be encoded.
-            let (keys, orders) =
-                (chunk.columns()[0].as_binary::<i32>(), chunk.columns()[1].as_binary::<i32>());
-            let contends = |row| {
-                self.expiry.touch(keys.value(row), &[])?;
-                self.is_contender(keys.value(row), orders.value(row))
-            };
-            let contenders = (0..chunk.len()).map(contends).collect::<Result<Vec<_>>>()?;
-            chunk = chunk.filter(&contenders.into())?;
+            chunk = chunk
+                .take(&self.contenders(chunk.columns()[0].as_binary(), chunk.columns()[1].as_binary())?)?;
         }
         let (keys, orders) = (chunk.columns()[0].as_binary::<i32>(), chunk.columns()[1].as_binary::<i32>());
         let values = self.codec.encode(&chunk.columns()[2..], chunk.len())?;
@@ -173,19 +201,18 @@ impl Operator for TopN {
                 if self.rows.nth(key, 0)?.is_none() {
                     self.timers.set_timer(ends.value(row) - 1, key)?;
                 }
-            } else if !self.touched.contains(key) {
-                let top = self.top(key)?;
-                self.before_bytes +=
-                    2 * key.len() + KEY_OVERHEAD_BYTES + top.iter().map(Entry::size_bytes).sum::<usize>();
-                self.touched.insert(key.into());
-                self.before.push_back((key.into(), top));
+            } else if self.touched.intern(key) as usize == self.before_counts.len() {
+                let first = self.before.len();
+                Self::top(&mut self.rows, key, self.ranking.limit, &mut self.before)?;
+                self.before_counts.push((self.before.len() - first) as u32);
+                self.before_bytes += self.before.range(first..).map(Entry::size_bytes).sum::<usize>();
                 self.expiry.touch(key, &[])?;
             }
             self.change(key, orders.value(row), values.value(row), chunk.kind(row).sign())?;
         }
         self.rows.account();
         self.timers.account();
-        self.memory.resize(self.before_bytes);
+        self.memory.resize(self.before_bytes + self.touched.size_bytes());
         Ok(())
     }
 
@@ -202,25 +229,30 @@ impl Operator for TopN {
     }
 
     fn next_output(&mut self) -> Result<Option<Output>> {
+        let (mut before, mut after, limit) = (Vec::new(), Vec::new(), self.ranking.limit);
         while !self.changes.is_full() {
             if self.emitting
-                && let Some((key, before)) = self.before.pop_front()
+                && let Some(&count) = self.before_counts.get(self.emitted as usize)
             {
-                let after = self.top(&key)?;
-                self.emit_difference(&before, &after)?;
+                before.extend(self.before.drain(..count as usize));
+                Self::top(&mut self.rows, self.touched.key(self.emitted), limit, &mut after)?;
+                self.emitted += 1;
             } else if let Some(timer) = self.timers.pop(self.frontier.watermark.0)? {
-                let top = self.top(timer.name())?;
-                self.emit_difference(&[], &top)?;
+                Self::top(&mut self.rows, timer.name(), limit, &mut after)?;
                 self.rows.clear(timer.name())?;
             } else {
                 break;
             }
+            self.emit_difference(&before, &after);
+            before.clear();
+            after.clear();
         }
         Ok(self.changes.next()?.or_else(|| self.frontier.forward(0)))
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        (self.emitting, self.touched, self.before_bytes) = (false, HashSet::new(), 0);
+        (self.emitting, self.touched, self.emitted) = (false, Keys::default(), 0);
+        (self.before, self.before_counts, self.before_bytes) = Default::default();
         self.memory.resize(0);
         self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;
         self.rows.commit(checkpoint)?;
@@ -244,6 +276,7 @@ impl FirstRows {
 
 impl Operator for FirstRows {
     fn on_chunk(&mut self, chunk: Chunk, _: &mut Rejects) -> Result<()> {
+        self.seen.prefetch(chunk.columns()[0].as_binary())?;
         let mut is_first = |key: &[u8]| {
             let is_first = self.seen.get(key, &[])?.is_none();
             if is_first {

@@ -7,6 +7,7 @@
 use metrics::Counter;
 
 use super::key::PREFIX_BYTES;
+use super::run::Run;
 use super::table::Layers;
 use super::{
     CachedKey, StateCache, StateCacheFiller, StateTableId, StateTableWatermarkCache, VirtualNode,
@@ -104,6 +105,7 @@ impl Cleaner {
     pub(super) fn commit(
         &mut self,
         layers: &mut Layers,
+        mut rows: Run,
         watermark: EventTime,
         memory: Reservation,
         checkpoint: &mut Checkpoint,
@@ -122,8 +124,8 @@ impl Cleaner {
                 checkpoint.put_record(layers.id, CLEANED, &watermark)?;
             }
         }
-        self.drop_expired_and_lower_floors(layers, checkpoint);
-        layers.seal(memory, checkpoint);
+        self.drop_expired_and_lower_floors(&mut rows, checkpoint);
+        layers.seal(rows, memory, checkpoint);
         if cleans || !self.cache.is_synced() {
             self.refresh(layers)?;
         }
@@ -156,8 +158,8 @@ impl Cleaner {
     }
 
     /// Keeps rows that expired within their epoch off the disk, and notes where the others go.
-    fn drop_expired_and_lower_floors(&mut self, layers: &mut Layers, checkpoint: &mut Checkpoint) {
-        layers.dirty.retain(|key, value| {
+    fn drop_expired_and_lower_floors(&mut self, rows: &mut Run, checkpoint: &mut Checkpoint) {
+        rows.retain(|(key, value)| {
             let Some(time) = decode_time(&key[PREFIX_BYTES..]) else { return true };
             let floor = &mut self.floors
                 [usize::from(u16::from_be_bytes([key[PREFIX_BYTES - 2], key[PREFIX_BYTES - 1]]))];
@@ -165,7 +167,7 @@ impl Cleaner {
                 *floor = time.min(*floor);
             } else if value.is_none() && time >= *floor {
                 // The cache has forgotten a deleted key, so no other delete need cover its stored row.
-                checkpoint.writes.push(Write::Delete(key.clone()));
+                checkpoint.writes.push(Write::Delete(key.to_vec()));
             }
             time >= self.cleaned
         });

@@ -19,8 +19,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayData, ArrayRef, AsArray, BinaryArray, NullBufferBuilder, StringViewBuilder, make_array,
-    new_null_array,
+    Array, ArrayData, ArrayRef, AsArray, BinaryArray, LargeStringArray, NullBufferBuilder, StringViewArray,
+    make_array, new_null_array,
 };
 use arrow::buffer::{Buffer, OffsetBuffer};
 use arrow::compute::cast;
@@ -333,21 +333,21 @@ fn read_fixed<T: Bits>(rows: &mut [&[u8]], order: Order, data_type: &DataType) -
     data.build().ok().map(make_array)
 }
 
+/// The texts are gathered first, so that one pass restores their bytes and one checks them.
 fn read_text(rows: &mut [&[u8]]) -> Option<ArrayRef> {
-    let mut texts = StringViewBuilder::with_capacity(rows.len());
-    let mut text = Vec::new();
+    let (mut nulls, mut texts) = (NullBufferBuilder::new(rows.len()), Vec::with_capacity(rows.len()));
     for row in rows {
-        if read_marker(row)? {
-            let length = row.iter().position(|&byte| byte == 0)?;
-            text.clear();
-            text.extend(row[..length].iter().map(|byte| byte.wrapping_sub(1)));
-            texts.append_value(str::from_utf8(&text).ok()?);
-            *row = &row[length + 1..];
-        } else {
-            texts.append_null();
-        }
+        let present = read_marker(row)?;
+        nulls.append(present);
+        let length = if present { memchr::memchr(0, row)? } else { 0 };
+        texts.push(&row[..length]);
+        *row = &row[length + usize::from(present)..];
     }
-    Some(Arc::new(texts.finish()))
+    let mut bytes = texts.concat();
+    bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_sub(1));
+    let offsets = OffsetBuffer::from_lengths(texts.iter().map(|text| text.len()));
+    let texts = LargeStringArray::try_new(offsets, bytes.into(), nulls.finish()).ok()?;
+    Some(Arc::new(StringViewArray::from(&texts)))
 }
 
 #[cfg(test)]

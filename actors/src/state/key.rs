@@ -10,6 +10,8 @@ use xxhash_rust::xxh3::xxh3_64;
 /// Stored keys from an inclusive start to an exclusive end.
 pub type KeyRange = Range<Vec<u8>>;
 
+/// The bytes that all rows of a table share: its id, and the high byte of the virtual node, which is zero.
+pub(super) const TABLE_BYTES: usize = 9;
 /// The bytes of a stored key before its primary key.
 pub(super) const PREFIX_BYTES: usize = 10;
 
@@ -36,9 +38,17 @@ impl StateTableId {
         self.range(0..VirtualNode::RECORDS.0 + 1)
     }
 
+    #[inline]
+    pub(super) fn prefix(self, vnode: VirtualNode) -> [u8; PREFIX_BYTES] {
+        let mut prefix = [0; PREFIX_BYTES];
+        prefix[..4].copy_from_slice(&self.owner.to_be_bytes());
+        prefix[4..8].copy_from_slice(&self.number.to_be_bytes());
+        prefix[8..].copy_from_slice(&vnode.0.to_be_bytes());
+        prefix
+    }
+
     pub(super) fn key(self, vnode: VirtualNode, primary_key: &[u8]) -> Vec<u8> {
-        [&self.owner.to_be_bytes()[..], &self.number.to_be_bytes(), &vnode.0.to_be_bytes(), primary_key]
-            .concat()
+        [&self.prefix(vnode), primary_key].concat()
     }
 
     /// The keys of the virtual nodes `nodes`.

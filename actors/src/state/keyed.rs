@@ -1,31 +1,36 @@
 //! Sorted entries under each key: the state of joins, ranks and the like.
 //!
-//! A stored key is the operator's key, which decides the virtual node, and then the entry's sort key.
-//! A key's entries are cached together, and written once per epoch. A key with too many is not cached:
+//! A key's entries are cached together, and written once per epoch. While they are small they are *packed*:
+//! the key's one stored row holds each sort key and value, as pieces. Else they are *spread*: that row is empty,
+//! and each entry is a row under the key, `01` and its sort key. A key with too many is not cached:
 //! its reads and writes go to the table, so no key has to fit in memory.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use arrow::array::BinaryArray;
 use metrics::Counter;
 
-use super::{StateSpace, StateTable, VirtualNode, prefix_end};
+use super::hot::{Held, HotKeys};
+use super::run::ROW_BYTES;
+use super::{Keys, Slot, StateSpace, StateTable, VirtualNode, joined, put_piece, take_piece};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::memory::{Pool, Reservation};
 use crate::message::EventTime;
-use crate::metrics::{STATE_EVICTIONS, STATE_READS};
+use crate::metrics::STATE_READS;
 
-/// What an entry and a key cost in memory beyond their bytes, and a changed entry once it is written.
+/// What an entry costs in memory beyond its bytes.
 const ENTRY_OVERHEAD_BYTES: usize = 56;
-const KEY_OVERHEAD_BYTES: usize = 128;
-const WRITTEN_OVERHEAD_BYTES: usize = 128;
+/// Any change to packed entries writes them all, which up to this size in memory costs less than a row for each.
+const MAX_PACKED_BYTES: usize = 4096;
 /// One key's entries are cached up to this part of the cache's share.
 const CACHE_SHARE_PER_KEY: usize = 16;
 /// An insert moves up to half of these.
 const MAX_CACHED_ENTRIES: usize = 16_384;
+const SPREAD: u8 = 1;
 
+/// How an entry relates to its own stored row. A packed one has none, so it is new.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Status {
     Stored,
@@ -43,7 +48,11 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub(crate) fn new(sort: &[u8], value: &[u8]) -> Self {
-        Self { bytes: [sort, value].concat().into(), sort_bytes: sort.len() as u32, status: Status::Stored }
+        Self::of(&[sort, value].concat(), sort.len(), Status::Stored)
+    }
+
+    fn of(bytes: &[u8], sort_bytes: usize, status: Status) -> Self {
+        Self { bytes: bytes.into(), sort_bytes: sort_bytes as u32, status }
     }
 
     pub(crate) fn sort(&self) -> &[u8] {
@@ -57,21 +66,36 @@ impl Entry {
     pub(crate) fn size_bytes(&self) -> usize {
         self.bytes.len() + ENTRY_OVERHEAD_BYTES
     }
+}
 
-    fn dirty_bytes(&self) -> usize {
-        if self.status == Status::Stored { 0 } else { self.bytes.len() + WRITTEN_OVERHEAD_BYTES }
-    }
+/// How a key's entries are in the table.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+enum Form {
+    #[default]
+    Absent,
+    Packed,
+    Spread,
+    /// Spread, and not cached.
+    Large,
 }
 
 #[derive(Default)]
 struct Bucket {
     entries: VecDeque<Entry>,
-    bytes: usize,
-    /// Its entries are only in the table.
-    is_large: bool,
-    is_dirty: bool,
-    /// Used since the last eviction.
-    is_recent: bool,
+    bytes: u32,
+    /// How many bytes the commit will write for it.
+    dirty_bytes: u32,
+    form: Form,
+}
+
+impl Held for Bucket {
+    fn heap_bytes(&self) -> usize {
+        self.bytes as usize
+    }
+
+    fn is_nothing(&self) -> bool {
+        self.form == Form::Absent && self.entries.is_empty()
+    }
 }
 
 impl Bucket {
@@ -82,46 +106,75 @@ impl Bucket {
         }
     }
 
-    /// Returns the dirty bytes that this ends.
-    fn write_back(&mut self, key: &[u8], table: &mut StateTable) -> Result<usize> {
-        let (vnode, mut stored_key, mut written) = (VirtualNode::of(key), key.to_vec(), 0);
+    fn push(&mut self, entry: Entry) {
+        self.bytes += entry.size_bytes() as u32;
+        self.entries.push_back(entry);
+    }
+
+    fn unpack(mut packed: &[u8], scratch: &mut Vec<u8>) -> Result<Self> {
+        let mut bucket =
+            Self { form: if packed.is_empty() { Form::Spread } else { Form::Packed }, ..Self::default() };
+        while !packed.is_empty() {
+            let (sort, value) = (take_piece(&mut packed)?, take_piece(&mut packed)?);
+            bucket.push(Entry::of(joined(scratch, &[sort, value]), sort.len(), Status::New));
+        }
+        bucket.entries.shrink_to_fit();
+        Ok(bucket)
+    }
+
+    fn spread(&mut self, key: &[u8], table: &mut StateTable, scratch: &mut Vec<u8>) -> Result<()> {
+        let vnode = VirtualNode::of(key);
+        if std::mem::replace(&mut self.form, Form::Spread) != Form::Spread {
+            table.update(vnode, key, &[])?;
+        }
         for entry in self.entries.iter_mut().filter(|entry| entry.status != Status::Stored) {
-            stored_key.truncate(key.len());
-            stored_key.extend_from_slice(entry.sort());
-            table.update(vnode, &stored_key, entry.value())?;
-            written += entry.dirty_bytes();
+            table.update(vnode, joined(scratch, &[key, &[SPREAD], entry.sort()]), entry.value())?;
             entry.status = Status::Stored;
         }
-        Ok(written)
+        Ok(())
+    }
+
+    fn write_back(&mut self, key: &[u8], table: &mut StateTable, scratch: &mut Vec<u8>) -> Result<()> {
+        self.dirty_bytes = 0;
+        if self.form == Form::Large || self.is_nothing() {
+            return Ok(());
+        } else if self.entries.is_empty() {
+            *self = Self::default();
+            return table.delete(VirtualNode::of(key), key);
+        } else if self.form == Form::Spread || self.heap_bytes() > MAX_PACKED_BYTES {
+            return self.spread(key, table, scratch);
+        }
+        scratch.clear();
+        for entry in &self.entries {
+            put_piece(scratch, entry.sort());
+            put_piece(scratch, entry.value());
+        }
+        self.form = Form::Packed;
+        table.update(VirtualNode::of(key), key, scratch)
     }
 }
 
+/// Visits spread entries in the table.
 fn scan_table(
     table: &StateTable,
     key: &[u8],
     from: &[u8],
     mut visit: impl FnMut(Entry) -> bool,
 ) -> Result<()> {
-    table.scan(VirtualNode::of(key), &[key, from].concat(), prefix_end(key).as_deref(), |stored, value| {
-        visit(Entry::new(&stored[key.len()..], value))
+    let (from, to) = ([key, &[SPREAD], from].concat(), [key, &[SPREAD + 1]].concat());
+    table.scan(VirtualNode::of(key), &from, Some(&to), |stored, value| {
+        visit(Entry::new(&stored[to.len()..], value))
     })
 }
 
 pub(crate) struct KeyedRows {
     table: StateTable,
-    buckets: HashMap<Arc<[u8]>, Bucket>,
-    dirty: Vec<Arc<[u8]>>,
-    /// Whether every key that has entries has a bucket, so that a miss needs no read.
-    all_in_memory: bool,
+    buckets: HotKeys<Bucket>,
     max_bucket_bytes: usize,
-    bytes: usize,
+    scratch: Vec<u8>,
     dirty_bytes: usize,
-    /// What the last eviction left.
-    kept_bytes: usize,
-    cache_memory: Reservation,
     dirty_memory: Reservation,
     reads: Counter,
-    evictions: Counter,
 }
 
 impl KeyedRows {
@@ -129,63 +182,87 @@ impl KeyedRows {
     pub(crate) fn open(space: &StateSpace<'_>, part: u8) -> Result<Self> {
         let (table, environment) = (space.table(part)?, space.environment);
         Ok(Self {
-            all_in_memory: table.is_known_empty(),
+            buckets: HotKeys::over(&table, environment),
             table,
-            buckets: HashMap::new(),
-            dirty: Vec::new(),
             max_bucket_bytes: (environment.memory.share_bytes() / CACHE_SHARE_PER_KEY)
-                .max(4 * ENTRY_OVERHEAD_BYTES),
-            bytes: 0,
+                .clamp(4 * ENTRY_OVERHEAD_BYTES, 1 << 30),
+            scratch: Vec::new(),
             dirty_bytes: 0,
-            kept_bytes: 0,
-            cache_memory: environment.reserve(Pool::Cache),
             dirty_memory: environment.reserve(Pool::Dirty),
             reads: environment.metrics.counter(STATE_READS),
-            evictions: environment.metrics.counter(STATE_EVICTIONS),
         })
     }
 
-    fn load(&mut self, key: &[u8]) -> Result<()> {
-        let mut bucket = Bucket::default();
-        if !self.all_in_memory {
-            self.reads.increment(1);
-            scan_table(&self.table, key, &[], |entry| {
-                bucket.bytes += entry.size_bytes();
-                bucket.entries.push_back(entry);
-                bucket.is_large =
-                    bucket.bytes > self.max_bucket_bytes || bucket.entries.len() > MAX_CACHED_ENTRIES;
-                !bucket.is_large
-            })?;
+    /// Reads those of a chunk's `keys` that are packed and not in memory, in one batch.
+    pub(crate) fn prefetch(&mut self, keys: &BinaryArray) -> Result<()> {
+        if self.buckets.holds_all() {
+            return Ok(());
         }
-        if bucket.is_large {
-            bucket = Bucket { is_large: true, ..Bucket::default() };
+        let mut misses = Keys::default();
+        for key in keys.iter().flatten() {
+            if self.buckets.find(key).is_none() && self.buckets.may_be_stored(key) {
+                misses.intern(key);
+            }
         }
-        self.bytes += bucket.bytes + key.len() + KEY_OVERHEAD_BYTES;
-        self.buckets.insert(key.into(), bucket);
+        let keys = || (0..misses.len() as Slot).map(|slot| misses.key(slot));
+        let mut buckets = Vec::from_iter(keys().map(|_| Ok(Bucket::default())));
+        self.table.get_many(keys().map(|key| (VirtualNode::of(key), key)), |place, packed| {
+            buckets[place] = Bucket::unpack(packed, &mut self.scratch);
+        })?;
+        for (key, bucket) in keys().zip(buckets) {
+            if let bucket @ Bucket { form: Form::Absent | Form::Packed, .. } = bucket? {
+                self.buckets.add(key, bucket);
+            }
+        }
         Ok(())
     }
 
+    fn load(&mut self, key: &[u8]) -> Result<Slot> {
+        let mut bucket = Ok(Bucket::default());
+        self.table.get_many([(VirtualNode::of(key), key)].into_iter(), |_, packed| {
+            bucket = Bucket::unpack(packed, &mut self.scratch);
+        })?;
+        let mut bucket = bucket?;
+        if bucket.form == Form::Spread {
+            self.reads.increment(1);
+            scan_table(&self.table, key, &[], |entry| {
+                let fits = bucket.heap_bytes() + entry.size_bytes() <= self.max_bucket_bytes
+                    && bucket.entries.len() < MAX_CACHED_ENTRIES;
+                match fits {
+                    true => bucket.push(entry),
+                    false => bucket = Bucket { form: Form::Large, ..Bucket::default() },
+                }
+                fits
+            })?;
+        }
+        Ok(self.buckets.add(key, bucket))
+    }
+
+    /// The slot of a key, unless it is known to have no entry.
+    #[inline]
+    fn locate(&mut self, key: &[u8]) -> Result<Option<Slot>> {
+        match self.buckets.find(key) {
+            None if self.buckets.may_be_stored(key) => self.load(key).map(Some),
+            found => Ok(found),
+        }
+    }
+
     /// Hands `read` the key's entries, or `None` if they are only in the table.
+    #[inline]
     fn read<T>(
         &mut self,
         key: &[u8],
         read: impl FnOnce(Option<&Bucket>, &StateTable) -> Result<T>,
     ) -> Result<T> {
-        loop {
-            if let Some(bucket) = self.buckets.get_mut(key) {
-                bucket.is_recent = true;
-                return read((!bucket.is_large).then_some(bucket), &self.table);
-            } else if self.all_in_memory {
-                return read(Some(&Bucket::default()), &self.table);
-            }
-            self.load(key)?;
-        }
+        let nothing = Bucket::default();
+        let bucket = self.locate(key)?.map_or(&nothing, |slot| self.buckets.get(slot));
+        read((bucket.form != Form::Large).then_some(bucket), &self.table)
     }
 
     pub(crate) fn get(&mut self, key: &[u8], sort: &[u8]) -> Result<Option<Entry>> {
         self.read(key, |bucket, table| {
             let Some(bucket) = bucket else {
-                let (stored_key, mut found) = ([key, sort].concat(), None);
+                let (stored_key, mut found) = ([key, &[SPREAD], sort].concat(), None);
                 let keys = [(VirtualNode::of(key), &stored_key[..])].into_iter();
                 table.get_many(keys, |_, value| found = Some(Entry::new(sort, value)))?;
                 return Ok(found);
@@ -219,8 +296,14 @@ impl KeyedRows {
         Ok(page)
     }
 
-    /// The entry that has `place` others before it.
-    pub(crate) fn nth(&mut self, key: &[u8], place: usize) -> Result<Option<Entry>> {
+    /// What `read` makes of the entry that has `place` others before it.
+    #[inline]
+    pub(crate) fn at<T>(
+        &mut self,
+        key: &[u8],
+        place: usize,
+        read: impl FnOnce(&Entry) -> T,
+    ) -> Result<Option<T>> {
         self.read(key, |bucket, table| {
             let Some(bucket) = bucket else {
                 let (mut passed, mut found) = (0, None);
@@ -229,70 +312,72 @@ impl KeyedRows {
                     passed += 1;
                     found.is_none()
                 })?;
-                return Ok(found);
+                return Ok(found.as_ref().map(read));
             };
-            Ok(bucket.entries.get(place).cloned())
+            Ok(bucket.entries.get(place).map(read))
         })
     }
 
+    /// The entry that has `place` others before it.
+    pub(crate) fn nth(&mut self, key: &[u8], place: usize) -> Result<Option<Entry>> {
+        self.at(key, place, Entry::clone)
+    }
+
     pub(crate) fn put(&mut self, key: &[u8], sort: &[u8], value: &[u8]) -> Result<()> {
-        self.write(key, sort, Some(value))
+        self.put_parts(key, &[sort, value], sort.len())
     }
 
-    pub(crate) fn remove(&mut self, key: &[u8], sort: &[u8]) -> Result<()> {
-        self.write(key, sort, None)
-    }
-
-    fn write(&mut self, key: &[u8], sort: &[u8], value: Option<&[u8]>) -> Result<()> {
-        let (shared_key, bucket) = loop {
-            if let Some(found) = self.buckets.get_key_value_mut(key) {
-                break found;
+    /// Puts the entry that `parts` make up, of which the first `sort_bytes` are its sort key.
+    pub(crate) fn put_parts(&mut self, key: &[u8], parts: &[&[u8]], sort_bytes: usize) -> Result<()> {
+        let entry = Entry::of(joined(&mut self.scratch, parts), sort_bytes, Status::New);
+        let slot = self.locate(key)?.unwrap_or_else(|| self.buckets.add(key, Bucket::default()));
+        let (bucket, size) = (self.buckets.change(slot), entry.size_bytes());
+        if bucket.form == Form::Large {
+            let stored_key = joined(&mut self.scratch, &[key, &[SPREAD], entry.sort()]);
+            return self.table.update(VirtualNode::of(key), stored_key, entry.value());
+        }
+        let freed = match bucket.find(entry.sort()) {
+            Ok(place) => {
+                let old = &mut bucket.entries[place];
+                let status = if old.status == Status::New { Status::New } else { Status::Changed };
+                std::mem::replace(old, Entry { status, ..entry }).size_bytes()
             }
-            self.load(key)?;
-        };
-        bucket.is_recent = true;
-        if !std::mem::replace(&mut bucket.is_dirty, true) {
-            self.dirty.push(Arc::clone(shared_key));
-            self.dirty_bytes += KEY_OVERHEAD_BYTES;
-        }
-        let stored_key = || [key, sort].concat();
-        if bucket.is_large {
-            return match value {
-                Some(value) => self.table.update(VirtualNode::of(key), &stored_key(), value),
-                None => self.table.delete(VirtualNode::of(key), &stored_key()),
-            };
-        }
-        let place = bucket.find(sort);
-        let is_stored = place.is_ok_and(|place| bucket.entries[place].status != Status::New);
-        let status = if is_stored { Status::Changed } else { Status::New };
-        let entry = value.map(|value| Entry { status, ..Entry::new(sort, value) });
-        let sizes = |entry: &Option<Entry>| {
-            entry.as_ref().map_or((0, 0), |entry| (entry.size_bytes(), entry.dirty_bytes()))
-        };
-        let added = sizes(&entry);
-        let old = match (place, entry) {
-            (Ok(place), Some(entry)) => Some(std::mem::replace(&mut bucket.entries[place], entry)),
-            (Ok(place), None) => bucket.entries.remove(place),
-            (Err(place), Some(entry)) => {
+            Err(place) => {
                 // Most keys never get a second.
                 bucket.entries.reserve_exact(usize::from(bucket.entries.is_empty()));
                 bucket.entries.insert(place, entry);
-                None
+                0
             }
-            (Err(_), None) => None,
         };
-        if is_stored && value.is_none() {
-            self.table.delete(VirtualNode::of(key), &stored_key())?;
+        self.resized(slot, size, freed)
+    }
+
+    pub(crate) fn remove(&mut self, key: &[u8], sort: &[u8]) -> Result<()> {
+        let Some(slot) = self.locate(key)? else { return Ok(()) };
+        let bucket = self.buckets.change(slot);
+        let old = bucket.find(sort).ok().and_then(|place| bucket.entries.remove(place));
+        if bucket.form == Form::Large || old.as_ref().is_some_and(|old| old.status != Status::New) {
+            self.table.delete(VirtualNode::of(key), joined(&mut self.scratch, &[key, &[SPREAD], sort]))?;
         }
-        let removed = sizes(&old);
-        bucket.bytes = bucket.bytes + added.0 - removed.0;
-        self.bytes = self.bytes + added.0 - removed.0;
-        self.dirty_bytes = self.dirty_bytes + added.1 - removed.1;
-        if bucket.bytes > self.max_bucket_bytes || bucket.entries.len() > MAX_CACHED_ENTRIES {
-            self.dirty_bytes -= bucket.write_back(key, &mut self.table)?;
-            self.bytes -= std::mem::take(&mut bucket.bytes);
-            (bucket.entries, bucket.is_large) = (VecDeque::new(), true);
+        self.resized(slot, 0, old.map_or(0, |old| old.size_bytes()))
+    }
+
+    /// Accounts for a change to a bucket, and leaves one that has grown too large to the table.
+    fn resized(&mut self, slot: Slot, added: usize, freed: usize) -> Result<()> {
+        let (key, bucket) = self.buckets.get_mut(slot);
+        let (before, mut bytes) = (bucket.heap_bytes(), bucket.heap_bytes() + added - freed);
+        let mut dirty_bytes = match bucket.form {
+            Form::Absent | Form::Packed => bytes,
+            Form::Spread | Form::Large => bytes.min(bucket.dirty_bytes as usize + added),
+        } + key.len()
+            + ROW_BYTES;
+        if bytes > self.max_bucket_bytes || bucket.entries.len() > MAX_CACHED_ENTRIES {
+            bucket.spread(key, &mut self.table, &mut self.scratch)?;
+            (bucket.entries, bucket.form, bytes, dirty_bytes) = (VecDeque::new(), Form::Large, 0, 0);
         }
+        self.dirty_bytes = self.dirty_bytes + dirty_bytes - bucket.dirty_bytes as usize;
+        (bucket.bytes, bucket.dirty_bytes) = (bytes as u32, dirty_bytes as u32);
+        self.buckets.heap_bytes = self.buckets.heap_bytes + bytes - before;
         Ok(())
     }
 
@@ -303,53 +388,30 @@ impl KeyedRows {
 
     /// Reports its size to the memory budget, and evicts if that is spent. Call it after a chunk's work.
     pub(crate) fn account(&mut self) {
-        // Others may hold the cache, so a sweep must be paid for by growth.
-        if self.bytes > self.kept_bytes + self.kept_bytes / 4 && self.cache_memory.budget().cache_is_full() {
-            self.evict();
-        }
-        self.cache_memory.resize(self.bytes);
+        self.buckets.account();
         self.dirty_memory.resize(self.dirty_bytes);
         self.table.account();
     }
 
-    /// Drops the clean buckets that were not used since the last time, and others until half is free.
-    fn evict(&mut self) {
-        let (before, goal) = (self.buckets.len(), self.bytes / 2);
-        for spares_recent in [true, false] {
-            self.buckets.retain(|key, bucket| {
-                let is_spared =
-                    if spares_recent { std::mem::take(&mut bucket.is_recent) } else { self.bytes <= goal };
-                let stays = bucket.is_dirty || is_spared;
-                self.bytes -= if stays { 0 } else { bucket.bytes + key.len() + KEY_OVERHEAD_BYTES };
-                stays
-            });
-        }
-        self.buckets.shrink_to(2 * self.buckets.len());
-        self.all_in_memory &= self.buckets.len() == before;
-        self.evictions.increment((before - self.buckets.len()) as u64);
-        self.kept_bytes = self.bytes;
-    }
-
     pub(crate) fn commit(&mut self, checkpoint: &mut Checkpoint) -> Result<()> {
-        for key in std::mem::take(&mut self.dirty) {
-            let Some(bucket) = self.buckets.get_mut(&key) else { continue };
-            bucket.write_back(&key, &mut self.table)?;
-            bucket.is_dirty = false;
-            let mut is_empty = bucket.entries.is_empty();
-            if bucket.is_large {
-                scan_table(&self.table, &key, &[], |_| {
-                    is_empty = false;
+        let dirty = self.buckets.dirty().to_vec();
+        // The reads come first, because a read has to sort the writes before it.
+        for &slot in &dirty {
+            let (key, bucket) = self.buckets.get_mut(slot);
+            if bucket.form == Form::Large {
+                bucket.form = Form::Spread;
+                scan_table(&self.table, key, &[], |_| {
+                    bucket.form = Form::Large;
                     false
                 })?;
             }
-            if is_empty {
-                self.buckets.remove(&key);
-                self.bytes -= key.len() + KEY_OVERHEAD_BYTES;
-            }
         }
-        if std::mem::take(&mut self.dirty_bytes) > 0 {
-            self.kept_bytes = 0;
+        for slot in dirty {
+            let (key, bucket) = self.buckets.get_mut(slot);
+            bucket.write_back(key, &mut self.table, &mut self.scratch)?;
         }
+        self.buckets.clean();
+        self.dirty_bytes = 0;
         self.account();
         self.table.commit(EventTime::START, checkpoint)
     }

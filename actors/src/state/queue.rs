@@ -14,7 +14,7 @@ use crate::memory::{Pool, Reservation};
 use crate::message::EventTime;
 
 const ITEM_OVERHEAD_BYTES: usize = 64;
-const WRITTEN_OVERHEAD_BYTES: usize = 128;
+const WRITTEN_OVERHEAD_BYTES: usize = 48;
 /// The part of the cache's share that one read of the table fills.
 const CACHE_SHARE_PER_READ: usize = 32;
 

@@ -11,7 +11,7 @@ use super::store::View;
 use super::{Family, StateTableId, Store, VirtualNode, Write};
 use crate::{Error, Result};
 
-const VALUE_FORMAT: u8 = 1;
+pub(super) const VALUE_FORMAT: u8 = 1;
 
 /// The stored form of a value.
 pub(super) fn wrap(body: &[u8]) -> Vec<u8> {

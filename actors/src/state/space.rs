@@ -87,3 +87,11 @@ pub fn prefix_end(prefix: &[u8]) -> Option<Vec<u8>> {
 pub(crate) fn successor(key: &[u8]) -> Vec<u8> {
     [key, &[0]].concat()
 }
+
+/// `parts` as one, in a buffer that is used again.
+#[inline]
+pub(crate) fn joined<'a>(scratch: &'a mut Vec<u8>, parts: &[&[u8]]) -> &'a [u8] {
+    scratch.clear();
+    parts.iter().for_each(|part| scratch.extend_from_slice(part));
+    scratch
+}

@@ -6,20 +6,21 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use rocksdb::{
-    BlockBasedOptions, Cache, ColumnFamily, ColumnFamilyDescriptor, DB, DBCompressionType, LogLevel, Options,
-    ReadOptions, Snapshot, WriteBatch, WriteBufferManager, WriteOptions,
+    ColumnFamily, ColumnFamilyDescriptor, DB, Options, ReadOptions, Snapshot, WriteBatch, WriteOptions,
 };
 
-use super::KeyRange;
+use super::ingest::SortedEpoch;
+use super::{KeyRange, tuning};
 use crate::checkpoint::Checkpoint;
 use crate::{Error, Result};
 
-/// Overlapping range tombstones slow reads and flushes, so a memtable with this many is flushed.
-const MAX_RANGE_TOMBSTONES_PER_MEMTABLE: usize = 2048;
-const MAX_MEMTABLE_BYTES: usize = 8 << 20;
+/// Where a large epoch is written before RocksDB takes it in.
+const EPOCH_FILE: &str = "epoch.new";
+const COMPACTION_POLL: Duration = Duration::from_millis(2);
 
 /// A column family.
 #[derive(Debug, Clone, Copy)]
@@ -171,37 +172,6 @@ fn scan(
     Ok(rows.status()?)
 }
 
-fn options(memory_bytes: usize) -> Result<Options> {
-    // This comes first, because its result drops the handles of caches that were set before.
-    let mut options = Options::default().get_options_from_string(format!(
-        "memtable_max_range_deletions={MAX_RANGE_TOMBSTONES_PER_MEMTABLE}"
-    ))?;
-    let cache = Cache::new_lru_cache(memory_bytes);
-    let mut tables = BlockBasedOptions::default();
-    tables.set_block_cache(&cache);
-    tables.set_bloom_filter(10.0, false);
-    // Partitioned indexes and filters go through the cache, so they stay inside the budget.
-    tables.set_cache_index_and_filter_blocks(true);
-    tables.set_index_type(rocksdb::BlockBasedIndexType::TwoLevelIndexSearch);
-    tables.set_partition_filters(true);
-    options.set_block_based_table_factory(&tables);
-    let memtable_bytes = (memory_bytes / 4).clamp(1 << 20, MAX_MEMTABLE_BYTES);
-    options.set_write_buffer_manager(&WriteBufferManager::new_write_buffer_manager_with_cache(
-        2 * memtable_bytes,
-        false,
-        cache,
-    ));
-    options.set_write_buffer_size(memtable_bytes);
-    options.set_max_total_wal_size(2 * memtable_bytes as u64);
-    options.set_compression_type(DBCompressionType::Lz4);
-    options.set_max_open_files(512);
-    options.set_log_level(LogLevel::Warn);
-    options.set_keep_log_file_num(2);
-    options.create_if_missing(true);
-    options.create_missing_column_families(true);
-    Ok(options)
-}
-
 fn open_db(path: &Path, options: &Options) -> Result<Open> {
     let families = Family::ALL.map(|family| ColumnFamilyDescriptor::new(family.name(), options.clone()));
     Ok(Open::of(DB::open_cf_descriptors(options, path, families)?))
@@ -210,7 +180,7 @@ fn open_db(path: &Path, options: &Options) -> Result<Open> {
 impl Store {
     /// Opens or creates the store at `path`. Writes to a `durable` one are synced.
     pub fn open(path: &Path, memory_bytes: usize, durable: bool) -> Result<Self> {
-        let options = options(memory_bytes)?;
+        let options = tuning::store_options(memory_bytes)?;
         let db = RwLock::new(Some(open_db(path, &options)?));
         Ok(Self {
             path: path.to_owned(),
@@ -326,12 +296,20 @@ impl Store {
         Ok(())
     }
 
-    /// Writes `checkpoints`, in order, as one batch.
+    /// Writes `checkpoints` in order, each atomically. Small ones share a batch. One thread at a time may call it.
     pub fn commit<'a>(&self, checkpoints: impl IntoIterator<Item = &'a Checkpoint>) -> Result<()> {
         self.with(Family::State, |db, family| {
             let mut batch = WriteBatch::default();
             for checkpoint in checkpoints {
-                for (key, value) in checkpoint.sealed.iter().flat_map(|sealed| &sealed.rows) {
+                if let Some(epoch) = SortedEpoch::of(checkpoint) {
+                    apply(db, std::mem::take(&mut batch), self.durable)?;
+                    // The epoch may name what was written ahead of it.
+                    self.sync()?;
+                    wait_for_compaction(db, family)?;
+                    epoch.ingest(db, &tuning::epoch_options(&self.options), &self.path.join(EPOCH_FILE))?;
+                    continue;
+                }
+                for (key, value) in checkpoint.sealed.iter().flat_map(|sealed| sealed.rows.iter()) {
                     match value {
                         Some(value) => batch.put_cf(family, key, value),
                         None => batch.delete_cf(family, key),
@@ -372,10 +350,24 @@ impl Store {
     /// The size of the state's table files and memtables.
     pub fn size_bytes(&self) -> Result<u64> {
         self.with(Family::State, |db, family| {
-            let read = |name: &str| db.property_int_value_cf(family, name).map(Option::unwrap_or_default);
+            let read = |name| property(db, family, name);
             Ok(read("rocksdb.total-sst-files-size")? + read("rocksdb.cur-size-all-mem-tables")?)
         })
     }
+}
+
+fn property(db: &DB, family: &ColumnFamily, name: &str) -> Result<u64> {
+    Ok(db.property_int_value_cf(family, name)?.unwrap_or_default())
+}
+
+fn wait_for_compaction(db: &DB, family: &ColumnFamily) -> Result<()> {
+    let read = |name| property(db, family, name);
+    while read("rocksdb.num-files-at-level0")? >= tuning::MAX_FRESH_FILES
+        && read("rocksdb.num-running-compactions")? > 0
+    {
+        std::thread::sleep(COMPACTION_POLL);
+    }
+    Ok(())
 }
 
 fn apply(db: &DB, batch: WriteBatch, sync: bool) -> Result<()> {

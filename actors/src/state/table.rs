@@ -3,6 +3,7 @@
 //! Every read merges the dirty rows of this epoch, sealed epochs that await their commit, and the
 //! store, and hides what is below the cleaned watermark. [`StateTable::commit`] seals the epoch.
 
+use std::cell::{Ref, RefCell};
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
@@ -10,7 +11,8 @@ use metrics::Counter;
 
 use super::cleaning::{Cleaner, Cleaning};
 use super::key::PREFIX_BYTES;
-use super::rows::{Overlay, ROW_OVERHEAD_BYTES, Rows, SealedRows};
+use super::rows::{Dirty, Overlay, SealedRows};
+use super::run::Run;
 use super::{
     Family, KeyRange, StateTableId, StateTableWatermarkCache, Store, VirtualNode, VirtualNodes, decode_time,
     encode_time, record,
@@ -26,7 +28,7 @@ use crate::operator::Environment;
 pub(super) struct Layers {
     pub(super) id: StateTableId,
     store: Arc<Store>,
-    pub(super) dirty: Rows,
+    dirty: RefCell<Dirty>,
     /// Oldest first.
     sealed: VecDeque<Weak<SealedRows>>,
     /// False while the store is known to hold no row of these virtual nodes.
@@ -40,14 +42,20 @@ impl Layers {
         self.sealed.iter().rev().map_while(Weak::upgrade).collect()
     }
 
+    fn readable(&self) -> Ref<'_, Dirty> {
+        if !self.dirty.borrow().unread.is_empty() {
+            self.dirty.borrow_mut().make_readable();
+        }
+        self.dirty.borrow()
+    }
+
     /// Visits the live rows of `range` as (primary key, value) until `visit` returns false.
     pub(super) fn scan(&self, range: KeyRange, mut visit: impl FnMut(&[u8], &[u8]) -> bool) -> Result<()> {
         if range.is_empty() {
             return Ok(());
         }
-        let sealed = self.uncommitted();
-        let mut overlay =
-            Overlay::new([&self.dirty].into_iter().chain(sealed.iter().map(|sealed| &sealed.rows)), &range);
+        let (dirty, sealed) = (self.readable(), self.uncommitted());
+        let mut overlay = Overlay::new(&dirty.tree, sealed.iter().map(|sealed| &sealed.rows), &range);
         let mut offer = |key: &[u8], value: Option<&[u8]>| -> Result<bool> {
             Ok(match value {
                 Some(value) => visit(&key[PREFIX_BYTES..], record::unwrap(value)?),
@@ -74,11 +82,11 @@ impl Layers {
         Ok(())
     }
 
-    /// Hands the dirty rows to `checkpoint`, and keeps them readable until they are on disk.
-    pub(super) fn seal(&mut self, memory: Reservation, checkpoint: &mut Checkpoint) {
+    /// Hands the epoch's sorted `rows` to `checkpoint`, and keeps them readable until they are on disk.
+    pub(super) fn seal(&mut self, rows: Run, memory: Reservation, checkpoint: &mut Checkpoint) {
         self.sealed.retain(|sealed| sealed.strong_count() > 0);
-        if !self.dirty.is_empty() {
-            let sealed = Arc::new(SealedRows { rows: std::mem::take(&mut self.dirty), _memory: memory });
+        if !rows.is_empty() {
+            let sealed = Arc::new(SealedRows { rows, _memory: memory });
             self.sealed.push_back(Arc::downgrade(&sealed));
             self.may_be_stored = true;
             checkpoint.sealed.push(sealed);
@@ -91,7 +99,6 @@ pub struct StateTable {
     layers: Layers,
     vnodes: VirtualNodes,
     cleaner: Option<Cleaner>,
-    dirty_bytes: usize,
     dirty_memory: Reservation,
     reads: Counter,
 }
@@ -115,10 +122,9 @@ impl StateTable {
             .map(|cleaning| Cleaner::open(environment, id, vnodes.clone(), cleaning, !may_be_stored))
             .transpose()?;
         Ok(Self {
-            layers: Layers { id, store, dirty: Rows::new(), sealed: VecDeque::new(), may_be_stored },
+            layers: Layers { id, store, dirty: RefCell::default(), sealed: VecDeque::new(), may_be_stored },
             vnodes,
             cleaner,
-            dirty_bytes: 0,
             dirty_memory: environment.reserve(Pool::Dirty),
             reads: environment.metrics.counter(STATE_READS),
         })
@@ -131,7 +137,7 @@ impl StateTable {
 
     /// Whether the table is known, with no read, to have no row.
     pub fn is_known_empty(&self) -> bool {
-        !self.layers.may_be_stored && self.layers.dirty.is_empty()
+        !self.layers.may_be_stored && self.layers.dirty.borrow().is_empty()
     }
 
     /// The watermark of the last commit. No row below it is read or may be written.
@@ -181,19 +187,17 @@ impl StateTable {
                 self.vnodes
             )));
         }
-        let value = value.map(record::wrap);
-        let size =
-            |value: &Option<Vec<u8>>| ROW_OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Vec::len);
-        self.dirty_bytes += size(&value);
-        if let Some(replaced) = self.layers.dirty.insert(self.layers.id.key(vnode, key), value) {
-            self.dirty_bytes -= size(&replaced);
+        let (key, unread) = ([&self.layers.id.prefix(vnode), key], &mut self.layers.dirty.get_mut().unread);
+        match value {
+            Some(value) => unread.push(&key, Some(&[&[record::VALUE_FORMAT], value])),
+            None => unread.push(&key, None),
         }
         Ok(())
     }
 
     /// Reports the size of the dirty rows to the memory budget. Call it after a chunk's writes.
     pub fn account(&mut self) {
-        self.dirty_memory.resize(self.dirty_bytes);
+        self.dirty_memory.resize(self.layers.dirty.get_mut().size_bytes());
     }
 
     /// Calls `found` with the place and value of each of `keys` that exists, in no set order.
@@ -207,12 +211,9 @@ impl StateTable {
         let (mut places, mut misses) = (Vec::new(), Vec::new());
         for (place, (vnode, key)) in keys.enumerate().filter(|(_, (_, key))| !self.is_expired(key)) {
             let key = self.layers.id.key(vnode, key);
-            match self
-                .layers
-                .dirty
-                .get(&key)
-                .or_else(|| sealed.iter().find_map(|sealed| sealed.rows.get(&key)))
-            {
+            let dirty = self.layers.readable();
+            let changed = dirty.tree.get(&key).map(Option::as_deref);
+            match changed.or_else(|| sealed.iter().find_map(|sealed| sealed.rows.get(&key))) {
                 Some(Some(value)) => found(place, record::unwrap(value)?),
                 None if self.layers.may_be_stored => {
                     places.push(place);
@@ -261,12 +262,12 @@ impl StateTable {
     /// whether to delete the range below `watermark`, and refreshes its watermark cache.
     pub fn commit(&mut self, watermark: EventTime, checkpoint: &mut Checkpoint) -> Result<()> {
         self.account();
-        self.dirty_bytes = 0;
+        let rows = self.layers.dirty.take().into_sorted();
         let memory = self.dirty_memory.move_to(Pool::Sealed);
         match &mut self.cleaner {
-            Some(cleaner) => cleaner.commit(&mut self.layers, watermark, memory, checkpoint),
+            Some(cleaner) => cleaner.commit(&mut self.layers, rows, watermark, memory, checkpoint),
             None => {
-                self.layers.seal(memory, checkpoint);
+                self.layers.seal(rows, memory, checkpoint);
                 Ok(())
             }
         }

@@ -21,7 +21,6 @@ use crate::state::{Expiry, StateSpace, decode_time};
 pub struct Distinct {
     stored: StoredGroups,
     retracts: bool,
-    all_in_memory: bool,
     expiry: Expiry,
     watermark: EventTime,
     /// With windows, no key in memory expires before this.
@@ -40,7 +39,6 @@ impl Distinct {
         let table = if in_windows { space.cleaned_table(0)? } else { space.table(0)? };
         let calls = filters.iter().map(|&filter| Call::count(filter)).collect();
         Ok(Self {
-            all_in_memory: table.is_known_empty(),
             watermark: table.cleaned_watermark(),
             stored: StoredGroups::new(
                 space.environment,
@@ -68,7 +66,7 @@ impl Distinct {
 impl Operator for Distinct {
     fn on_chunk(&mut self, chunk: Chunk, _: &mut Rejects) -> Result<()> {
         let keys = chunk.columns()[0].as_binary::<i32>();
-        let slots = self.stored.locate(keys, |_, _| !self.all_in_memory)?;
+        let slots = self.stored.locate(keys, |_, _| true)?;
         let (mut columns, mut changed) = (chunk.columns().to_vec(), Vec::new());
         let accumulators = &mut self.stored.groups.accumulators;
         for (call, accumulator) in accumulators.calls.iter().zip(&mut accumulators.each) {
@@ -111,10 +109,10 @@ impl Operator for Distinct {
         }
         self.expiry.commit(checkpoint, |key, _| self.stored.forget_key(key))?;
         let in_windows = self.earliest.is_some();
-        let written =
-            self.stored.write_back(|key| !in_windows || decode_time(key) >= Some(self.watermark))?;
+        let is_live = |key: &[u8]| !in_windows || decode_time(key) >= Some(self.watermark);
+        self.stored.write_back(is_live)?;
         self.stored.table.commit(self.watermark, checkpoint)?;
-        self.all_in_memory &= !self.stored.evict_if_full(&written)?;
+        self.stored.evict_if_full(is_live)?;
         if self.earliest.is_some_and(|earliest| earliest < self.watermark) {
             self.drop_closed()
         } else {

@@ -29,8 +29,6 @@ pub struct GroupAggregate {
     stored: StoredGroups,
     keys: RowCodec,
     retracts: bool,
-    /// Whether every stored group is in memory, so that a miss needs no read.
-    all_in_memory: bool,
     /// This actor's groups that have a result even with no rows.
     lasting: Vec<Vec<u8>>,
     owes_lasting: bool,
@@ -47,7 +45,6 @@ impl GroupAggregate {
         Ok(Self {
             keys: RowCodec::for_keys(&aggregation.key_types)?,
             retracts: aggregation.retracts(),
-            all_in_memory: table.is_known_empty(),
             lasting: aggregation
                 .lasting
                 .iter()
@@ -75,7 +72,7 @@ impl GroupAggregate {
 
     /// The slots of `keys`, noting the results of those that are about to change for the first time.
     fn touch(&mut self, keys: &BinaryArray) -> Result<Vec<Slot>> {
-        let slots = self.stored.locate(keys, |_, _| !self.all_in_memory)?;
+        let slots = self.stored.locate(keys, |_, _| true)?;
         let fresh = self.stored.touch(&slots).to_vec();
         for &slot in &fresh {
             if !self.is_lasting(slot) {
@@ -161,9 +158,8 @@ impl Operator for GroupAggregate {
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         self.expiry.commit(checkpoint, |key, _| self.stored.forget_key(key))?;
-        let written = self.stored.write_back(|_| true)?;
+        self.stored.write_back(|_| true)?;
         self.stored.table.commit(EventTime::START, checkpoint)?;
-        self.all_in_memory &= !self.stored.evict_if_full(&written)?;
-        Ok(())
+        self.stored.evict_if_full(|_| true).map(drop)
     }
 }

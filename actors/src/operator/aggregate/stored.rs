@@ -10,18 +10,20 @@ use crate::Result;
 use crate::memory::{Pool, Reservation};
 use crate::metrics::STATE_EVICTIONS;
 use crate::operator::Environment;
-use crate::state::{RowCodec, StateTable, VirtualNode};
+use crate::state::{Evicted, RowCodec, StateTable, VirtualNode};
 
 /// How many groups are serialized at a time.
 const WRITE_ROWS: usize = 4096;
 /// What a dirty group will cost once it is written, beyond its size in memory.
-const WRITTEN_OVERHEAD_BYTES: usize = 128;
+const WRITTEN_OVERHEAD_BYTES: usize = 32;
 
 #[derive(Clone, Copy, Default)]
 struct Flags {
     /// The table has a row for the group.
     stored: bool,
     dirty: bool,
+    /// The step in which it was last used. The count may wrap.
+    used: u16,
 }
 
 pub(crate) struct StoredGroups {
@@ -32,6 +34,8 @@ pub(crate) struct StoredGroups {
     unhashed_bytes: usize,
     flags: Vec<Flags>,
     dirty: Vec<Slot>,
+    evicted: Evicted,
+    step: u16,
     cache_memory: Reservation,
     dirty_memory: Reservation,
     evictions: Counter,
@@ -46,6 +50,8 @@ impl StoredGroups {
     ) -> Result<Self> {
         Ok(Self {
             groups: Groups::new(&aggregation.calls)?,
+            evicted: Evicted::over(&table, environment),
+            step: 0,
             table,
             values: RowCodec::for_values(&aggregation.state_types()?)?,
             unhashed_bytes,
@@ -66,7 +72,7 @@ impl StoredGroups {
     }
 
     /// The slot of each key. `may_be_stored` is asked once about each group that was not in memory,
-    /// and those for which it says yes are loaded in one batch.
+    /// and those for which it says yes, and that may have been evicted, are loaded in one batch.
     pub(crate) fn locate(
         &mut self,
         keys: &BinaryArray,
@@ -75,8 +81,12 @@ impl StoredGroups {
         let known = self.groups.len() as Slot;
         let slots = self.groups.intern((0..keys.len()).map(|row| keys.value(row)));
         self.flags.resize(self.groups.len(), Flags::default());
+        self.step = self.step.wrapping_add(1);
+        slots.iter().for_each(|&slot| self.flags[slot as usize].used = self.step);
         let misses: Vec<Slot> = (known..self.groups.len() as Slot)
-            .filter(|&slot| may_be_stored(slot, self.groups.key(slot)))
+            .filter(|&slot| {
+                may_be_stored(slot, self.groups.key(slot)) && self.evicted.may_hold(self.groups.key(slot))
+            })
             .collect();
         let (mut found, mut values) = (Vec::new(), Vec::new());
         self.table.get_many(
@@ -139,9 +149,7 @@ impl StoredGroups {
             let values = self.values.encode(&self.groups.accumulators.state(slots)?, slots.len())?;
             for (row, &slot) in slots.iter().enumerate() {
                 let (vnode, key) = (self.vnode(slot), self.groups.key(slot));
-                match std::mem::replace(&mut self.flags[slot as usize], Flags { stored: true, dirty: false })
-                    .stored
-                {
+                match std::mem::replace(&mut self.flags[slot as usize].stored, true) {
                     true => self.table.update(vnode, key, values.value(row))?,
                     false => self.table.insert(vnode, key, values.value(row))?,
                 }
@@ -154,9 +162,7 @@ impl StoredGroups {
 
     /// Keeps only the groups `keep`, which get the slots 0, 1, 2 and so on.
     pub(crate) fn retain(&mut self, keep: &[Slot]) -> Result<()> {
-        let mut kept = self.groups.empty_like()?;
-        kept.merge_from(&self.groups, keep, |key| key)?;
-        self.groups = kept;
+        self.groups = self.groups.select(keep)?;
         self.flags = keep.iter().map(|&slot| self.flags[slot as usize]).collect();
         self.dirty = (0..).zip(&self.flags).filter_map(|(slot, flags)| flags.dirty.then_some(slot)).collect();
         self.account();
@@ -164,15 +170,26 @@ impl StoredGroups {
     }
 
     /// If the cache is over its budget, evicts at least half of the groups, which must all be clean.
-    /// Those that stay are the last of `recent`. Returns whether any went.
-    pub(crate) fn evict_if_full(&mut self, recent: &[Slot]) -> Result<bool> {
+    /// Those that stay are the last used for which `is_live` holds. Returns whether any went.
+    pub(crate) fn evict_if_full(&mut self, is_live: impl Fn(&[u8]) -> bool) -> Result<bool> {
         let before = self.groups.len();
-        if before == 0 || !self.cache_memory.budget().cache_is_full() {
+        if before == 0 || !self.cache_memory.should_evict() {
             return Ok(false);
         }
-        self.retain(&recent[recent.len().saturating_sub(before / 2)..])?;
-        self.evictions.increment((before - self.groups.len()) as u64);
-        Ok(true)
+        let is_wanted = |&slot: &Slot| self.is_stored(slot) && is_live(self.groups.key(slot));
+        let mut slots = Vec::from_iter((0..before as Slot).filter(is_wanted));
+        let half = slots.len().min(before / 2);
+        if half < slots.len() {
+            slots.select_nth_unstable_by_key(half, |&slot| {
+                self.step.wrapping_sub(self.flags[slot as usize].used)
+            });
+        }
+        let (kept, gone) = slots.split_at_mut(half);
+        kept.sort_unstable();
+        gone.sort_unstable();
+        self.evicted.add(gone.iter().map(|&slot| self.groups.key(slot)));
+        self.evictions.increment(gone.len() as u64);
+        self.retain(kept).map(|()| true)
     }
 
     pub(crate) fn account(&mut self) {

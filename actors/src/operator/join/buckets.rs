@@ -17,13 +17,13 @@ use crate::memory::{Pool, Reservation};
 use crate::message::EventTime;
 use crate::metrics::{STATE_EVICTIONS, STATE_READS};
 use crate::state::{
-    Arrivals, StateSpace, StateTable, TIME_BYTES, VirtualNode, cut_short, decode_time, encode_time,
+    Arrivals, StateSpace, StateTable, TIME_BYTES, VirtualNode, cut_short, decode_time, encode_time, joined,
     prefix_end, successor,
 };
 
 const MIN_WIDTH_EXPONENT: u8 = 11;
 const MAX_WIDTH_EXPONENT: u8 = 60;
-const WRITTEN_OVERHEAD_BYTES: usize = 128;
+const WRITTEN_OVERHEAD_BYTES: usize = 64;
 const NONE: u32 = u32::MAX;
 
 pub(super) type Arrival = [u8; Arrivals::BYTES];
@@ -296,10 +296,14 @@ impl TimeBuckets {
     pub(super) fn commit(&mut self, watermark: EventTime, checkpoint: &mut Checkpoint) -> Result<()> {
         self.expire(watermark);
         for (id, bucket) in &mut self.buckets {
+            let (mut stored_key, mut value) = (id.key(&[]), Vec::new());
             for row in &bucket.rows[bucket.written..] {
-                let (key, value) =
-                    (key_of(&bucket.bytes, row), [&[u8::from(row.has_match)], bucket.value(row)].concat());
-                self.table.insert(VirtualNode::of(key), &id.key(&[key, &row.arrival]), &value)?;
+                let key = key_of(&bucket.bytes, row);
+                stored_key.truncate(BucketId::BYTES);
+                stored_key.extend_from_slice(key);
+                stored_key.extend_from_slice(&row.arrival);
+                let value = joined(&mut value, &[&[u8::from(row.has_match)], bucket.value(row)]);
+                self.table.insert(VirtualNode::of(key), &stored_key, value)?;
             }
             bucket.written = bucket.rows.len();
         }

@@ -7,6 +7,7 @@ mod buckets;
 mod interval;
 mod lookup;
 mod regular;
+mod side;
 mod temporal;
 
 use std::collections::VecDeque;

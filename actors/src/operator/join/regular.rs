@@ -1,11 +1,8 @@
 //! A join with no bound in time. It keeps the rows of both sides until they are retracted or expire.
-//!
-//! A side that can retract is a bag: an entry's sort key is the row, and its value the number of copies.
-//! On another side the sort key is the row's arrival, and the row is in the value. Where the result
-//! depends on whether a row has a match, the value also counts its matches.
 
 use arrow::array::{AsArray, BinaryArray};
 
+use super::side::{Cursor, Met, Side, Stored};
 use super::{HEAD, Join, LEFT, RIGHT, Results};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
@@ -13,51 +10,15 @@ use crate::message::{Barrier, Chunk, EventTime};
 use crate::operator::changes::Unmatched;
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
-use crate::state::{
-    Arrivals, Entry, Expiry, KeyedRows, RowCodec, StateSpace, number_bytes, successor, take_number,
-};
-
-struct Side {
-    rows: KeyedRows,
-    is_bag: bool,
-    counts_matches: bool,
-}
-
-/// A stored row.
-struct Stored<'a> {
-    row: &'a [u8],
-    copies: i64,
-    matches: i64,
-}
-
-impl Side {
-    fn read<'a>(&self, entry: &'a Entry) -> Result<Stored<'a>> {
-        let mut value = entry.value();
-        let matches = if self.counts_matches { take_number(&mut value)? } else { 0 };
-        Ok(match self.is_bag {
-            true => Stored { row: entry.sort(), copies: take_number(&mut value)?, matches },
-            false => Stored { row: value, copies: 1, matches },
-        })
-    }
-
-    fn write(&mut self, key: &[u8], sort: &[u8], Stored { row, copies, matches }: Stored<'_>) -> Result<()> {
-        let (count, matches) = (number_bytes(copies), number_bytes(matches));
-        let rest = if self.is_bag { &count } else { row };
-        match (copies, self.counts_matches) {
-            (0, _) => self.rows.remove(key, sort),
-            (_, true) => self.rows.put(key, sort, &[&matches, rest].concat()),
-            (_, false) => self.rows.put(key, sort, rest),
-        }
-    }
-}
+use crate::state::{Arrivals, Expiry, RowCodec, StateSpace};
 
 /// A chunk that is being joined.
 struct Probe {
     chunk: Chunk,
     values: BinaryArray,
     row: usize,
-    /// If that row is partly done: the sort key at which it goes on, and its matches so far.
-    resume: Option<(Vec<u8>, i64)>,
+    /// If that row is partly done: where it goes on, and its matches so far.
+    resume: Option<(Cursor, i64)>,
 }
 
 /// Joins changelogs, and retracts a padded row when its first match comes.
@@ -78,13 +39,7 @@ pub struct RegularJoin {
 impl RegularJoin {
     /// `bags` says which sides can retract, or have many equal rows.
     pub fn new(space: &StateSpace<'_>, join: Join, bags: [bool; 2]) -> Result<Self> {
-        let side = |side: usize| -> Result<Side> {
-            Ok(Side {
-                rows: KeyedRows::open(space, side as u8)?,
-                is_bag: bags[side],
-                counts_matches: join.kind.watches(side),
-            })
-        };
+        let side = |side: usize| Side::open(space, side as u8, bags[side], join.kind.watches(side));
         Ok(Self {
             codecs: join.codecs()?,
             sides: [side(LEFT)?, side(RIGHT)?],
@@ -101,7 +56,13 @@ impl RegularJoin {
 
     /// Adds a row to its side or takes it away. False for the retraction of a row that is not there.
     fn store(&mut self, side: usize, key: &[u8], row: &[u8], sign: i64, matches: i64) -> Result<bool> {
-        let (own, arrival) = (&mut self.sides[side], self.arrivals.next());
+        let (own, arrival) = match &mut self.sides[side] {
+            Side::Entries(own) => (own, self.arrivals.next()),
+            Side::Appended(rows) => {
+                rows.push(key, row);
+                return Ok(true);
+            }
+        };
         let known = if own.is_bag { own.rows.get(key, row)? } else { None };
         let copies = known.map_or(Ok(0), |entry| own.read(&entry).map(|stored| stored.copies))? + sign;
         if copies < 0 {
@@ -121,32 +82,26 @@ impl RegularJoin {
             (probe.chunk.columns()[0].as_binary::<i32>(), probe.chunk.columns()[1].as_boolean());
         let (mut from, mut matches) = probe.resume.take().unzip();
         // The rows of the slice, each with the end of its pairs.
-        let (mut spans, mut rows, mut entries) = (Vec::new(), Vec::new(), Vec::<Entry>::new());
-        let mut is_cut = false;
-        while probe.row < probe.chunk.len() && entries.len() < self.batch_rows {
+        let (mut spans, mut rows, mut met, mut cut) = (Vec::new(), Vec::new(), Met::default(), None);
+        while probe.row < probe.chunk.len() && met.len() < self.batch_rows {
             let (row, key) = (probe.row, keys.value(probe.row));
             probe.row += 1;
             if can_match.value(row) {
                 // The row is stored first, so that a retraction of nothing joins nothing.
                 let sign = probe.chunk.kind(row).sign();
-                let is_stored_later = sign > 0 && self.sides[side].counts_matches && !self.sides[side].is_bag;
+                let is_stored_later = sign > 0 && self.sides[side].counting().is_some_and(|own| !own.is_bag);
                 if from.is_none()
                     && !is_stored_later
                     && !self.store(side, key, probe.values.value(row), sign, 0)?
                 {
                     continue;
                 }
-                self.sides[1 - side].rows.scan(key, &from.take().unwrap_or_default(), |entry| {
-                    entries.push(entry.clone());
-                    is_cut = entries.len() >= self.batch_rows;
-                    !is_cut
-                })?;
-                rows.resize(entries.len(), row as u32);
+                cut = self.sides[1 - side].search(key, from.take(), &mut met, self.batch_rows)?;
+                rows.resize(met.len(), row as u32);
             }
-            spans.push((row, entries.len()));
+            spans.push((row, met.len()));
         }
-        let stored =
-            entries.iter().map(|entry| self.sides[1 - side].read(entry)).collect::<Result<Vec<_>>>()?;
+        let stored = met.rows(&self.sides[1 - side])?;
         let (own, others) = (
             &probe.chunk.columns()[HEAD..],
             self.codecs[1 - side].decode(stored.iter().map(|stored| stored.row))?,
@@ -161,25 +116,26 @@ impl RegularJoin {
             for pair in (std::mem::replace(&mut start, end)..end).filter(|&pair| passed.value(pair)) {
                 found += stored[pair].copies;
                 self.results.pair(kind, side, row, pair, sign * stored[pair].copies);
-                self.count_match(1 - side, key, entries[pair].sort(), pair, sign)?;
+                if let Some(entry) = met.entries.get(pair) {
+                    self.count_match(1 - side, key, entry.sort(), pair, sign)?;
+                }
             }
-            if is_cut && row + 1 == probe.row {
-                probe.row = row;
-                probe.resume = Some((successor(entries[end - 1].sort()), found));
+            if let Some(next) = cut.take_if(|_| row + 1 == probe.row) {
+                (probe.row, probe.resume) = (row, Some((next, found)));
                 break;
             }
             self.results.alone(kind, side, row, found > 0, sign);
-            if can_match.value(row) && self.sides[side].counts_matches {
+            if can_match.value(row) {
                 self.set_matches(side, key, probe.values.value(row), found)?;
             }
         }
-        self.sides.iter_mut().for_each(|side| side.rows.account());
+        self.sides.iter_mut().for_each(Side::account);
         Ok(())
     }
 
     /// Stores how many matches a row has, once all its pairs are seen.
     fn set_matches(&mut self, side: usize, key: &[u8], row: &[u8], matches: i64) -> Result<()> {
-        let own = &mut self.sides[side];
+        let Some(own) = self.sides[side].counting() else { return Ok(()) };
         if !own.is_bag {
             return self.store(side, key, row, 1, matches).map(drop);
         }
@@ -189,9 +145,8 @@ impl RegularJoin {
 
     /// Gives a stored row one match more or less. With its first and its last, the row by itself comes or goes.
     fn count_match(&mut self, side: usize, key: &[u8], sort: &[u8], pair: usize, sign: i64) -> Result<()> {
-        let own = &mut self.sides[side];
-        let entry = if own.counts_matches { own.rows.get(key, sort)? } else { None };
-        let Some(entry) = entry else { return Ok(()) };
+        let Some(own) = self.sides[side].counting() else { return Ok(()) };
+        let Some(entry) = own.rows.get(key, sort)? else { return Ok(()) };
         let before = own.read(&entry)?;
         let matches = (before.matches + sign).max(0);
         if (before.matches > 0) != (matches > 0) {
@@ -204,6 +159,11 @@ impl RegularJoin {
 
 impl Operator for RegularJoin {
     fn on_chunk(&mut self, chunk: Chunk, _: &mut Rejects) -> Result<()> {
+        for side in &mut self.sides {
+            if let Side::Entries(side) = side {
+                side.rows.prefetch(chunk.columns()[0].as_binary())?;
+            }
+        }
         let values = self.codecs[chunk.side()].encode(&chunk.columns()[HEAD..], chunk.len())?;
         self.probe = Some(Probe { chunk, values, row: 0, resume: None });
         Ok(())
@@ -227,10 +187,12 @@ impl Operator for RegularJoin {
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        self.expiry.commit(checkpoint, |key, part| match part.split_first() {
-            Some((&side, sort)) => self.sides[usize::from(side != 0)].rows.remove(key, sort),
-            None => Ok(()),
+        self.expiry.commit(checkpoint, |key, part| {
+            match part.split_first().map(|(&side, sort)| (&mut self.sides[usize::from(side != 0)], sort)) {
+                Some((Side::Entries(side), sort)) => side.rows.remove(key, sort),
+                _ => Ok(()),
+            }
         })?;
-        self.sides.iter_mut().try_for_each(|side| side.rows.commit(checkpoint))
+        self.sides.iter_mut().try_for_each(|side| side.commit(checkpoint))
     }
 }

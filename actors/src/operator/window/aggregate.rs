@@ -141,17 +141,21 @@ impl WindowAggregate {
         Chunk::new(columns, slots.len())
     }
 
-    /// Writes the changed groups of open panes to the state table, and returns them.
-    fn write_back(&mut self) -> Result<Vec<Slot>> {
-        let least_expiry = Some(EventTime(self.next_end - 1));
-        let written = self.stored.write_back(|key| decode_time(key) >= least_expiry)?;
-        for &slot in &written {
+    /// Writes the changed groups of open panes to the state table.
+    fn write_back(&mut self) -> Result<()> {
+        for slot in self.stored.write_back(self.is_open())? {
             self.panes
                 .entry(Pane::of_key(self.stored.groups.key(slot))?)
                 .or_default()
                 .mark_stored(self.stored.vnode(slot));
         }
-        Ok(written)
+        Ok(())
+    }
+
+    /// Tells whether a key's pane is open.
+    fn is_open(&self) -> impl Fn(&[u8]) -> bool + use<> {
+        let least_expiry = Some(EventTime(self.next_end - 1));
+        move |key| decode_time(key) >= least_expiry
     }
 
     /// Gives each pane its slots after they were renumbered. A pane that lost some is spilled.
@@ -238,9 +242,9 @@ impl Operator for WindowAggregate {
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        let written = self.write_back()?;
+        self.write_back()?;
         self.stored.table.commit(self.watermark, checkpoint)?;
-        if self.stored.evict_if_full(&written)? {
+        if self.stored.evict_if_full(self.is_open())? {
             self.reindex()?;
         }
         Ok(())

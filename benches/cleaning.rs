@@ -1,68 +1,82 @@
-//! Point deletes against range deletes, for commits at which a few rows expire.
+//! What the watermark cache is worth, and point deletes against range deletes, over many checkpoints.
 //!
-//! Each epoch inserts some rows that live for a fixed number of epochs, commits without a sync, and
-//! reads some live rows back. The time covers all three, so it includes what tombstones cost readers.
+//! Rows live for a fixed number of epochs. Each epoch commits without a sync, reads some rows by key, and scans a virtual node.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use metrics_exporter_prometheus::PrometheusBuilder;
 use tidegate_actors::Result;
 use tidegate_actors::checkpoint::Checkpoint;
 use tidegate_actors::memory::MemoryBudget;
 use tidegate_actors::message::EventTime;
-use tidegate_actors::metrics::Metrics;
+use tidegate_actors::metrics::{Metrics, RANGE_TOMBSTONES};
 use tidegate_actors::operator::Environment;
 use tidegate_actors::state::{
     Cleaning, StateTable, StateTableId, Store, VirtualNode, VirtualNodes, encode_time,
 };
 
-const EPOCHS: i64 = 5000;
-const LIFETIME_EPOCHS: i64 = 50;
+const EPOCHS: i64 = 3000;
+const LIFETIME_EPOCHS: i64 = 60;
+const READ_ROWS: usize = 4;
 
 fn row(expiry: i64, number: u32) -> (VirtualNode, Vec<u8>) {
     let key = [&encode_time(EventTime(expiry))[..], &number.to_be_bytes()].concat();
     (VirtualNode::of(&key), key)
 }
 
-fn run(rows_per_epoch: u32, point_deletes: bool) -> Result<Duration> {
-    let folder = tempfile::tempdir().expect("a temporary folder");
-    let memory = MemoryBudget::new(1 << 30);
-    let store = Arc::new(Store::open(folder.path(), memory.share_bytes(), false)?);
+/// `count` rows are added, and as many expire, at one epoch in `period`. Returns the cells of the result.
+fn run(count: u32, period: i64, cleaning: Cleaning) -> Result<String> {
+    let (folder, memory) = (tempfile::tempdir().expect("a temporary folder"), MemoryBudget::new(1 << 30));
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let page = recorder.handle();
     let environment = Environment {
-        store,
+        store: Arc::new(Store::open(folder.path(), memory.store_bytes(), false)?),
         memory,
-        metrics: Metrics::new(Arc::new(metrics::NoopRecorder)),
+        metrics: Metrics::new(Arc::new(recorder)),
         batch_rows: 4096,
         clock: Default::default(),
         resumed_from: Default::default(),
     };
-    let cleaning = Cleaning { point_deletes, ..Cleaning::default() };
-    let mut table = StateTable::open(
-        &environment,
-        StateTableId { owner: 1, number: 2 },
-        VirtualNodes::ALL,
-        Some(cleaning),
-    )?;
-    let rows = |expiry| (0..rows_per_epoch).map(move |number| row(expiry, number)).collect::<Vec<_>>();
-    let (start, mut found) = (Instant::now(), 0);
+    let id = StateTableId { owner: 1, number: 2 };
+    let mut table = StateTable::open(&environment, id, VirtualNodes::ALL, Some(cleaning))?;
+    let (mut committing, mut reading, mut newest) = (Duration::ZERO, Duration::ZERO, Vec::new());
     for epoch in 0..EPOCHS {
-        rows(epoch + LIFETIME_EPOCHS)
-            .iter()
-            .try_for_each(|(vnode, key)| table.insert(*vnode, key, &[0; 16]))?;
-        let mut checkpoint = Checkpoint::default();
+        if epoch % period == 0 {
+            newest = (0..count).map(|number| row(epoch + LIFETIME_EPOCHS, number)).collect();
+            newest.iter().try_for_each(|(vnode, key)| table.insert(*vnode, key, &[0; 16]))?;
+        }
+        let (start, mut checkpoint) = (Instant::now(), Checkpoint::default());
         table.commit(EventTime(epoch), &mut checkpoint)?;
         environment.store.commit([&checkpoint])?;
         drop(checkpoint);
-        table.get_many(rows(epoch).iter().map(|(vnode, key)| (*vnode, &key[..])), |_, _| found += 1)?;
+        committing += start.elapsed();
+
+        let (start, read, mut found) = (Instant::now(), &newest[..newest.len().min(READ_ROWS)], 0);
+        table.get_many(read.iter().map(|(vnode, key)| (*vnode, &key[..])), |_, _| found += 1)?;
+        table.scan(read[0].0, &[], None, |_, _| (found += 1, false).1)?;
+        reading += start.elapsed();
+        assert_eq!(found, read.len() + 1, "a live row went missing");
     }
-    assert_eq!(found, i64::from(rows_per_epoch) * (EPOCHS - LIFETIME_EPOCHS), "a live row went missing");
-    Ok(start.elapsed() / EPOCHS as u32)
+    let page = page.render();
+    let tombstones = page.lines().find_map(|line| line.strip_prefix(RANGE_TOMBSTONES.name)).expect("the counter");
+    let [commit, read] = [committing, reading].map(|time| (time / EPOCHS as u32).as_micros());
+    Ok(format!("{} | {commit} | {read}", tombstones.trim()))
 }
 
 fn main() -> Result<()> {
-    println!("rows expiring per commit\tpoint deletes\trange deletes");
-    for rows in [1, 4, 12] {
-        println!("{rows}\t{} µs\t{} µs", run(rows, true)?.as_micros(), run(rows, false)?.as_micros());
+    println!("| Rows that expire | Cleaning | Range tombstones | Commit, µs | Read, µs |\n| --- | --- | --- | --- | --- |");
+    let cached = Cleaning::default();
+    let ways = [
+        ("No cache", Cleaning { uses_cache: false, ..cached }),
+        ("Cache, range deletes", Cleaning { point_deletes: false, ..cached }),
+        ("Cache, point deletes", cached),
+    ];
+    for (count, period, ways) in [(1000, 60, &ways[..2]), (1000, 1, &ways[..2]), (4, 1, &ways), (12, 1, &ways[1..])] {
+        let when = if period == 1 { "each commit".to_owned() } else { format!("one commit in {period}") };
+        for (name, cleaning) in ways {
+            println!("| {count} at {when} | {name} | {} |", run(count, period, *cleaning)?);
+        }
     }
     Ok(())
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Nexmark on the same CSV files for tidegate and DuckDB.
+"""Nexmark on the same CSV files for tidegate, DuckDB and Flink.
 
   nexmark.py generate DATA [--events N] [--seed S]
   nexmark.py check DATA [QUERY ...]                  tidegate's final rows against DuckDB's
@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 
 import duckdb
+import flink
 
 HERE = Path(__file__).resolve().parent
 TEXT: dict[str, str] = dict(
@@ -107,6 +108,8 @@ def check(data: Path, names: list[str], flags: list[str]) -> int:
 
 def seconds(engine: str, name: str, data: Path, folder: Path, flags: list[str]) -> float:
     job = write_job(folder, data, discarding(name))
+    if engine.startswith("flink"):
+        return flink.seconds(folder, "hashmap" if engine == "flink-heap" else "rocksdb", WORKERS, TIMEOUT)
     if engine == "duckdb":
         db = connect(data)
         start = time.perf_counter()
@@ -114,7 +117,7 @@ def seconds(engine: str, name: str, data: Path, folder: Path, flags: list[str]) 
     else:
         start = time.perf_counter()
         command = [TIDEGATE, "run", str(job), "--state", str(folder / "state"), "--until", "end"]
-        command += ["--workers", str(WORKERS), *flags]
+        command += flags if "--workers" in flags else ["--workers", str(WORKERS), *flags]
         subprocess.run(command, capture_output=True, check=True, timeout=TIMEOUT)
     return time.perf_counter() - start
 
@@ -146,7 +149,7 @@ def main() -> int:
     parser.add_argument("queries", nargs="*", default=QUERIES)
     parser.add_argument("--events", type=int, default=5_000_000)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--engines", default="duckdb,tidegate")
+    parser.add_argument("--engines", default="duckdb,tidegate", help="also flink and flink-heap")
     parser.add_argument(
         "--flags", type=shlex.split, default=[], help="more for `tidegate run`: --flags='--memory 64MiB'"
     )

@@ -99,6 +99,8 @@ pub(crate) struct Reading {
     pub(crate) closes_windows: bool,
     /// A last line with no line break is a whole record.
     pub(crate) is_final: bool,
+    /// Its positions outlast the run.
+    pub(crate) is_lasting: bool,
 }
 
 impl Connector {

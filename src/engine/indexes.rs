@@ -10,7 +10,7 @@ use super::system::{COUNT, Columns, Row, TEXT, TIME};
 use super::{Engine, Session};
 use crate::catalog::{IndexDefinition, IndexEntry, IndexHead, IndexState, SqlType, TableName};
 use crate::error::{Error, Result, refuse};
-use crate::index::{Action, Control};
+use crate::index::{Action, Control, Refresh};
 use crate::sql::{Conflict, IndexStatement, Name};
 
 pub(super) const INDEXES: Columns = &[
@@ -84,6 +84,9 @@ impl Session {
         }
         if let Some(head) = catalog.indexes.find(&name)?.filter(IndexHead::exists) {
             let is_same = head.readable().is_some() && engine.last_entry(&head)?.definition == definition;
+            if is_same && engine.indexes.is_for_other_files(&head, &table)? {
+                self.act(&name, Some(table.id), Action::Refresh(Refresh::Full)).await?;
+            }
             match conflict {
                 Conflict::Ignore if head.readable().is_some() => return Ok(()),
                 _ if is_same && head.options == *options => return engine.watch(),

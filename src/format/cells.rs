@@ -18,7 +18,7 @@ use super::{Format, FormatOptions};
 use crate::catalog::{Column, SqlType};
 
 /// The most characters of a bad value that a message shows.
-const MAX_SHOWN_CHARS: usize = 80;
+pub(super) const MAX_SHOWN_CHARS: usize = 80;
 
 /// Records of `width` cells each. In `text`, one ASCII byte follows every cell.
 pub(super) struct Cells {

@@ -9,12 +9,15 @@ use arrow::array::{
 };
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{cast, concat_batches};
-use arrow::datatypes::{DataType, Fields};
+use arrow::datatypes::{DataType, FieldRef, Fields, Int64Type, Schema, TimeUnit};
 use arrow::error::ArrowError;
+use arrow::util::display::array_value_to_string;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
+use parquet::basic::Type;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use tidegate_actors::catch_panic;
 
+use super::cells::MAX_SHOWN_CHARS;
 use crate::catalog::{Column, SqlType};
 
 /// A block is about this large before it is decoded.
@@ -76,6 +79,13 @@ fn widen(values: &ArrayRef, to: &DataType) -> Result<(ArrayRef, Vec<usize>), Arr
                 values.to_data().into_builder().data_type(DataType::Timestamp(*unit, zone.clone()));
             widen(&make_array(relabelled.build()?), to)?
         }
+        // Arrow's cast would round a time before 1970 up.
+        (DataType::Timestamp(from, _), DataType::Timestamp(unit, _)) if unit < from => {
+            let divisor = 1000i64.pow(*from as u32 - *unit as u32);
+            let ticks = cast(values, &DataType::Int64)?;
+            let ticks = ticks.as_primitive::<Int64Type>().unary::<_, Int64Type>(|tick| tick.div_euclid(divisor));
+            (make_array(ticks.into_data().into_builder().data_type(to.clone()).build()?), Vec::new())
+        }
         (DataType::List(_), DataType::List(item)) => {
             let list = values.as_list::<i32>();
             let (items, unfit) = widen(list.values(), item.data_type())?;
@@ -135,12 +145,38 @@ fn guarded<T>(read: impl FnOnce() -> Result<T, parquet::errors::ParquetError>) -
     }
 }
 
+/// `field` with its INT96 leaves in microseconds. In nanoseconds, a date past 2262 would wrap around.
+fn int96_as_micros(field: &FieldRef, leaves: &mut impl Iterator<Item = Type>) -> FieldRef {
+    use DataType::*;
+    let data_type = match field.data_type() {
+        Struct(fields) => Struct(fields.iter().map(|field| int96_as_micros(field, leaves)).collect()),
+        List(item) => List(int96_as_micros(item, leaves)),
+        LargeList(item) => LargeList(int96_as_micros(item, leaves)),
+        FixedSizeList(item, size) => FixedSizeList(int96_as_micros(item, leaves), *size),
+        Map(entry, sorted) => Map(int96_as_micros(entry, leaves), *sorted),
+        leaf => match (leaves.next(), leaf) {
+            (Some(Type::INT96), Timestamp(TimeUnit::Nanosecond, zone)) => Timestamp(TimeUnit::Microsecond, zone.clone()),
+            _ => leaf.clone(),
+        },
+    };
+    Arc::new(field.as_ref().clone().with_data_type(data_type))
+}
+
 /// A file's footer.
 pub(crate) struct Footer(ArrowReaderMetadata);
 
 impl Footer {
     pub(crate) fn read(file: &File) -> Result<Self, String> {
-        guarded(|| ArrowReaderMetadata::load(file, Default::default())).map(Self)
+        guarded(|| {
+            let footer = ArrowReaderMetadata::load(file, Default::default())?;
+            let mut leaves = footer.parquet_schema().columns().iter().map(|leaf| leaf.physical_type());
+            let fields = Fields::from_iter(footer.schema().fields().iter().map(|field| int96_as_micros(field, &mut leaves)));
+            if fields == *footer.schema().fields() {
+                return Ok(Self(footer));
+            }
+            let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+            ArrowReaderMetadata::try_new(Arc::clone(footer.metadata()), options).map(Self)
+        })
     }
 
     fn group_rows(&self) -> impl Iterator<Item = u64> {
@@ -179,7 +215,10 @@ impl Footer {
             Some(at) if !widens(fields[at].data_type(), &column.sql_type.arrow()) => Err(format!(
                 "column `{0}` is {1} here, which does not widen to {2}; declare it as {1}, and CAST it in the query",
                 column.name,
-                SqlType::name_of(fields[at].data_type()),
+                match fields[at].data_type() {
+                    DataType::FixedSizeBinary(_) => SqlType::Bytes.to_string(),
+                    own => SqlType::name_of(own),
+                },
                 column.sql_type
             )),
             found => Ok(found),
@@ -219,16 +258,17 @@ impl Footer {
         let (mut arrays, mut faults) = (Vec::new(), Vec::new());
         for (column, found) in wanted.iter().map(|&index| &columns[index]).zip(matches) {
             let (name, to) = (&column.name, column.sql_type.arrow());
-            let (values, unfit) = match found.and_then(|root| roots.binary_search(&root).ok()) {
-                Some(at) => {
-                    widen(batch.column(at), &to).map_err(|cause| format!("column `{name}`: {cause}"))?
-                }
+            let own = found.and_then(|root| roots.binary_search(&root).ok()).map(|at| batch.column(at));
+            let (values, unfit) = match own {
+                Some(own) => widen(own, &to).map_err(|cause| format!("column `{name}`: {cause}"))?,
                 None => (new_null_array(&to, rows), Vec::new()),
             };
-            let why = || {
-                format!("column `{name}`: the value does not fit {}; declare a wider type", column.sql_type)
-            };
-            faults.extend(unfit.into_iter().map(|row| (row, why())));
+            let remedy = if column.sql_type.is_timestamp() { "a lower precision" } else { "a wider type" };
+            faults.extend(unfit.into_iter().map(|row| {
+                let value = own.and_then(|own| array_value_to_string(own, row).ok()).unwrap_or_default();
+                let value = String::from_iter(value.chars().take(MAX_SHOWN_CHARS));
+                (row, format!("column `{name}`: {value} does not fit {}; declare {remedy}", column.sql_type))
+            }));
             if !column.nullable && values.null_count() > 0 {
                 let nulls = (0..rows).filter(|&row| values.is_null(row));
                 faults.extend(

@@ -125,7 +125,9 @@ impl Indexes {
         let (_turn, has_stopped_one) = self.take_turn(name, action, control)?;
         let mut head = self.head(name, action)?;
         if !head.newest.1.is_stable() {
-            let is_own = control.is_scheduled && self.entry(&head, head.newest.0)?.is_scheduled;
+            // A job that was killed in either must start again with no help.
+            let is_own = control.is_scheduled && self.entry(&head, head.newest.0)?.is_scheduled
+                || matches!(action, Action::Create { .. }) && head.newest.1 == IndexState::Creating;
             if *action != Action::Cancel && !is_own {
                 let (label, state) = (head.label(), head.newest.1);
                 refuse!(

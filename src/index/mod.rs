@@ -143,6 +143,12 @@ impl Indexes {
         Ok(Some(version))
     }
 
+    /// Whether its table has been given another path or format since the index was built.
+    pub(crate) fn is_for_other_files(&self, head: &IndexHead, table: &TableInfo) -> Result<bool> {
+        let entry = head.readable().map(|entry_id| self.entry(head, entry_id)).transpose()?;
+        Ok(entry.is_some_and(|entry| entry.content.reading != definition::reading(table)))
+    }
+
     fn version(
         &self,
         head: &IndexHead,

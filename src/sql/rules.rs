@@ -9,6 +9,7 @@ use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::functions::core::expr_ext::FieldAccessor;
 use datafusion::logical_expr::binary::BinaryTypeCoercer;
+use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawAggregateExpr, RawFieldAccessExpr};
 use datafusion::logical_expr::utils::merge_schema;
@@ -31,7 +32,8 @@ use super::zone::in_zone;
 const MAX_GUARD_NODES: usize = 200;
 
 pub(super) fn analyzer_rules(zone: Option<(String, Zone)>) -> Vec<Arc<dyn AnalyzerRule + Send + Sync>> {
-    let typing: [Arc<dyn AnalyzerRule + Send + Sync>; 5] = [
+    let typing: [Arc<dyn AnalyzerRule + Send + Sync>; 6] = [
+        each("nulls_in_lists", nulls_in_lists),
         each("fractions_of_seconds", fractions_of_seconds),
         each("floats_over_decimals", floats_over_decimals),
         each("decimal_division", decimal_division),
@@ -93,6 +95,25 @@ pub(super) fn check_casts(plan: LogicalPlan, options: &ConfigOptions) -> Result<
         Ok(Transformed::no(expr))
     };
     each("check_casts", check).analyze(plan, options)
+}
+
+/// Takes what may be NULL out of an `IN` list. DataFusion merges the lists of one value as if they were sets of constants.
+fn nulls_in_lists(expr: Expr, _: &DFSchema) -> Result<Transformed<Expr>> {
+    let is_constant = |item: &Expr| {
+        let is_open = |part: &Expr| Ok(matches!(part, Expr::Column(_)) || part.as_literal().is_some_and(|value| value.is_null()));
+        !item.exists(is_open).unwrap_or(true)
+    };
+    match expr {
+        Expr::InList(InList { expr: value, list, negated }) if !list.iter().all(is_constant) && !value.is_volatile() => {
+            let (constants, others): (Vec<_>, Vec<_>) = list.into_iter().partition(is_constant);
+            // The simplifier would make a list again of plain equalities.
+            let any = others.into_iter().map(|item| case((*value).clone().eq(item)).when(lit(true), lit(true)).when(lit(false), lit(false)).end());
+            let listed = (!constants.is_empty()).then(|| Ok((*value).clone().in_list(constants, false)));
+            let any = listed.into_iter().chain(any).collect::<Result<Vec<_>>>()?.into_iter().reduce(Expr::or).unwrap_or(lit(false));
+            Ok(Transformed::yes(if negated { !any } else { any }))
+        }
+        expr => Ok(Transformed::no(expr)),
+    }
 }
 
 /// Gives an aggregate's computed argument a name that is its own. DataFusion's leaves out casts and

@@ -13,6 +13,7 @@ mod kills;
 mod lookups;
 mod metrics;
 mod model;
+mod parquet_files;
 mod patterns;
 mod process;
 mod random;

@@ -30,13 +30,15 @@ const CLEANED: &[u8] = b"cleaned";
 pub struct Cleaning {
     /// How many keys the watermark cache holds.
     pub cache_capacity: usize,
+    /// Without the cache, every commit deletes by range. Only `benches/cleaning.rs` does so.
+    pub uses_cache: bool,
     /// Delete key by key when the cache holds all that expire. `benches/cleaning.rs` compares both ways.
     pub point_deletes: bool,
 }
 
 impl Default for Cleaning {
     fn default() -> Self {
-        Self { cache_capacity: StateTableWatermarkCache::DEFAULT_CAPACITY, point_deletes: true }
+        Self { cache_capacity: StateTableWatermarkCache::DEFAULT_CAPACITY, uses_cache: true, point_deletes: true }
     }
 }
 
@@ -44,7 +46,7 @@ pub(super) struct Cleaner {
     vnodes: VirtualNodes,
     cache: StateTableWatermarkCache,
     cache_memory: Reservation,
-    point_deletes: bool,
+    cleaning: Cleaning,
     cleaned: EventTime,
     /// By virtual node, a time at or below that of every sealed or stored row; `END` if there is none.
     floors: Vec<EventTime>,
@@ -75,7 +77,7 @@ impl Cleaner {
             vnodes,
             cache,
             cache_memory: environment.reserve(Pool::Cache),
-            point_deletes: cleaning.point_deletes,
+            cleaning,
             cleaned,
             floors: vec![floor; usize::from(VirtualNode::COUNT)],
             range_deletes: counter(RANGE_DELETES),
@@ -126,7 +128,10 @@ impl Cleaner {
         }
         self.drop_expired_and_lower_floors(&mut rows, checkpoint);
         layers.seal(rows, memory, checkpoint);
-        if cleans || !self.cache.is_synced() {
+        if !self.cleaning.uses_cache {
+            self.cache.clear();
+            self.floors.iter_mut().for_each(|floor| *floor = self.cleaned.max(*floor));
+        } else if cleans || !self.cache.is_synced() {
             self.refresh(layers)?;
         }
         self.cache_memory.resize(self.cache.heap_size());
@@ -137,7 +142,7 @@ impl Cleaner {
         self.range_deletes.increment(1);
         let floor = |vnode: VirtualNode| self.floors[usize::from(vnode.0)];
         let before = checkpoint.writes.len();
-        let counter = match self.cache.all_keys_below(watermark).filter(|_| self.point_deletes) {
+        let counter = match self.cache.all_keys_below(watermark).filter(|_| self.cleaning.point_deletes) {
             Some(keys) => {
                 let sealed = keys.filter(|key| key.time().is_some_and(|time| time >= floor(key.vnode)));
                 checkpoint

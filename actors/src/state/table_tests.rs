@@ -26,7 +26,7 @@ struct Fixture {
 impl Fixture {
     fn new(cache_capacity: usize, point_deletes: bool) -> Self {
         let (environment, _folder) = environment(1 << 30, 16);
-        let cleaning = Cleaning { cache_capacity, point_deletes };
+        let cleaning = Cleaning { cache_capacity, point_deletes, uses_cache: true };
         let table = StateTable::open(&environment, TABLE, VirtualNodes::ALL, Some(cleaning)).unwrap();
         Self { table, cleaning, unwritten: VecDeque::new(), environment, _folder }
     }

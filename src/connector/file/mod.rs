@@ -63,8 +63,8 @@ impl FileOptions {
         let (monitor_interval, is_final, batch_rows) =
             (self.monitor_interval, setup.reading.is_final, graph.environment.batch_rows);
         if self.format.format == Format::Parquet {
-            let footers = Default::default();
-            let input = ParquetInput { location, decoder, monitor_interval, is_final, batch_rows, footers };
+            let (footers, is_lasting) = (Default::default(), setup.reading.is_lasting);
+            let input = ParquetInput { location, decoder, monitor_interval, is_final, is_lasting, batch_rows, footers };
             return Scan::add_to(graph, input, setup, None);
         }
         Scan::add_to(

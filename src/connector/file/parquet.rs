@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_actors::message::Chunk;
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::{Error, IoContext, Result};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::cursor::REMEMBER_GONE_SECONDS;
 use super::identity::{Version, read_at};
@@ -25,7 +25,7 @@ use crate::connector::rows::decoded_rows;
 use crate::connector::scan::{Cursor, Decoded, Input, Read};
 use crate::format::{Decoder, Footer};
 
-/// How much of each end of a file tells it from others. The footer is in the last.
+/// How much of each end of a file tells it from most others. The footer is in the last.
 const CHECKED_BYTES: usize = 64 << 10;
 const BATCHES_PER_BLOCK: u64 = 32;
 
@@ -35,6 +35,8 @@ pub(crate) struct ParquetCursor {
     version: Version,
     /// The hash of its two ends.
     content: u64,
+    /// The hash of all of it, once a lasting flow has begun to read it.
+    whole: Option<u64>,
     rows: u64,
     read: u64,
     /// Since when, in seconds, no listing has found it.
@@ -66,6 +68,8 @@ pub(crate) struct ParquetInput {
     pub(super) monitor_interval: Option<Duration>,
     /// Whether a file that is not whole is an error, rather than one that is still being written.
     pub(super) is_final: bool,
+    /// Whether its positions are kept, and so must tell its files from later ones.
+    pub(super) is_lasting: bool,
     pub(super) batch_rows: usize,
     pub(super) footers: Mutex<Footers>,
 }
@@ -82,6 +86,28 @@ pub(super) fn not_whole(name: &str, why: &str) -> Error {
     Error::Input(format!(
         "{name} is not a whole Parquet file ({why}). Wait until it is written, or remove it; a name that starts with . or _ is not read"
     ))
+}
+
+fn hash_of(file: &File, path: &Path) -> Result<u64> {
+    let (mut hasher, mut offset) = (Xxh3::new(), 0);
+    loop {
+        let bytes = read_at(file, offset, 4 * CHECKED_BYTES).during("read", path)?;
+        if bytes.is_empty() {
+            return Ok(hasher.digest());
+        }
+        hasher.update(&bytes);
+        offset += bytes.len() as u64;
+    }
+}
+
+impl ParquetCursor {
+    /// Whether `found` is its file. Ends that agree are not proof, so that file is then hashed whole.
+    fn is_of(&self, found: &mut Self) -> Result<bool> {
+        if self.content == found.content && self.whole.is_some() && found.whole.is_none() {
+            found.whole = Some(hash_of(&File::open(&found.path).during("open", &found.path)?, &found.path)?);
+        }
+        Ok(self.content == found.content && self.whole.is_none_or(|whole| found.whole == Some(whole)))
+    }
 }
 
 impl ParquetInput {
@@ -112,6 +138,7 @@ impl ParquetInput {
             name,
             version,
             content,
+            whole: None,
             rows,
             read: 0,
             gone_since: None,
@@ -120,7 +147,8 @@ impl ParquetInput {
     }
 
     fn footer(&self, file: &File, cursor: &ParquetCursor) -> Result<Arc<Footer>> {
-        let known = self.footers.lock().open.get(&cursor.content).and_then(Weak::upgrade);
+        let id = cursor.content ^ cursor.version.modified_ns as u64;
+        let known = self.footers.lock().open.get(&id).and_then(Weak::upgrade);
         let footer = match known {
             Some(footer) => footer,
             None => Arc::new(
@@ -129,7 +157,7 @@ impl ParquetInput {
         };
         let mut footers = self.footers.lock();
         footers.open.retain(|_, footer| footer.strong_count() > 0);
-        footers.open.insert(cursor.content, Arc::downgrade(&footer));
+        footers.open.insert(id, Arc::downgrade(&footer));
         Ok(Arc::clone(footers.last.insert(footer)))
     }
 }
@@ -149,28 +177,35 @@ impl Input for ParquetInput {
         let mut others = Vec::new();
         for file in files {
             let namesake = by_name.get(&file.name).and_then(|&id| Some((id, unmatched.get(&id)?)));
-            let found = match namesake {
+            let mut found = match namesake {
                 Some((_, old)) if old.version == Version::of(&file.metadata) => {
                     ParquetCursor { gone_since: None, path: file.path, ..old.clone() }
                 }
                 _ if let Some(start) = self.start_of(&file)? => start,
                 _ => continue,
             };
-            match namesake.filter(|(_, old)| old.content == found.content).map(|(id, old)| (id, old.read)) {
-                Some((id, read)) => {
+            match namesake {
+                Some((id, old)) if old.is_of(&mut found)? => {
+                    known.insert(id, ParquetCursor { read: old.read, ..found });
                     unmatched.remove(&id);
-                    known.insert(id, ParquetCursor { read, ..found });
                 }
-                None => others.push(found),
+                _ => others.push(found),
             }
         }
-        let mut by_content: HashMap<_, _> = unmatched.iter().map(|(&id, old)| (old.content, id)).collect();
+        let mut by_content = HashMap::<_, Vec<_>>::new();
+        unmatched.iter().for_each(|(&id, old)| by_content.entry(old.content).or_default().push(id));
         let mut new = Vec::new();
-        for found in others {
-            match by_content.remove(&found.content).and_then(|id| unmatched.remove_entry(&id)) {
-                Some((id, old)) => drop(known.insert(id, ParquetCursor { read: old.read, ..found })),
-                None => new.push(found),
+        'found: for mut found in others {
+            for id in by_content.get(&found.content).into_iter().flatten() {
+                if let Some(old) = unmatched.get(id)
+                    && old.is_of(&mut found)?
+                {
+                    known.insert(*id, ParquetCursor { read: old.read, ..found });
+                    unmatched.remove(id);
+                    continue 'found;
+                }
             }
+            new.push(found);
         }
         let now = chrono::Utc::now().timestamp();
         known.extend(unmatched.into_iter().filter_map(|(id, mut gone)| {
@@ -196,6 +231,9 @@ impl Input for ParquetInput {
         let rows = footer.block(cursor.read, self.batch_rows as u64 * BATCHES_PER_BLOCK);
         if rows.is_empty() || rows.end > cursor.rows {
             return Err(Error::Unavailable(format!("{name} changed while it was read")));
+        }
+        if self.is_lasting && cursor.whole.is_none() {
+            cursor.whole = Some(hash_of(&file, &cursor.path)?);
         }
         cursor.read = rows.end;
         Ok(Read::Block(Block { file, footer, rows, name }))

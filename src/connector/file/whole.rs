@@ -104,6 +104,7 @@ impl FileTable {
                 decoder,
                 monitor_interval: None,
                 is_final: true,
+                is_lasting: false,
                 batch_rows: BATCH_ROWS,
                 footers: Default::default(),
             };

@@ -86,7 +86,7 @@ fn readers(environment: &Environment, count: usize) -> Vec<Box<dyn Source>> {
             max_future: Duration::ZERO,
             idle_timeout: None,
         },
-        reading: Reading { follows: false, closes_windows: false, is_final: false },
+        reading: Reading { follows: false, closes_windows: false, is_final: false, is_lasting: true },
         shape: Calc::project(vec![Arc::new(FirstColumn)]),
         time: None,
         pace: Arc::default(),

@@ -8,7 +8,10 @@ use crate::sql::{Action, IndexStatement, Name};
 impl Script<'_> {
     /// What follows `CREATE INDEX name`.
     pub(super) fn create_index(&mut self, name: Name) -> Result<Action> {
-        self.needs("ON")?;
+        if !self.takes("ON") {
+            let is_nameless = name.last().eq_ignore_ascii_case("on");
+            return Err(self.expected(if is_nameless { "the index's name before ON" } else { "ON" }));
+        }
         let (table, indexed) = (self.name()?, self.list(Self::identifier)?);
         let included = if self.takes("INCLUDE") { self.list(Self::identifier)? } else { Vec::new() };
         Ok(Action::CreateIndex(IndexStatement { name, table, indexed, included, options: self.options()? }))

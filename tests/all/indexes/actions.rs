@@ -260,3 +260,19 @@ fn an_interval_refreshes_merges_and_vacuums_by_itself() -> Result<()> {
     assert!(metric(&engine, "tidegate_index_files_removed_total") > 0.0);
     engine.close()
 }
+
+#[test]
+fn a_create_that_was_cut_off_runs_again_with_no_help() -> Result<()> {
+    let folder = Folder::new();
+    add(&folder, "a");
+    let engine = builder(&folder).open_blocking()?;
+    engine.execute(JOB).run()?;
+    engine.close()?;
+    kill_in(&folder, CREATE, "files_written");
+    let engine = builder(&folder).open_blocking()?;
+    assert_eq!(state(&engine), "CREATING");
+    engine.execute(CREATE).run()?;
+    assert_eq!(state(&engine), "ACTIVE");
+    assert_eq!(index_files(&folder).len() as i64, 2 * number(&engine, "SELECT files FROM system.indexes"));
+    engine.close()
+}

@@ -59,20 +59,25 @@ fn run(count: u32, period: i64, cleaning: Cleaning) -> Result<String> {
         assert_eq!(found, read.len() + 1, "a live row went missing");
     }
     let page = page.render();
-    let tombstones = page.lines().find_map(|line| line.strip_prefix(RANGE_TOMBSTONES.name)).expect("the counter");
+    let tombstones =
+        page.lines().find_map(|line| line.strip_prefix(RANGE_TOMBSTONES.name)).expect("the counter");
     let [commit, read] = [committing, reading].map(|time| (time / EPOCHS as u32).as_micros());
     Ok(format!("{} | {commit} | {read}", tombstones.trim()))
 }
 
 fn main() -> Result<()> {
-    println!("| Rows that expire | Cleaning | Range tombstones | Commit, µs | Read, µs |\n| --- | --- | --- | --- | --- |");
+    println!(
+        "| Rows that expire | Cleaning | Range tombstones | Commit, µs | Read, µs |\n| --- | --- | --- | --- | --- |"
+    );
     let cached = Cleaning::default();
     let ways = [
         ("No cache", Cleaning { uses_cache: false, ..cached }),
         ("Cache, range deletes", Cleaning { point_deletes: false, ..cached }),
         ("Cache, point deletes", cached),
     ];
-    for (count, period, ways) in [(1000, 60, &ways[..2]), (1000, 1, &ways[..2]), (4, 1, &ways), (12, 1, &ways[1..])] {
+    for (count, period, ways) in
+        [(1000, 60, &ways[..2]), (1000, 1, &ways[..2]), (4, 1, &ways), (12, 1, &ways[1..])]
+    {
         let when = if period == 1 { "each commit".to_owned() } else { format!("one commit in {period}") };
         for (name, cleaning) in ways {
             println!("| {count} at {when} | {name} | {} |", run(count, period, *cleaning)?);

@@ -37,7 +37,9 @@ impl Source for Events {
 
 /// A batch that keeps no other rows' strings alive.
 fn compact(batch: &RecordBatch) -> RecordBatch {
-    let own = |column: &ArrayRef| column.as_string_view_opt().map_or(column.clone(), |texts| std::sync::Arc::new(texts.gc()));
+    let own = |column: &ArrayRef| {
+        column.as_string_view_opt().map_or(column.clone(), |texts| std::sync::Arc::new(texts.gc()))
+    };
     RecordBatch::try_new(batch.schema(), batch.columns().iter().map(own).collect()).expect("the same columns")
 }
 
@@ -47,12 +49,16 @@ fn load(tables: &str, table: &str, part: usize) -> Result<Vec<RecordBatch>> {
     engine.execute(&tables.replace(&format!("/{table}'"), &format!("/{table}/{part}.csv'"))).run()?;
     let rows = engine.query(&format!("SELECT * FROM {table}")).run()?;
     let all = concat_batches(rows.schema(), rows.batches()).expect("one schema");
-    let slices = (0..all.num_rows()).step_by(BATCH_ROWS).map(|start| all.slice(start, BATCH_ROWS.min(all.num_rows() - start)));
+    let slices = (0..all.num_rows())
+        .step_by(BATCH_ROWS)
+        .map(|start| all.slice(start, BATCH_ROWS.min(all.num_rows() - start)));
     engine.close().map(|()| slices.map(|slice| compact(&slice)).collect())
 }
 
 fn main() -> Result<()> {
-    let [_, tables, job, ..] = &Vec::from_iter(std::env::args())[..] else { panic!("usage: events TABLES JOB") };
+    let [_, tables, job, ..] = &Vec::from_iter(std::env::args())[..] else {
+        panic!("usage: events TABLES JOB")
+    };
     let state = tempfile::tempdir().expect("a temporary folder");
     let mut builder = Engine::builder().workers(WORKERS).state_dir(state.path()).until_end();
     for table in ["person", "auction", "bid"] {

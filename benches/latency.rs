@@ -6,8 +6,8 @@ use std::path::Path;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use tidegate::blocking::Engine;
 use tidegate::Result;
+use tidegate::blocking::Engine;
 
 const ROWS_PER_SECOND: u32 = 100_000;
 const ROWS_PER_SEND: u32 = 100;
@@ -31,7 +31,13 @@ fn report(what: &str, mut times: Vec<Duration>) {
 }
 
 /// Each row's time runs from when its call was due, so a call that is held up counts against those behind it.
-fn delivery(folder: &Path, is_committed: bool, calls: u32, rows: u32, interval: Duration) -> Result<Vec<Duration>> {
+fn delivery(
+    folder: &Path,
+    is_committed: bool,
+    calls: u32,
+    rows: u32,
+    interval: Duration,
+) -> Result<Vec<Duration>> {
     let engine = open(folder)?;
     engine.execute(JOB).run()?;
     let (table, subscribe) = (engine.table("t")?, engine.subscribe("v"));
@@ -41,14 +47,17 @@ fn delivery(folder: &Path, is_committed: bool, calls: u32, rows: u32, interval: 
         (0..calls).try_for_each(|call| {
             let due = interval * call;
             sleep(due.saturating_sub(start.elapsed()));
-            let rows = Vec::from_iter((0..rows).map(|row| (i64::from(call * rows + row), due.as_nanos() as i64)));
+            let rows =
+                Vec::from_iter((0..rows).map(|row| (i64::from(call * rows + row), due.as_nanos() as i64)));
             if is_committed { table.append(rows).map(drop) } else { table.send(rows) }
         })
     });
     let mut times = Vec::with_capacity((calls * rows) as usize);
     while times.len() < times.capacity() {
         let (changes, now) = (changes.next().expect("more rows")?, start.elapsed());
-        times.extend(changes.rows().deserialize::<(u64,)>()?.into_iter().map(|(due,)| now - Duration::from_nanos(due)));
+        times.extend(
+            changes.rows().deserialize::<(u64,)>()?.into_iter().map(|(due,)| now - Duration::from_nanos(due)),
+        );
     }
     writer.join().expect("the writer")?;
     engine.close().map(|()| times)
@@ -99,8 +108,14 @@ fn fresh<T>(measure: impl FnOnce(&Path) -> T) -> T {
 fn main() -> Result<()> {
     println!("| Milliseconds | Median | 99% | Most |\n| --- | --- | --- | --- |");
     let interval = Duration::from_secs(1) * ROWS_PER_SEND / ROWS_PER_SECOND;
-    report("`send` to an uncommitted subscriber", fresh(|folder| delivery(folder, false, SENDS, ROWS_PER_SEND, interval))?);
-    report("`append` to a committed subscriber", fresh(|folder| delivery(folder, true, APPENDS, 10, APPEND_INTERVAL))?);
+    report(
+        "`send` to an uncommitted subscriber",
+        fresh(|folder| delivery(folder, false, SENDS, ROWS_PER_SEND, interval))?,
+    );
+    report(
+        "`append` to a committed subscriber",
+        fresh(|folder| delivery(folder, true, APPENDS, 10, APPEND_INTERVAL))?,
+    );
     report("One disk sync", fresh(syncs));
     report("Open, run a small job, close", (0..100).map(|_| fresh(small_job)).collect::<Result<_>>()?);
     println!("\nIdle: {:.2}% of a core", 100.0 * fresh(idle_share)?);

@@ -1,5 +1,4 @@
 //! Criterion benchmarks of the state table, the shuffle and a barrier.
-#![expect(missing_docs, reason = "Criterion's macros make public items")]
 
 use std::sync::Arc;
 
@@ -14,7 +13,9 @@ use tidegate_actors::message::{Barrier, Chunk, EventTime};
 use tidegate_actors::metrics::Metrics;
 use tidegate_actors::operator::{Environment, Output};
 use tidegate_actors::rejects::Rejects;
-use tidegate_actors::runtime::{Exchange, FlowHandle, FlowSpec, Graph, Runtime, RuntimeConfig, Source, SourceStep};
+use tidegate_actors::runtime::{
+    Exchange, FlowHandle, FlowSpec, Graph, Runtime, RuntimeConfig, Source, SourceStep,
+};
 use tidegate_actors::state::{StateTable, StateTableId, Store, VirtualNode, VirtualNodes};
 
 const BATCH_ROWS: usize = 4096;
@@ -58,7 +59,9 @@ fn state_table(criterion: &mut Criterion) {
     group.throughput(Throughput::Elements(keys.len() as u64)).bench_function("read a batch", |timer| {
         timer.iter(|| {
             let mut found = 0;
-            table.get_many(keys.iter().map(|key| (VirtualNode::of(key), &key[..])), |_, _| found += 1).expect("a read");
+            table
+                .get_many(keys.iter().map(|key| (VirtualNode::of(key), &key[..])), |_, _| found += 1)
+                .expect("a read");
             assert_eq!(found, keys.len());
         });
     });
@@ -136,13 +139,17 @@ fn shuffle(criterion: &mut Criterion) {
     with_flow(CHUNKS, 1, |flow| {
         let mut group = criterion.benchmark_group("shuffle");
         group.throughput(Throughput::Elements((WORKERS * CHUNKS * BATCH_ROWS) as u64));
-        group.bench_function("a key and four numbers", |timer| timer.iter(|| block_on(flow.catch_up(false)).expect("a commit")));
+        group.bench_function("a key and four numbers", |timer| {
+            timer.iter(|| block_on(flow.catch_up(false)).expect("a commit"))
+        });
     });
 }
 
 fn barrier(criterion: &mut Criterion) {
     with_flow(0, 3, |flow| {
-        criterion.bench_function("barrier/through three shuffles", |timer| timer.iter(|| block_on(flow.commit(false)).expect("a commit")));
+        criterion.bench_function("barrier/through three shuffles", |timer| {
+            timer.iter(|| block_on(flow.commit(false)).expect("a commit"))
+        });
     });
 }
 

@@ -13,8 +13,10 @@ use arrow::datatypes::{DataType, FieldRef, Fields, Int64Type, Schema, TimeUnit};
 use arrow::error::ArrowError;
 use arrow::util::display::array_value_to_string;
 use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+};
 use parquet::basic::Type;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use tidegate_actors::catch_panic;
 
 use super::cells::MAX_SHOWN_CHARS;
@@ -83,7 +85,8 @@ fn widen(values: &ArrayRef, to: &DataType) -> Result<(ArrayRef, Vec<usize>), Arr
         (DataType::Timestamp(from, _), DataType::Timestamp(unit, _)) if unit < from => {
             let divisor = 1000i64.pow(*from as u32 - *unit as u32);
             let ticks = cast(values, &DataType::Int64)?;
-            let ticks = ticks.as_primitive::<Int64Type>().unary::<_, Int64Type>(|tick| tick.div_euclid(divisor));
+            let ticks =
+                ticks.as_primitive::<Int64Type>().unary::<_, Int64Type>(|tick| tick.div_euclid(divisor));
             (make_array(ticks.into_data().into_builder().data_type(to.clone()).build()?), Vec::new())
         }
         (DataType::List(_), DataType::List(item)) => {
@@ -155,7 +158,9 @@ fn int96_as_micros(field: &FieldRef, leaves: &mut impl Iterator<Item = Type>) ->
         FixedSizeList(item, size) => FixedSizeList(int96_as_micros(item, leaves), *size),
         Map(entry, sorted) => Map(int96_as_micros(entry, leaves), *sorted),
         leaf => match (leaves.next(), leaf) {
-            (Some(Type::INT96), Timestamp(TimeUnit::Nanosecond, zone)) => Timestamp(TimeUnit::Microsecond, zone.clone()),
+            (Some(Type::INT96), Timestamp(TimeUnit::Nanosecond, zone)) => {
+                Timestamp(TimeUnit::Microsecond, zone.clone())
+            }
             _ => leaf.clone(),
         },
     };
@@ -170,7 +175,9 @@ impl Footer {
         guarded(|| {
             let footer = ArrowReaderMetadata::load(file, Default::default())?;
             let mut leaves = footer.parquet_schema().columns().iter().map(|leaf| leaf.physical_type());
-            let fields = Fields::from_iter(footer.schema().fields().iter().map(|field| int96_as_micros(field, &mut leaves)));
+            let fields = Fields::from_iter(
+                footer.schema().fields().iter().map(|field| int96_as_micros(field, &mut leaves)),
+            );
             if fields == *footer.schema().fields() {
                 return Ok(Self(footer));
             }

@@ -68,7 +68,12 @@ impl Surroundings {
         let follows = is_unbounded && self.until != Until::CaughtUp;
         let ends = self.until == Until::End && !matches!(connector.kind, Kind::Table(_));
         let is_final = !is_unbounded && (self.is_temporary || ends);
-        Reading { follows, closes_windows: is_final || (self.is_temporary && !follows), is_final, is_lasting: !self.is_temporary }
+        Reading {
+            follows,
+            closes_windows: is_final || (self.is_temporary && !follows),
+            is_final,
+            is_lasting: !self.is_temporary,
+        }
     }
 }
 

@@ -100,16 +100,28 @@ pub(super) fn check_casts(plan: LogicalPlan, options: &ConfigOptions) -> Result<
 /// Takes what may be NULL out of an `IN` list. DataFusion merges the lists of one value as if they were sets of constants.
 fn nulls_in_lists(expr: Expr, _: &DFSchema) -> Result<Transformed<Expr>> {
     let is_constant = |item: &Expr| {
-        let is_open = |part: &Expr| Ok(matches!(part, Expr::Column(_)) || part.as_literal().is_some_and(|value| value.is_null()));
+        let is_open = |part: &Expr| {
+            Ok(matches!(part, Expr::Column(_)) || part.as_literal().is_some_and(|value| value.is_null()))
+        };
         !item.exists(is_open).unwrap_or(true)
     };
     match expr {
-        Expr::InList(InList { expr: value, list, negated }) if !list.iter().all(is_constant) && !value.is_volatile() => {
+        Expr::InList(InList { expr: value, list, negated })
+            if !list.iter().all(is_constant) && !value.is_volatile() =>
+        {
             let (constants, others): (Vec<_>, Vec<_>) = list.into_iter().partition(is_constant);
             // The simplifier would make a list again of plain equalities.
-            let any = others.into_iter().map(|item| case((*value).clone().eq(item)).when(lit(true), lit(true)).when(lit(false), lit(false)).end());
+            let any = others.into_iter().map(|item| {
+                case((*value).clone().eq(item)).when(lit(true), lit(true)).when(lit(false), lit(false)).end()
+            });
             let listed = (!constants.is_empty()).then(|| Ok((*value).clone().in_list(constants, false)));
-            let any = listed.into_iter().chain(any).collect::<Result<Vec<_>>>()?.into_iter().reduce(Expr::or).unwrap_or(lit(false));
+            let any = listed
+                .into_iter()
+                .chain(any)
+                .collect::<Result<Vec<_>>>()?
+                .into_iter()
+                .reduce(Expr::or)
+                .unwrap_or(lit(false));
             Ok(Transformed::yes(if negated { !any } else { any }))
         }
         expr => Ok(Transformed::no(expr)),

@@ -23,7 +23,9 @@ fn file<T: DataType>(physical: &str, values: &[T::T]) -> Vec<u8> {
 }
 
 fn table(sql_type: &str) -> String {
-    format!("CREATE TABLE t (v {sql_type}) WITH ('connector' = 'filesystem', 'path' = 't', 'format' = 'parquet');")
+    format!(
+        "CREATE TABLE t (v {sql_type}) WITH ('connector' = 'filesystem', 'path' = 't', 'format' = 'parquet');"
+    )
 }
 
 #[test]
@@ -35,7 +37,7 @@ fn a_file_that_differs_only_in_its_middle_is_new() {
         values[15_000] = middle;
         _ = std::fs::remove_dir_all(folder.path("t"));
         folder.write(&format!("t/{name}.parquet"), file::<Int64Type>("int64", &values));
-        assert_eq!(folder.run(&job, "--state state --format csv").lines(), ["s", sum], "{name}, {middle}");
+        assert_eq!(folder.run(&job, "--state state").lines(), ["s", sum], "{name}, {middle}");
     }
 }
 
@@ -45,7 +47,7 @@ fn int96_times_keep_their_year_and_round_down() {
     let time = |nanos: u64, day: u32| Int96::from(vec![nanos as u32, (nanos >> 32) as u32, day]);
     let (folder, times) = (Folder::new(), [time(0, 5_373_484), time(86_399_999_999_000, 2_440_587)]);
     folder.write("t/a.parquet", file::<Int96Type>("int96", &times));
-    let select = |sql_type| folder.run(&(table(sql_type) + "SELECT v FROM t ORDER BY v"), "--format csv");
+    let select = |sql_type| folder.run(&(table(sql_type) + "SELECT v FROM t ORDER BY v"), "");
     assert_eq!(select("TIMESTAMP(3)").lines(), ["v", "1969-12-31T23:59:59.999", "9999-12-31T00:00:00"]);
     select("TIMESTAMP(9)").assert_says(1, &["9999-12-31", "a lower precision"]);
 }

@@ -38,7 +38,11 @@ pub struct Cleaning {
 
 impl Default for Cleaning {
     fn default() -> Self {
-        Self { cache_capacity: StateTableWatermarkCache::DEFAULT_CAPACITY, uses_cache: true, point_deletes: true }
+        Self {
+            cache_capacity: StateTableWatermarkCache::DEFAULT_CAPACITY,
+            uses_cache: true,
+            point_deletes: true,
+        }
     }
 }
 

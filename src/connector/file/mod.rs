@@ -64,7 +64,15 @@ impl FileOptions {
             (self.monitor_interval, setup.reading.is_final, graph.environment.batch_rows);
         if self.format.format == Format::Parquet {
             let (footers, is_lasting) = (Default::default(), setup.reading.is_lasting);
-            let input = ParquetInput { location, decoder, monitor_interval, is_final, is_lasting, batch_rows, footers };
+            let input = ParquetInput {
+                location,
+                decoder,
+                monitor_interval,
+                is_final,
+                is_lasting,
+                batch_rows,
+                footers,
+            };
             return Scan::add_to(graph, input, setup, None);
         }
         Scan::add_to(

@@ -44,19 +44,26 @@ fn index_files(folder: &Folder) -> Vec<std::path::PathBuf> {
 
 /// Runs `statement` in a process that is killed at the first count of `trap`.
 fn kill_in(folder: &Folder, statement: &str, trap: &str) {
+    assert!(std::env::var_os("VICTIM_RUNS").is_none(), "the test must begin with die_if_victim");
     let mut victim = Command::new(std::env::current_exe().unwrap());
     victim.args(["--exact", std::thread::current().name().unwrap()]).current_dir(folder.path(""));
     let output = victim.envs([("VICTIM_RUNS", statement), ("VICTIM_DIES_AT", trap)]).output().unwrap();
     assert_eq!(output.status.signal(), Some(9), "{statement}: {}", String::from_utf8_lossy(&output.stdout));
 }
 
-#[test]
-fn after_a_kill_in_any_action_a_cancel_leaves_right_answers_and_no_orphan() -> Result<()> {
+/// In the process that [`kill_in`] starts, runs its statement. A test that uses that must begin with this.
+fn die_if_victim() -> Result<()> {
     if let (Ok(statement), Ok(trap)) = (std::env::var("VICTIM_RUNS"), std::env::var("VICTIM_DIES_AT")) {
         let trap = Trap(trap, Arc::new(|| kill_process(getpid(), Signal::KILL).unwrap()));
         let engine = tidegate::Engine::builder().state_dir("state").recorder(trap).open_blocking()?;
         panic!("it was not killed: {:?}", engine.execute(&statement).run());
     }
+    Ok(())
+}
+
+#[test]
+fn after_a_kill_in_any_action_a_cancel_leaves_right_answers_and_no_orphan() -> Result<()> {
+    die_if_victim()?;
     const BUILD: &[&str] = &["started", "source_bytes", "files_written"];
     // What comes first, the action, where it dies, its state then and after a cancel, and the files that lookups see.
     let kills: &[(&str, &str, &[&str], [&str; 3])] = &[
@@ -263,6 +270,7 @@ fn an_interval_refreshes_merges_and_vacuums_by_itself() -> Result<()> {
 
 #[test]
 fn a_create_that_was_cut_off_runs_again_with_no_help() -> Result<()> {
+    die_if_victim()?;
     let folder = Folder::new();
     add(&folder, "a");
     let engine = builder(&folder).open_blocking()?;

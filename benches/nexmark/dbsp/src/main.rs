@@ -10,12 +10,13 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Instant;
 
 use chrono::NaiveDateTime;
+use dbsp::mimalloc::MiMalloc;
 use dbsp::typed_batch::IndexedZSetReader;
 use dbsp::utils::Tup2;
 use dbsp::{DBData, OrdIndexedZSet, RootCircuit, Runtime, Stream};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: MiMalloc = MiMalloc;
 
 const WORKERS: usize = 2;
 /// The generator makes this many events in a millisecond.

@@ -14,6 +14,7 @@ test:
 lint:
 	@$(ENV) cargo fmt --all --check && cargo clippy --locked --all-targets -- -D warnings
 	@$(ENV) cargo clippy --locked --all-targets --no-default-features -- -D warnings
+	@$(ENV) cd benches/nexmark/dbsp && cargo fmt --check && cargo clippy --locked -- -D warnings
 
 install:
 	@$(ENV) cargo build --locked --release && mkdir -p "$(PREFIX)/bin" && \

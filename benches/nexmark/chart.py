@@ -32,7 +32,9 @@ def draw(times: Times) -> str:
         parts.append(f'<path d="M{LEFT} {TOP + ROW * row}h{WIDTH}" stroke="#f1f3f5"/>')
         parts.append(f'<text x="{LEFT - 8}" y="{TOP + ROW * row + 4}" text-anchor="end">{query}</text>')
     for engine, (name, own) in enumerate(times.items()):
-        parts.append(f'{mark(engine, LEFT + 160 * engine, 16)}<text x="{LEFT + 160 * engine + 12}" y="20">{name}</text>')
+        parts.append(
+            f'{mark(engine, LEFT + 160 * engine, 16)}<text x="{LEFT + 160 * engine + 12}" y="20">{name}</text>'
+        )
         parts += [mark(engine, x_of(own[query]), TOP + ROW * row) for row, query in enumerate(queries) if query in own]
     size = f'viewBox="0 0 {LEFT + WIDTH + 10} {bottom + 20}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'

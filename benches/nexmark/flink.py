@@ -23,7 +23,11 @@ REFUSES = ("q6", "q13")
 
 def seconds(folder: Path, backend: str, workers: int, timeout: float) -> float:
     """Runs the job.sql in `folder`. The start of the JVM and the planning are left out."""
-    own = {"parallelism.default": workers, "state.backend.type": backend, "execution.checkpointing.dir": folder.as_uri()}
+    own = {
+        "parallelism.default": workers,
+        "state.backend.type": backend,
+        "execution.checkpointing.dir": folder.as_uri(),
+    }
     (folder / "flink.properties").write_text("".join(f"{name}={value}\n" for name, value in (SETTINGS | own).items()))
     java = ["java", "-Xmx8g", "-XX:+UseParallelGC", "--add-opens=java.base/java.util=ALL-UNNAMED", "-cp", f"{JARS}/*"]
     command = [*java, str(Path(__file__).with_name("TimeJob.java"))]

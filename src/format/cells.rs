@@ -1,5 +1,6 @@
 //! A block's cells as text, and their parsing into typed columns, one column at a time.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ use arrow::datatypes::*;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::number::{parse_boolean, parse_decimal, parse_float, parse_integer};
+use super::number::{parse_boolean, parse_decimal, parse_float, parse_integer, parse_last_digits};
 use super::time::{TimeParser, parse_time_of_day};
 use super::{Format, FormatOptions};
 use crate::catalog::{Column, SqlType};
@@ -30,6 +31,8 @@ pub(super) struct Cells {
     pub(super) quoted: Vec<bool>,
     /// Whether a record's last cell may still end in the `\r` of its line.
     pub(super) may_end_in_cr: bool,
+    /// Whether all the text is, once a column has asked.
+    pub(super) is_utf8: OnceCell<bool>,
 }
 
 /// Copies cells into a new text, for records that cannot be used where they lie.
@@ -79,6 +82,7 @@ impl CellsBuilder {
             width,
             quoted: self.quoted,
             may_end_in_cr: false,
+            is_utf8: OnceCell::new(),
         }
     }
 }
@@ -127,12 +131,10 @@ impl ColumnReader<'_> {
                 let (values, nulls) = self.values(parse_boolean);
                 Arc::new(BooleanArray::new(values.into(), nulls))
             }
-            (SqlType::TinyInt, _) => self.primitives::<Int8Type>(|cell| parse_integer(cell)?.try_into().ok()),
-            (SqlType::SmallInt, _) => {
-                self.primitives::<Int16Type>(|cell| parse_integer(cell)?.try_into().ok())
-            }
-            (SqlType::Int, _) => self.primitives::<Int32Type>(|cell| parse_integer(cell)?.try_into().ok()),
-            (SqlType::BigInt, _) => self.primitives::<Int64Type>(parse_integer),
+            (SqlType::TinyInt, _) => self.integers::<Int8Type>(),
+            (SqlType::SmallInt, _) => self.integers::<Int16Type>(),
+            (SqlType::Int, _) => self.integers::<Int32Type>(),
+            (SqlType::BigInt, _) => self.integers::<Int64Type>(),
             (SqlType::Float, _) => self.primitives::<Float32Type>(|cell| parse_float(cell, comma)),
             (SqlType::Double, _) => self.primitives::<Float64Type>(|cell| parse_float(cell, comma)),
             (&SqlType::Decimal(precision, scale), _) => {
@@ -165,6 +167,15 @@ impl ColumnReader<'_> {
 
     pub(super) fn fault(&mut self, row: usize, what: &str) {
         self.faults.entry(row).or_insert_with(|| format!("column `{}`: {what}", self.column.name));
+    }
+
+    fn integers<T: ArrowPrimitiveType<Native: TryFrom<i64>>>(&mut self) -> ArrayRef {
+        let text = self.cells.text.as_slice();
+        self.primitives::<T>(|cell| {
+            // Every cell lies in the text.
+            let end = cell.as_ptr_range().end.addr() - text.as_ptr().addr();
+            parse_last_digits(&text[..end], cell.len()).or_else(|| parse_integer(cell))?.try_into().ok()
+        })
     }
 
     fn primitives<T: ArrowPrimitiveType>(
@@ -227,7 +238,7 @@ impl ColumnReader<'_> {
     /// Views into the block, with no copy.
     fn strings(&mut self) -> ArrayRef {
         let cells = self.cells;
-        let all_utf8 = simdutf8::basic::from_utf8(&cells.text).is_ok();
+        let all_utf8 = *cells.is_utf8.get_or_init(|| simdutf8::basic::from_utf8(&cells.text).is_ok());
         let null_literal = self.options.null_literal.as_ref().map(String::as_bytes);
         let mut nulls = NullBufferBuilder::new(cells.rows());
         let mut views = Vec::with_capacity(cells.rows());

@@ -109,9 +109,17 @@ fn index(text: &[u8], delimiter: u8) -> Option<(Vec<u32>, usize)> {
             ends |=
                 u64::from((bytes.simd_eq(delimiters) | bytes.simd_eq(newlines)).to_bitmask()) << (16 * lane);
         }
-        while ends != 0 {
-            starts.push(number as u32 * 64 + ends.trailing_zeros() + 1);
-            ends &= ends - 1;
+        // Four at a time, whether there are that many or not, spares most of the branches.
+        let length = starts.len() + ends.count_ones() as usize;
+        loop {
+            starts.extend_from_slice(&[(); 4].map(|()| {
+                let start = number as u32 * 64 + ends.trailing_zeros() + 1;
+                ends &= ends.wrapping_sub(1);
+                start
+            }));
+            if ends == 0 {
+                break starts.truncate(length);
+            }
         }
     }
     (any_quote.to_bitmask() == 0).then(|| (starts, super::count_lines(text) as usize))
@@ -134,7 +142,7 @@ pub(super) fn split_in_place(text: &Buffer, layout: &Layout) -> Option<Split> {
         }
         spans.push((start, end));
     }
-    let cells = Cells { text: text.clone(), starts, width, quoted: Vec::new(), may_end_in_cr: true };
+    let cells = Cells { text: text.clone(), starts, width, quoted: Vec::new(), may_end_in_cr: true, is_utf8: Default::default() };
     Some(Split { cells, spans, faults: Default::default(), kinds: Vec::new() })
 }
 

@@ -23,6 +23,30 @@ pub(super) fn parse_digits(digits: &[u8]) -> Option<i64> {
     })
 }
 
+/// The value of the last `count` bytes of `word`, from 1 to 8, if they are digits. It has no loop, whose end would be mispredicted.
+#[inline]
+fn last_digits(word: [u8; 8], count: usize) -> Option<i64> {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    let digits = (u64::from_le_bytes(word) ^ (ONES * 0x30)) & (u64::MAX << (64 - 8 * count));
+    if (digits | digits.wrapping_add(ONES * 6)) & (ONES * 0xf0) != 0 {
+        return None;
+    }
+    let pairs = (digits * 10 + (digits >> 8)) & 0x00ff_00ff_00ff_00ff;
+    let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_ffff_0000_ffff;
+    Some(((fours * 10_000 + (fours >> 32)) & 0xffff_ffff) as i64)
+}
+
+/// The value of the last `count` bytes of `text`, if they are up to 16 digits and it has a few bytes before them.
+#[inline]
+pub(super) fn parse_last_digits(text: &[u8], count: usize) -> Option<i64> {
+    let (before, &last) = text.split_last_chunk()?;
+    match count {
+        1..=8 => last_digits(last, count),
+        9..=16 => Some(last_digits(*before.last_chunk()?, count - 8)? * 100_000_000 + last_digits(last, 8)?),
+        _ => None,
+    }
+}
+
 #[inline]
 pub(super) fn parse_integer(cell: &[u8]) -> Option<i64> {
     parse_digits(cell).or_else(|| {
@@ -71,4 +95,19 @@ pub(crate) fn parse_decimal(cell: &[u8], precision: u8, scale: i8, decimal_comma
         value = value.checked_mul(10i128.checked_pow(places as u32)?)?;
     }
     (value < 10i128.pow(u32::from(precision))).then_some(sign * value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_of_digits_parse_as_single_ones_do() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..100_000 {
+            let text = [(); 20].map(|()| if rng.u8(..20) == 0 { rng.u8(..) } else { rng.u8(b'0'..=b'9') });
+            let count = rng.usize(..=16);
+            assert_eq!(parse_last_digits(&text, count), parse_digits(&text[20 - count..]), "{text:?} {count}");
+        }
+    }
 }

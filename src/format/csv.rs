@@ -142,7 +142,14 @@ pub(super) fn split_in_place(text: &Buffer, layout: &Layout) -> Option<Split> {
         }
         spans.push((start, end));
     }
-    let cells = Cells { text: text.clone(), starts, width, quoted: Vec::new(), may_end_in_cr: true, is_utf8: Default::default() };
+    let cells = Cells {
+        text: text.clone(),
+        starts,
+        width,
+        quoted: Vec::new(),
+        may_end_in_cr: true,
+        is_utf8: Default::default(),
+    };
     Some(Split { cells, spans, faults: Default::default(), kinds: Vec::new() })
 }
 

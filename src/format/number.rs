@@ -107,7 +107,11 @@ mod tests {
         for _ in 0..100_000 {
             let text = [(); 20].map(|()| if rng.u8(..20) == 0 { rng.u8(..) } else { rng.u8(b'0'..=b'9') });
             let count = rng.usize(..=16);
-            assert_eq!(parse_last_digits(&text, count), parse_digits(&text[20 - count..]), "{text:?} {count}");
+            assert_eq!(
+                parse_last_digits(&text, count),
+                parse_digits(&text[20 - count..]),
+                "{text:?} {count}"
+            );
         }
     }
 }

@@ -120,7 +120,16 @@ impl<'a> TimeParser<'a> {
                 seconds
             }
         };
-        if let [b':', a @ b'0'..=b'5', b @ b'0'..=b'9', b'.', c @ b'0'..=b'9', d @ b'0'..=b'9', e @ b'0'..=b'9'] = *rest {
+        if let [
+            b':',
+            a @ b'0'..=b'5',
+            b @ b'0'..=b'9',
+            b'.',
+            c @ b'0'..=b'9',
+            d @ b'0'..=b'9',
+            e @ b'0'..=b'9',
+        ] = *rest
+        {
             let [a, b, c, d, e] = [a, b, c, d, e].map(|digit| i64::from(digit - b'0'));
             return Some((seconds + 10 * a + b, (100 * c + 10 * d + e) * 1_000_000));
         }

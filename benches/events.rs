@@ -1,7 +1,8 @@
 //! Times a job over Nexmark's events in memory: `events TABLES JOB`, both in SQL.
 //!
 //! `TABLES` declares the files, which are read before the clock starts. `JOB` finds each table as
-//! `'connector' = 'custom:name'`. The time runs from opening the engine to closing it, with durable state.
+//! `'connector' = 'custom:name'`. The time runs from opening the engine to closing it, with durable state,
+//! and a budget that lets all of it stay in memory too.
 
 use std::ops::Range;
 use std::time::Instant;
@@ -60,7 +61,8 @@ fn main() -> Result<()> {
         panic!("usage: events TABLES JOB")
     };
     let state = tempfile::tempdir().expect("a temporary folder");
-    let mut builder = Engine::builder().workers(WORKERS).state_dir(state.path()).until_end();
+    let mut builder =
+        Engine::builder().workers(WORKERS).memory_bytes(16 << 30).state_dir(state.path()).until_end();
     for table in ["person", "auction", "bid"] {
         let files = (0..WORKERS).map(|part| load(tables, table, part)).collect::<Result<Vec<_>>>()?;
         builder = builder.source(table, Events(files.leak()));

@@ -3,7 +3,7 @@
 //! | Share | Holds | When it is full |
 //! | --- | --- | --- |
 //! | 1/8 | RocksDB's block cache and memtables | RocksDB evicts and flushes |
-//! | 1/8 | Filters of evicted keys | They let more reads through |
+//! | 1/8 | Filters of evicted keys; hot state has what they leave | They let more reads through |
 //! | 1/4 | Operators' hot state; up to half for the side-input cache | Clean entries are evicted, the least recent first |
 //! | 1/4 | Dirty and sealed rows | A barrier is injected at half of it; sources pause at all of it |
 //! | 1/4 | Blocks being decoded, edges, the write batch | Each has a bound of its own |
@@ -79,7 +79,7 @@ impl MemoryBudget {
 
     /// Whether operators should evict clean entries.
     pub fn cache_is_full(&self) -> bool {
-        self.used(Pool::Cache) > self.share_bytes()
+        self.used(Pool::Cache) + self.used(Pool::Filter) > self.share_bytes() + self.total_bytes / 8
     }
 
     /// Whether this flow's sources should wait for commits to catch up. A flow that holds little goes on,

@@ -37,7 +37,7 @@ fn last_digits(word: [u8; 8], count: usize) -> Option<i64> {
 }
 
 /// The value of the last `count` bytes of `text`, if they are up to 16 digits and it has a few bytes before them.
-#[inline]
+#[inline(always)]
 pub(super) fn parse_last_digits(text: &[u8], count: usize) -> Option<i64> {
     let (before, &last) = text.split_last_chunk()?;
     match count {

@@ -1,7 +1,7 @@
 //! The commit thread and the publisher.
 //!
-//! The commit thread makes sinks' files durable, then writes all waiting epochs in one atomic, synced
-//! batch. The publisher then shows their output, so that a slow sink holds up no commit.
+//! The commit thread makes sinks' files durable, then writes all waiting epochs, each atomically, and
+//! syncs them. The publisher then shows their output, so that a slow sink holds up no commit.
 
 use std::collections::HashMap;
 use std::sync::Arc;

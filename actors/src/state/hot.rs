@@ -73,6 +73,17 @@ impl<T: Held> HotKeys<T> {
         Some(self.last)
     }
 
+    /// [`Self::find`] for each key. Finding them again soon is quicker.
+    pub(crate) fn find_all(&mut self, keys: &[&[u8]]) -> Vec<Option<Slot>> {
+        let slots = self.keys.find_all(keys);
+        slots.iter().flatten().for_each(|&slot| self.cells[slot as usize].used = self.step);
+        slots
+    }
+
+    pub(crate) fn are_many(&self) -> bool {
+        self.keys.are_many()
+    }
+
     /// Whether every key that has something is in memory.
     pub(crate) fn holds_all(&self) -> bool {
         self.evicted.is_empty()

@@ -195,12 +195,16 @@ impl KeyedRows {
 
     /// Reads those of a chunk's `keys` that are packed and not in memory, in one batch.
     pub(crate) fn prefetch(&mut self, keys: &BinaryArray) -> Result<()> {
-        if self.buckets.holds_all() {
+        if self.buckets.holds_all() && !self.buckets.are_many() {
             return Ok(());
         }
-        let mut misses = Keys::default();
-        for key in keys.iter().flatten() {
-            if self.buckets.find(key).is_none() && self.buckets.may_be_stored(key) {
+        let (keys, mut misses) = (Vec::from_iter(keys.iter().flatten()), Keys::default());
+        let slots = self.buckets.find_all(&keys);
+        // An operator starts at a key's last entry. Here the processor waits for many of them at once.
+        let lasts = slots.iter().flatten().filter_map(|&slot| self.buckets.get(slot).entries.back());
+        std::hint::black_box(lasts.fold(0, |all, last| all ^ last.bytes.first().unwrap_or(&0)));
+        for (key, slot) in keys.into_iter().zip(slots) {
+            if slot.is_none() && self.buckets.may_be_stored(key) {
                 misses.intern(key);
             }
         }

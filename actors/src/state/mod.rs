@@ -32,7 +32,7 @@ pub(crate) use evicted::Evicted;
 pub(crate) use expiry::Expiry;
 pub use key::{KeyRange, StateTableId, VirtualNode, VirtualNodes};
 pub(crate) use keyed::{Entry, KeyedRows};
-pub(crate) use keys::{Keys, Slot};
+pub(crate) use keys::{Keys, Slot, same};
 pub(crate) use queue::{Item, TimeQueue};
 pub use rows::SealedRows;
 pub(crate) use space::{

@@ -12,14 +12,14 @@ const MAX_MEMTABLE_BYTES: usize = 8 << 20;
 pub(super) const MAX_FRESH_FILES: u64 = 24;
 
 /// State is written far more often than it is read, so compaction is by tiers, which rewrite a row least.
+/// Only the oldest tier, which holds most rows, is compressed.
 fn named_options() -> String {
     format!(
         "memtable_max_range_deletions={MAX_RANGE_TOMBSTONES_PER_MEMTABLE};\
          compaction_style=kCompactionStyleUniversal;\
          compaction_options_universal={{min_merge_width=4;size_ratio=20;max_read_amp=20;max_size_amplification_percent=300}};\
          level0_file_num_compaction_trigger=8;level0_slowdown_writes_trigger=40;level0_stop_writes_trigger=60;\
-         compression=kLZ4Compression;{}",
-        std::env::var("TG_OPTS").unwrap_or_default()
+         compression=kNoCompression;bottommost_compression=kLZ4Compression"
     )
 }
 
@@ -30,7 +30,7 @@ pub(super) fn store_options(memory_bytes: usize) -> Result<Options> {
     let cache = Cache::new_lru_cache(memory_bytes);
     let mut tables = BlockBasedOptions::default();
     tables.set_block_cache(&cache);
-    tables.set_block_size(std::env::var("TG_BLOCK").map_or(8 << 10, |size| size.parse().unwrap()));
+    tables.set_block_size(8 << 10);
     tables.set_bloom_filter(10.0, false);
     // Partitioned indexes and filters go through the cache, so they stay inside the budget.
     tables.set_cache_index_and_filter_blocks(true);
@@ -56,8 +56,6 @@ pub(super) fn store_options(memory_bytes: usize) -> Result<Options> {
 /// The options of a large epoch's file. A commit waits for it, so compression is left to compaction.
 pub(super) fn epoch_options(store: &Options) -> Options {
     let mut options = store.clone();
-    if std::env::var("TG_LZ4").is_err() {
-        options.set_compression_type(DBCompressionType::None);
-    }
+    options.set_bottommost_compression_type(DBCompressionType::None);
     options
 }

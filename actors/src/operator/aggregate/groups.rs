@@ -67,7 +67,7 @@ impl Groups {
 
     /// The slot of each key, adding the groups that are new.
     pub(crate) fn intern<K: AsRef<[u8]>>(&mut self, keys: impl Iterator<Item = K>) -> Vec<Slot> {
-        let slots = keys.map(|key| self.keys.intern(key.as_ref())).collect();
+        let slots = self.keys.intern_all(keys);
         self.accumulators.resize(self.len());
         slots
     }

@@ -18,7 +18,7 @@ use crate::message::EventTime;
 use crate::metrics::{STATE_EVICTIONS, STATE_READS};
 use crate::state::{
     Arrivals, StateSpace, StateTable, TIME_BYTES, VirtualNode, cut_short, decode_time, encode_time, joined,
-    prefix_end, successor,
+    prefix_end, same, successor,
 };
 
 const MIN_WIDTH_EXPONENT: u8 = 11;
@@ -93,7 +93,7 @@ impl Bucket {
 
     fn first_of(&self, hash: u64, key: &[u8]) -> u32 {
         let is_key = |&(other, first, _): &(u64, u32, u32)| {
-            other == hash && key_of(&self.bytes, &self.rows[first as usize]) == key
+            other == hash && same(key_of(&self.bytes, &self.rows[first as usize]), key)
         };
         self.index.find(hash, is_key).map_or(NONE, |&(_, first, _)| first)
     }
@@ -177,9 +177,9 @@ impl TimeBuckets {
         let (hash, arrival) = (self.hasher.hash_one(key), self.arrivals.next());
         let Bucket { bytes, rows, index, .. } = self.buckets.entry(id).or_default();
         let place = rows.len() as u32;
-        match index
-            .find_mut(hash, |&(other, first, _)| other == hash && key_of(bytes, &rows[first as usize]) == key)
-        {
+        match index.find_mut(hash, |&(other, first, _)| {
+            other == hash && same(key_of(bytes, &rows[first as usize]), key)
+        }) {
             Some((_, _, last)) => rows[std::mem::replace(last, place) as usize].next = place,
             None => drop(index.insert_unique(hash, (hash, place, place), |&(hash, ..)| hash)),
         }

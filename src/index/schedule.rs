@@ -96,7 +96,8 @@ impl Schedule {
         }
         let run = |action| self.indexes.run(&head.name, &action, &Arc::new(Control::scheduled()));
         match run(Action::Refresh(Refresh::Incremental)) {
-            Ok(is_changed) => is_changed.then(|| changed(table.id)).unwrap_or_default(),
+            Ok(true) => changed(table.id),
+            Ok(false) => {}
             Err(error) => {
                 attempt.bad_input = (error.kind() == ErrorKind::Data).then_some(input);
                 return Err(error);

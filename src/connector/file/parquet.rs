@@ -147,7 +147,7 @@ impl ParquetInput {
     }
 
     fn footer(&self, file: &File, cursor: &ParquetCursor) -> Result<Arc<Footer>> {
-        let id = cursor.content ^ cursor.version.modified_ns as u64;
+        let id = cursor.content ^ cursor.version.modified_ns;
         let known = self.footers.lock().open.get(&id).and_then(Weak::upgrade);
         let footer = match known {
             Some(footer) => footer,

@@ -70,11 +70,13 @@ impl World {
     }
 }
 
-/// A filter, with its value for a row.
-fn filter(random: &mut Rng, depth: u32) -> (String, Box<dyn Fn(&Row) -> Option<bool>>) {
+/// Its SQL, and its value for a row.
+type Filter = (String, Box<dyn Fn(&Row) -> Option<bool>>);
+
+fn filter(random: &mut Rng, depth: u32) -> Filter {
     let (a, b, tag) =
         (random.i64(-1..=KEYS), random.i64(..KEYS).rem_euclid(KEYS), TAGS[random.usize(..TAGS.len())]);
-    let of_key = |sql, holds: fn(i64, i64, i64) -> bool| -> (String, Box<dyn Fn(&Row) -> Option<bool>>) {
+    let of_key = |sql, holds: fn(i64, i64, i64) -> bool| -> Filter {
         (sql, Box::new(move |row| Some(holds(row.0?, a, b))))
     };
     match random.u32(..9 + 5 * depth) {

@@ -194,7 +194,7 @@ impl LookupJoin {
         }
         let mut pairs = lefts.iter().zip(rights).zip(verdicts).peekable();
         let (mut lefts, mut rights) = (Vec::new(), Vec::new());
-        for row in first_row..next.0 + usize::from(next.1 > 0) {
+        for (row, &slot) in (first_row..next.0 + usize::from(next.1 > 0)).zip(&slots[first_row..]) {
             let mut has_match = row == first_row && had_match;
             while let Some(((_, right), verdict)) = pairs.next_if(|((left, _), _)| **left as usize == row) {
                 // A row that was set aside is not padded as well.
@@ -206,7 +206,7 @@ impl LookupJoin {
             }
             if row == next.0 {
                 next.2 = has_match;
-            } else if !has_match && slots[row] != IGNORED && self.join.kind == JoinKind::Left {
+            } else if !has_match && slot != IGNORED && self.join.kind == JoinKind::Left {
                 lefts.push(row as u32);
                 rights.push(None);
             }

@@ -121,7 +121,7 @@ def workers(folder: Path) -> None:
         times = []
         for count, allowed in ((2, 2), (1, 2), (1, 1)):
             os.sched_setaffinity(0, sorted(cores)[:allowed])
-            times.append(timed("tidegate", name, data, ["--workers", str(count)]))
+            times.append(timed("tidegate", name, data, ["--workers", str(count)], runs=1))
         os.sched_setaffinity(0, cores)
         return times
 
@@ -138,14 +138,14 @@ def scale(folder: Path) -> None:
     ratios(
         ["5M events", "50M events", "Ratio"],
         nexmark.QUERIES,
-        lambda name: (timed("tidegate", name, small), timed("tidegate", name, large, runs=1)),
+        lambda name: (timed("tidegate", name, small, runs=1), timed("tidegate", name, large, runs=1)),
     )
 
 
 def spill(folder: Path) -> None:
     data = events_in(folder, EVENTS)
     header("Query", "State, MiB", "`--memory`, MiB", "Seconds", "Seconds with 16 GiB", "Share of that speed")
-    for name in ("q18", "q19", "q20"):
+    for name in ("q18", "q20"):
         with tempfile.TemporaryDirectory() as run:
             nexmark.seconds("tidegate", name, data, Path(run), ["--memory", "16GiB"])
             state = sum(path.stat().st_size for path in Path(run).glob("state/db/*.sst")) >> 20

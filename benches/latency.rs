@@ -15,9 +15,10 @@ const SENDS: u32 = 10_000;
 const APPENDS: u32 = 1000;
 const APPEND_INTERVAL: Duration = Duration::from_millis(10);
 
-/// The view keeps the first row of each id, which takes a shuffle and state.
-const JOB: &str = "CREATE TABLE t (id BIGINT, sent BIGINT, seen AS PROCTIME());
-    CREATE MATERIALIZED VIEW v AS SELECT sent FROM
+const TABLE: &str = "CREATE TABLE t (id BIGINT, sent BIGINT, seen AS PROCTIME())";
+const FILTER: &str = "CREATE MATERIALIZED VIEW v AS SELECT sent FROM t WHERE id >= 0";
+/// Every id is new, so each row is shuffled and adds a key to the state.
+const DEDUPLICATE: &str = "CREATE MATERIALIZED VIEW v AS SELECT sent FROM
       (SELECT *, ROW_NUMBER() OVER (PARTITION BY id ORDER BY seen) AS place FROM t) WHERE place = 1";
 
 fn open(folder: &Path) -> Result<Engine> {
@@ -33,13 +34,14 @@ fn report(what: &str, mut times: Vec<Duration>) {
 /// Each row's time runs from when its call was due, so a call that is held up counts against those behind it.
 fn delivery(
     folder: &Path,
+    view: &str,
     is_committed: bool,
     calls: u32,
     rows: u32,
     interval: Duration,
 ) -> Result<Vec<Duration>> {
     let engine = open(folder)?;
-    engine.execute(JOB).run()?;
+    engine.execute(&format!("{TABLE}; {view}")).run()?;
     let (table, subscribe) = (engine.table("t")?, engine.subscribe("v"));
     let mut changes = if is_committed { subscribe } else { subscribe.uncommitted() }.run()?;
     let start = Instant::now();
@@ -92,7 +94,7 @@ fn processor_time() -> Duration {
 
 fn idle_share(folder: &Path) -> Result<f64> {
     let (engine, wait) = (open(folder)?, Duration::from_secs(10));
-    engine.execute(JOB).run()?;
+    engine.execute(&format!("{TABLE}; {DEDUPLICATE}")).run()?;
     engine.table("t")?.append([(1, 1)])?;
     engine.flush()?;
     let before = processor_time();
@@ -108,14 +110,12 @@ fn fresh<T>(measure: impl FnOnce(&Path) -> T) -> T {
 fn main() -> Result<()> {
     println!("| Milliseconds | Median | 99% | Most |\n| --- | --- | --- | --- |");
     let interval = Duration::from_secs(1) * ROWS_PER_SEND / ROWS_PER_SECOND;
-    report(
-        "`send` to an uncommitted subscriber",
-        fresh(|folder| delivery(folder, false, SENDS, ROWS_PER_SEND, interval))?,
-    );
-    report(
-        "`append` to a committed subscriber",
-        fresh(|folder| delivery(folder, true, APPENDS, 10, APPEND_INTERVAL))?,
-    );
+    for (name, view) in [("a filter", FILTER), ("deduplication", DEDUPLICATE)] {
+        let sends = fresh(|folder| delivery(folder, view, false, SENDS, ROWS_PER_SEND, interval))?;
+        report(&format!("`send` through {name}, uncommitted"), sends);
+        let appends = fresh(|folder| delivery(folder, view, true, APPENDS, 10, APPEND_INTERVAL))?;
+        report(&format!("`append` through {name}, committed"), appends);
+    }
     report("One disk sync", fresh(syncs));
     report("Open, run a small job, close", (0..100).map(|_| fresh(small_job)).collect::<Result<_>>()?);
     println!("\nIdle: {:.2}% of a core", 100.0 * fresh(idle_share)?);

@@ -21,6 +21,9 @@ use crate::{Error, Result};
 /// Where a large epoch is written before RocksDB takes it in.
 const EPOCH_FILE: &str = "epoch.new";
 const COMPACTION_POLL: Duration = Duration::from_millis(2);
+/// All writers wait while a batch is synced, and while an ingestion flushes the memtable. More than this is done beforehand.
+const MAX_BLOCKING_SYNC_BYTES: u64 = 256 << 10;
+const MAX_BLOCKING_FLUSH_KEYS: u64 = 4096;
 
 /// A column family.
 #[derive(Debug, Clone, Copy)]
@@ -124,7 +127,7 @@ pub struct Store {
     db: RwLock<Option<Open>>,
     /// How many [`Pin`]s were made.
     pins: AtomicU64,
-    /// How many writes were made with no sync, and how many of those a sync has covered since.
+    /// How many bytes were written with no sync, and how many of those a sync has covered since.
     unsynced: AtomicU64,
     synced: Mutex<u64>,
 }
@@ -265,21 +268,22 @@ impl Store {
 
     /// Applies `writes` atomically.
     pub fn write(&self, family: Family, writes: &[Write]) -> Result<()> {
-        self.write_with(family, writes, self.durable)
+        self.write_with(family, writes, self.durable).map(drop)
     }
 
     /// Applies `writes` to the state atomically. They are durable after [`Self::sync`], or any later write that is synced.
     pub fn write_unsynced(&self, writes: &[Write]) -> Result<()> {
-        self.write_with(Family::State, writes, false)?;
-        self.unsynced.fetch_add(u64::from(!writes.is_empty()), SeqCst);
+        self.unsynced.fetch_add(self.write_with(Family::State, writes, false)?, SeqCst);
         Ok(())
     }
 
-    fn write_with(&self, family: Family, writes: &[Write], sync: bool) -> Result<()> {
+    /// Returns the size of what it wrote.
+    fn write_with(&self, family: Family, writes: &[Write], sync: bool) -> Result<u64> {
         let written = self.with(family, |db, family| {
             let mut batch = WriteBatch::default();
             writes.iter().for_each(|write| write.add_to(&mut batch, family));
-            apply(db, batch, sync)
+            let bytes = if writes.is_empty() { 0 } else { batch.size_in_bytes() as u64 };
+            apply(db, batch, sync).map(|()| bytes)
         });
         // Should that fail too, the store stays closed, and the next start of a flow tries again.
         written.inspect_err(|_| drop(self.reopen()))
@@ -298,6 +302,10 @@ impl Store {
 
     /// Writes `checkpoints` in order, each atomically. Small ones share a batch. One thread at a time may call it.
     pub fn commit<'a>(&self, checkpoints: impl IntoIterator<Item = &'a Checkpoint>) -> Result<()> {
+        let synced = *self.synced.lock();
+        if self.unsynced.load(SeqCst) - synced > MAX_BLOCKING_SYNC_BYTES {
+            self.sync()?;
+        }
         self.with(Family::State, |db, family| {
             let mut batch = WriteBatch::default();
             for checkpoint in checkpoints {
@@ -306,6 +314,10 @@ impl Store {
                     // The epoch may name what was written ahead of it.
                     self.sync()?;
                     wait_for_compaction(db, family)?;
+                    if property(db, family, "rocksdb.num-entries-active-mem-table")? > MAX_BLOCKING_FLUSH_KEYS
+                    {
+                        db.flush_cf(family)?;
+                    }
                     epoch.ingest(db, &tuning::epoch_options(&self.options), &self.path.join(EPOCH_FILE))?;
                     continue;
                 }

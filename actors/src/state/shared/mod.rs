@@ -47,8 +47,8 @@ const STAMPED: u8 = 4;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Keeping {
-    /// A flow only adds rows. A key is (the epoch before the row's, its number), and may be written ahead of its commit.
-    /// A value is a change as the log has it, so that a row is as late in a backfill.
+    /// A flow only adds rows, in pages. A key is (the epoch before the page's, its number), and may be written ahead of its commit.
+    /// A value is changes as the log has them, so that a row is as late in a backfill.
     Appended,
     /// A flow keeps one row for each key.
     Keyed,

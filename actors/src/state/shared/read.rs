@@ -134,14 +134,17 @@ impl PinnedTable {
 }
 
 impl SharedTable {
-    /// Adds the row of a stored key and value, unless it was written ahead of a commit after `head`.
+    /// Adds the rows of a stored key and value, unless they were written ahead of a commit after `head`.
     fn add_row(&self, head: Epoch, key: &[u8], value: &[u8], piece: &mut Piece) -> Result<()> {
         let (key, mut value) = (&key[PREFIX_BYTES..], record::unwrap(value)?);
         let (copies, row) = match self.keeping {
             Keeping::Appended if epoch_at(key)? >= head => return Ok(()),
             Keeping::Appended => {
-                return Change::read(&mut value)
-                    .map(|change| piece.push(change.kind, change.stamp, change.row));
+                while !value.is_empty() {
+                    Change::read(&mut value)
+                        .map(|change| piece.push(change.kind, change.stamp, change.row))?;
+                }
+                return Ok(());
             }
             Keeping::Counted => (take_number(&mut value)?, key),
             Keeping::Direct => (1, value.get(size_of::<u64>()..).ok_or_else(cut_short)?),

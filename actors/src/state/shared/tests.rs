@@ -4,7 +4,8 @@ use arrow::datatypes::DataType;
 use proptest::prelude::*;
 
 use super::*;
-use crate::state::{RowCodec, encode_time};
+use crate::checkpoint::Checkpoint;
+use crate::state::{RowCodec, VirtualNodes, encode_time};
 use crate::test_support::{TABLE, environment, rows, seeded};
 
 #[derive(Debug, Clone)]
@@ -63,5 +64,43 @@ proptest! {
         prop_assert_eq!(Some(&seen), versions.last());
         trimmer.trim(&table, Keep { after: Epoch(u64::MAX), since: EventTime::START, bytes: 0 }).unwrap();
         prop_assert_eq!(table.read(&mut Position::after(Epoch(0)), 1, 1).is_err(), table.head().unwrap() > Epoch(0));
+    }
+}
+
+#[test]
+fn a_backfill_among_pages_that_are_written_ahead_gives_each_committed_row_once() {
+    for seed in 0..8 {
+        let (mut rng, (environment, _folder)) = (fastrand::Rng::with_seed(seed), environment(1 << 20, 8));
+        let table = SharedTable { store: environment.store.clone(), id: TABLE, keeping: Keeping::Appended };
+        let mut writers = [0, 1].map(|worker| {
+            TableWriter::open(&environment, table.clone(), VirtualNodes::of_worker(worker, 2)).unwrap()
+        });
+        let codec = RowCodec::for_values(&[DataType::Int64]).unwrap();
+        let (mut position, mut seen, mut written, mut committed) = (Position::START, Vec::new(), 0, 0);
+        for epoch in 1..=12 {
+            for writer in [0, 1, 0, 1] {
+                let first = written;
+                written += rng.i64(0..2000);
+                for row in (first..written).map(|number| encode_time(EventTime(number))) {
+                    writers[writer].change(ChangeKind::Insert, i64::MIN, &[], &row).unwrap();
+                }
+                writers[writer].account().unwrap();
+                for _ in 0..if epoch > 3 { rng.u8(..3) } else { 0 } {
+                    seen.extend(rows(&table.read(&mut position, 1, 1).unwrap().decode(&codec).unwrap(), 1));
+                }
+                assert!(seen.iter().all(|row| row[0] < Some(committed)), "{seed}");
+            }
+            let mut checkpoint = Checkpoint::default();
+            for writer in &mut writers {
+                writer.commit(Epoch(epoch), EventTime::START, &mut checkpoint).unwrap();
+            }
+            environment.store.commit([&checkpoint]).unwrap();
+            committed = written;
+        }
+        while position.whole_epoch() < Some(Epoch(12)) {
+            seen.extend(rows(&table.read(&mut position, 1, 1).unwrap().decode(&codec).unwrap(), 1));
+        }
+        seen.sort_unstable();
+        assert!(seen.iter().map(|row| row[0]).eq((0..written).map(Some)), "{seed}");
     }
 }

@@ -9,9 +9,12 @@ use crate::message::{ChangeKind, Epoch, EventTime};
 use crate::operator::Environment;
 use crate::state::{Family, StateTable, VirtualNode, VirtualNodes, Write, number_bytes, record, take_number};
 
-/// The most bytes that one actor holds back for the commit. One watermark can release any number of rows.
-const MAX_HELD_BYTES: usize = 4 << 20;
+/// The most bytes that one actor holds back for the commit. One watermark can release any number of rows,
+/// and other writers wait while a batch is written.
+const MAX_HELD_BYTES: usize = 256 << 10;
 const BLOCK_BYTES: usize = 256 << 10;
+/// Appended rows are stored in pages of about this size.
+const PAGE_BYTES: usize = 16 << 10;
 
 pub(crate) struct TableWriter {
     table: SharedTable,
@@ -23,9 +26,10 @@ pub(crate) struct TableWriter {
     last_epoch: Epoch,
     sealed_watermark: EventTime,
     /// In this epoch.
-    appended: u64,
+    pages: u64,
     blocks: u32,
     logged_bytes: usize,
+    page: Vec<u8>,
     block: Vec<u8>,
     held: Vec<Write>,
     held_bytes: usize,
@@ -59,9 +63,10 @@ impl TableWriter {
             clock: environment.clock.clone(),
             last_epoch: environment.resumed_from,
             sealed_watermark: EventTime::START,
-            appended: 0,
+            pages: 0,
             blocks: 0,
             logged_bytes: 0,
+            page: Vec::new(),
             block: Vec::new(),
             held: Vec::new(),
             held_bytes: 0,
@@ -79,19 +84,19 @@ impl TableWriter {
 
     /// Applies a change. `key` is the row's encoded key, if the table has one. False for the retraction of a row that a bag lacks.
     pub(crate) fn change(&mut self, kind: ChangeKind, stamp: i64, key: &[u8], row: &[u8]) -> Result<bool> {
-        let number = (u128::from(self.last_epoch.0) << 64 | u128::from(self.appended)).to_be_bytes();
+        let page = self.page_key();
         let (vnode, key) = match self.table.keeping {
-            Keeping::Appended => (self.vnode, &number[..]),
+            Keeping::Appended => (self.vnode, &page[..]),
             Keeping::Keyed => (VirtualNode::of(key), key),
             Keeping::Counted => (VirtualNode::of(key), row),
             Keeping::Direct | Keeping::Nothing => (self.vnode, &[][..]),
         };
         match (self.table.keeping, kind) {
             (Keeping::Appended, _) => {
-                self.appended += 1;
-                let mut value = Vec::new();
-                Change { kind, stamp, key: &[], row }.write(&mut value);
-                self.hold(Write::Put(self.table.id.key(vnode, key), record::wrap(&value)), value.len());
+                Change { kind, stamp, key: &[], row }.write(&mut self.page);
+                if self.page.len() >= PAGE_BYTES {
+                    self.end_page();
+                }
             }
             (Keeping::Keyed, ChangeKind::Insert | ChangeKind::UpdateAfter) => {
                 self.rows.update(vnode, key, row)?
@@ -121,6 +126,17 @@ impl TableWriter {
         self.held_bytes += size_of::<Write>() + KEY_OVERHEAD_BYTES + bytes;
     }
 
+    fn page_key(&self) -> [u8; 16] {
+        (u128::from(self.last_epoch.0) << 64 | u128::from(self.pages)).to_be_bytes()
+    }
+
+    fn end_page(&mut self) {
+        let page = Write::Put(self.table.id.key(self.vnode, &self.page_key()), record::wrap(&self.page));
+        self.hold(page, self.page.len());
+        self.pages += 1;
+        self.page.clear();
+    }
+
     fn end_block(&mut self) {
         let block = self.table.block(self.last_epoch, self.vnode, self.blocks, &self.block);
         self.hold(block, self.block.len());
@@ -135,7 +151,7 @@ impl TableWriter {
             self.held_bytes = 0;
             self.table.store.write_unsynced(&std::mem::take(&mut self.held))?;
         }
-        self.memory.resize(self.held_bytes + self.block.len());
+        self.memory.resize(self.held_bytes + self.page.len() + self.block.len());
         self.rows.account();
         Ok(())
     }
@@ -147,6 +163,9 @@ impl TableWriter {
         watermark: EventTime,
         checkpoint: &mut Checkpoint,
     ) -> Result<bool> {
+        if !self.page.is_empty() {
+            self.end_page();
+        }
         if !self.block.is_empty() {
             self.end_block();
         }
@@ -162,7 +181,7 @@ impl TableWriter {
             checkpoint.writes.extend(self.held.drain(..).chain(self.table.seal(self.vnode, &seal)?));
         }
         (self.last_epoch, self.sealed_watermark) = (epoch, watermark);
-        (self.appended, self.blocks, self.logged_bytes, self.held_bytes) = (0, 0, 0, 0);
+        (self.pages, self.blocks, self.logged_bytes, self.held_bytes) = (0, 0, 0, 0);
         self.memory.resize(0);
         self.rows.commit(EventTime::START, checkpoint).map(|()| has_news)
     }

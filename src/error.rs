@@ -15,8 +15,8 @@ pub enum ErrorKind {
     Data,
     /// A file, the disk or the state folder is unavailable. Trying again may help.
     Unavailable,
-    /// A subscription cannot go on from where it is: those changes are no longer kept, or the table was dropped or reset. Discard what
-    /// came from it, and start again with a backfill.
+    /// A reader cannot go on from where it is: those changes are no longer kept, or the table was dropped or reset. Discard what
+    /// came from it, and start again; a subscription does so with a backfill.
     Gone,
     /// The state is damaged, or was written by a newer release.
     Unreadable,

@@ -9,10 +9,11 @@ use tidegate_actors::message;
 use super::host::Link;
 use super::{Epoch, Rows};
 use crate::engine::Session;
-use crate::error::{Result, refuse};
+use crate::error::{ErrorKind, Result, refuse};
 use crate::sql::{self, Action, Statement, parse_script};
 
 /// A query that fails while definitions change is tried again, since it may have seen half of a change.
+/// An attempt whose table was reset under it does not count, as no fault of the query can cause that.
 const MAX_QUERY_ATTEMPTS: usize = 16;
 
 /// A value for `$1`, `$2` and so on: a boolean, a number, a string, bytes, a [`SystemTime`] (to the millisecond), or an `Option` of one.
@@ -184,7 +185,9 @@ impl IntoFuture for Query {
             loop {
                 let before = shared.engine.catalog_version();
                 match all_rows(&mut session, &statements).await {
-                    Err(_) if shared.engine.catalog_version() != before && attempts.next().is_some() => {}
+                    Err(error)
+                        if shared.engine.catalog_version() != before
+                            && (error.kind() == ErrorKind::Gone || attempts.next().is_some()) => {}
                     outcome => return outcome,
                 }
             }

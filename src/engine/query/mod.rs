@@ -131,7 +131,7 @@ impl Session {
         let check = async move {
             let is_gone = |&table: &u32| engine.catalog.tables.get(table).is_err();
             let why = "a table or a view was dropped or reset while the query read it; run the query again";
-            sources.iter().any(is_gone).then(|| Err(Error::new(ErrorKind::Unavailable, why)))
+            sources.iter().any(is_gone).then(|| Err(Error::new(ErrorKind::Gone, why)))
         };
         let chunks = chunks.chain(stream::once(check).filter_map(std::future::ready)).boxed();
         Ok(Answer { names: bound.names, types, follows, chunks, scope: Some(scope) })

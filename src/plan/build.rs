@@ -141,6 +141,7 @@ impl Builder<'_> {
             reading: self.surroundings.reading(&scan.connector),
             shape: Calc::project(scan.columns.iter().map(|scalar| Arc::clone(&scalar.expression)).collect()),
             time: scan.time,
+            level_by: scan.level_by,
             signals_end: scan.signals_end,
             in_order: scan.in_order,
             is_changelog: scan.updating,

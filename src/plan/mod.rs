@@ -51,6 +51,8 @@ pub(crate) struct ScanNode {
     /// The output, from those.
     pub(crate) columns: Vec<Scalar>,
     pub(crate) time: Option<TimeColumn>,
+    /// See `ScanSetup::level_by`.
+    pub(crate) level_by: Option<usize>,
     /// Whether an operator needs to hear of the end of its input.
     pub(crate) signals_end: bool,
     /// Whether an operator needs its rows in their order, and so from one worker.
@@ -163,10 +165,12 @@ impl Node {
     }
 
     /// Leaves a scan its watermark only if that is `needed` from here. Other queries have no late rows and no end.
-    pub(crate) fn keep_watermarks(&mut self, needed: Timing) {
+    pub(crate) fn keep_watermarks(&mut self, needed: Timing, mut feeds_state: bool) {
+        feeds_state |= self.state.as_ref().is_some_and(|state| matches!(state.bound, Bound::Grows(_)));
         let needed = match &mut self.step {
             Step::Scan(scan) => {
-                scan.time = scan.time.filter(|_| needed == Timing::Needs);
+                let unneeded = scan.time.take_if(|_| needed != Timing::Needs);
+                scan.level_by = unneeded.filter(|_| feeds_state && !scan.in_order).map(|time| time.index);
                 scan.signals_end = needed >= Timing::NeedsEnd;
                 return;
             }
@@ -174,7 +178,7 @@ impl Node {
             Step::Operator(_, Timing::Passes) | Step::Values(_) | Step::Shuffle(_) | Step::Union => needed,
             Step::Operator(_, timing) => *timing,
         };
-        self.inputs.iter_mut().for_each(|input| input.keep_watermarks(needed));
+        self.inputs.iter_mut().for_each(|input| input.keep_watermarks(needed, feeds_state));
     }
 }
 

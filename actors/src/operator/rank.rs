@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use arrow::array::{Array, AsArray, BinaryArray, BooleanArray, UInt32Array};
+use arrow::array::{AsArray, BinaryArray, BooleanArray, UInt32Array};
 use arrow::datatypes::DataType;
 
 use super::changes::{Changes, Unmatched};
@@ -14,7 +14,7 @@ use crate::memory::{Pool, Reservation};
 use crate::message::{Barrier, ChangeKind, Chunk, EventTime, event_times};
 use crate::rejects::Rejects;
 use crate::state::{
-    Arrivals, Entry, Expiry, KeyedRows, Keys, RowCodec, Slot, StateSpace, TimeQueue, encode_time,
+    Arrivals, Entry, Expiry, KeyedRows, RowCodec, Slot, StateSpace, TimeQueue, encode_time, joined,
     number_bytes, take_number,
 };
 
@@ -49,10 +49,9 @@ pub struct TopN {
     expiry: Expiry,
     unmatched: Unmatched,
     frontier: Frontier,
-    /// The keys that changed in this epoch, and how many of them were emitted.
-    touched: Keys,
-    emitted: Slot,
-    /// Their first entries at the last barrier, and how many each had.
+    /// How many of the keys that changed in this epoch were emitted.
+    emitted: usize,
+    /// Those keys' first entries at the last barrier, and how many each had.
     before: VecDeque<Entry>,
     before_counts: Vec<u32>,
     before_bytes: usize,
@@ -71,6 +70,12 @@ fn places(entries: &[Entry], limit: usize) -> impl Iterator<Item = &[u8]> {
     copies.take(limit)
 }
 
+/// Whether an append-only row that has just arrived comes before `entry`.
+fn beats(order: &[u8], entry: &Entry, latest_wins: bool) -> bool {
+    let is = order.cmp(&entry.sort()[..entry.sort().len() - Arrivals::BYTES]);
+    is.is_lt() || (is.is_eq() && latest_wins)
+}
+
 impl TopN {
     /// With a window, the input has no late row.
     pub fn new(space: &StateSpace<'_>, ranking: Ranking) -> Result<Self> {
@@ -85,7 +90,6 @@ impl TopN {
             arrivals: space.arrivals(),
             expiry: Expiry::open(space)?,
             unmatched: Unmatched::new(space.environment),
-            touched: Keys::default(),
             emitted: 0,
             before: VecDeque::new(),
             before_counts: Vec::new(),
@@ -108,19 +112,20 @@ impl TopN {
 
     /// The append-only rows that would be among the first of their keys, with each key's together and in their order.
     /// Most rows lose, and need not be encoded.
-    fn contenders(&mut self, keys: &BinaryArray, orders: &BinaryArray) -> Result<UInt32Array> {
+    fn contenders(
+        &mut self,
+        slots: &[Slot],
+        keys: &BinaryArray,
+        orders: &BinaryArray,
+    ) -> Result<UInt32Array> {
         let Ranking { limit, latest_wins, .. } = self.ranking;
-        let (mut numbers, mut rows) = (Keys::default(), Vec::new());
-        for row in 0..keys.len() {
+        let mut rows = Vec::new();
+        for (row, &slot) in slots.iter().enumerate() {
             let (key, order) = (keys.value(row), orders.value(row));
             self.expiry.touch(key, &[])?;
-            let against = |last: &Entry| order.cmp(&last.sort()[..last.sort().len() - Arrivals::BYTES]);
-            if self
-                .rows
-                .at(key, limit - 1, against)?
-                .is_none_or(|is| is.is_lt() || (is.is_eq() && latest_wins))
-            {
-                rows.push((numbers.intern(key), row as u32));
+            self.rows.point_at(slot);
+            if self.rows.at(key, limit - 1, |last| beats(order, last, latest_wins))?.unwrap_or(true) {
+                rows.push((slot, row as u32));
             }
         }
         rows.sort_unstable();
@@ -140,17 +145,15 @@ impl TopN {
 
     fn change(&mut self, key: &[u8], order: &[u8], row: &[u8], sign: i64) -> Result<()> {
         if !self.ranking.retracts {
-            let arrival =
-                self.arrivals.next().map(|byte| if self.ranking.latest_wins { !byte } else { byte });
-            self.rows.put_parts(
-                key,
-                &[order, &arrival, &number_bytes(1), row],
-                order.len() + arrival.len(),
-            )?;
-            return self
-                .rows
-                .nth(key, self.ranking.limit)?
-                .map_or(Ok(()), |beyond| self.rows.remove(key, beyond.sort()));
+            let Ranking { limit, latest_wins, .. } = self.ranking;
+            match self.rows.nth(key, limit - 1)? {
+                Some(last) if !beats(order, &last, latest_wins) => return Ok(()),
+                Some(last) => self.rows.remove(key, last.sort())?,
+                None => {}
+            }
+            let arrival = self.arrivals.next().map(|byte| if latest_wins { !byte } else { byte });
+            let parts = [order, &arrival, &number_bytes(1), row];
+            return self.rows.put_parts(key, &parts, order.len() + arrival.len());
         }
         let sort = [order, row].concat();
         match self.rows.get(key, &sort)?.map_or(Ok(0), |entry| take_number(&mut entry.value()))? + sign {
@@ -186,22 +189,24 @@ impl TopN {
 
 impl Operator for TopN {
     fn on_chunk(&mut self, mut chunk: Chunk, _: &mut Rejects) -> Result<()> {
-        self.rows.prefetch(chunk.columns()[0].as_binary())?;
+        let mut slots = self.rows.slots(chunk.columns()[0].as_binary())?;
         if !self.ranking.retracts {
-            chunk = chunk
-                .take(&self.contenders(chunk.columns()[0].as_binary(), chunk.columns()[1].as_binary())?)?;
+            let rows =
+                self.contenders(&slots, chunk.columns()[0].as_binary(), chunk.columns()[1].as_binary())?;
+            slots = rows.values().iter().map(|&row| slots[row as usize]).collect();
+            chunk = chunk.take(&rows)?;
         }
         let (keys, orders) = (chunk.columns()[0].as_binary::<i32>(), chunk.columns()[1].as_binary::<i32>());
         let values = self.codec.encode(&chunk.columns()[2..], chunk.len())?;
         let ends =
             self.ranking.window_end.map(|column| event_times(&chunk.columns()[2 + column])).transpose()?;
-        for row in 0..chunk.len() {
-            let key = keys.value(row);
+        for (row, slot) in slots.into_iter().enumerate() {
+            let (key, is_first_change) = (keys.value(row), self.rows.will_change(slot));
             if let Some(ends) = &ends {
                 if self.rows.nth(key, 0)?.is_none() {
                     self.timers.set_timer(ends.value(row) - 1, key)?;
                 }
-            } else if self.touched.intern(key) as usize == self.before_counts.len() {
+            } else if is_first_change {
                 let first = self.before.len();
                 Self::top(&mut self.rows, key, self.ranking.limit, &mut self.before)?;
                 self.before_counts.push((self.before.len() - first) as u32);
@@ -212,7 +217,7 @@ impl Operator for TopN {
         }
         self.rows.account();
         self.timers.account();
-        self.memory.resize(self.before_bytes + self.touched.size_bytes());
+        self.memory.resize(self.before_bytes);
         Ok(())
     }
 
@@ -229,13 +234,15 @@ impl Operator for TopN {
     }
 
     fn next_output(&mut self) -> Result<Option<Output>> {
-        let (mut before, mut after, limit) = (Vec::new(), Vec::new(), self.ranking.limit);
+        let (mut before, mut after, mut key) = (Vec::new(), Vec::new(), Vec::new());
+        let limit = self.ranking.limit;
         while !self.changes.is_full() {
             if self.emitting
-                && let Some(&count) = self.before_counts.get(self.emitted as usize)
+                && let Some(&count) = self.before_counts.get(self.emitted)
             {
                 before.extend(self.before.drain(..count as usize));
-                Self::top(&mut self.rows, self.touched.key(self.emitted), limit, &mut after)?;
+                let key = joined(&mut key, &[self.rows.changed(self.emitted)]);
+                Self::top(&mut self.rows, key, limit, &mut after)?;
                 self.emitted += 1;
             } else if let Some(timer) = self.timers.pop(self.frontier.watermark.0)? {
                 Self::top(&mut self.rows, timer.name(), limit, &mut after)?;
@@ -251,7 +258,7 @@ impl Operator for TopN {
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        (self.emitting, self.touched, self.emitted) = (false, Keys::default(), 0);
+        (self.emitting, self.emitted) = (false, 0);
         (self.before, self.before_counts, self.before_bytes) = Default::default();
         self.memory.resize(0);
         self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;

@@ -1,5 +1,7 @@
 //! The keys of a table that are in memory, each with a value, and which of them go when memory is short.
 
+use std::ops::Range;
+
 use metrics::Counter;
 
 use super::{Evicted, Keys, Slot, StateTable};
@@ -73,6 +75,20 @@ impl<T: Held> HotKeys<T> {
         Some(self.last)
     }
 
+    /// Makes [`Self::find`] find the key of `slot` at once.
+    #[inline]
+    pub(crate) fn point_at(&mut self, slot: Slot) {
+        self.last = slot;
+    }
+
+    /// The slot of each key, and the slots of those that it added, with nothing.
+    pub(crate) fn add_all<'k>(&mut self, keys: impl Iterator<Item = &'k [u8]>) -> (Vec<Slot>, Range<Slot>) {
+        let (known, slots) = (self.cells.len() as Slot, self.keys.intern_all(keys));
+        self.cells.resize_with(self.keys.len(), Cell::default);
+        slots.iter().for_each(|&slot| self.cells[slot as usize].used = self.step);
+        (slots, known..self.cells.len() as Slot)
+    }
+
     /// [`Self::find`] for each key. Finding them again soon is quicker.
     pub(crate) fn find_all(&mut self, keys: &[&[u8]]) -> Vec<Option<Slot>> {
         let slots = self.keys.find_all(keys);
@@ -108,6 +124,11 @@ impl<T: Held> HotKeys<T> {
         &self.cells[slot as usize].value
     }
 
+    #[inline]
+    pub(crate) fn key(&self, slot: Slot) -> &[u8] {
+        self.keys.key(slot)
+    }
+
     /// For a change that the table need not hear of.
     #[inline]
     pub(crate) fn get_mut(&mut self, slot: Slot) -> (&[u8], &mut T) {
@@ -124,6 +145,7 @@ impl<T: Held> HotKeys<T> {
         &mut cell.value
     }
 
+    /// The changed keys, in the order of their first changes.
     pub(crate) fn dirty(&self) -> &[Slot] {
         &self.dirty
     }
@@ -173,21 +195,21 @@ impl<T: Held> HotKeys<T> {
 
         let (mut kept, mut evicted) = (Vec::new(), Vec::new());
         let mut cells = Vec::with_capacity(self.cells.len());
-        let last = self.last;
+        let mut moved = Vec::with_capacity(self.cells.len());
         for ((slot, cell), goes) in (0..).zip(std::mem::take(&mut self.cells)).zip(goes) {
+            moved.push(kept.len() as Slot);
             if goes {
                 self.heap_bytes -= cell.value.heap_bytes();
                 evicted.extend((!cell.value.is_nothing()).then_some(slot));
                 continue;
-            } else if slot == last {
-                self.last = kept.len() as Slot;
             }
             kept.push(slot);
             cells.push(cell);
         }
+        self.last = moved.get(self.last as usize).copied().unwrap_or(0);
         self.evicted.add(evicted.iter().map(|&slot| self.keys.key(slot)));
         self.evictions.increment(evicted.len() as u64);
-        self.dirty = (0..).zip(&cells).filter_map(|(slot, cell)| cell.is_dirty.then_some(slot)).collect();
+        self.dirty.iter_mut().for_each(|slot| *slot = moved[*slot as usize]);
         cells.shrink_to(2 * cells.len());
         (self.keys, self.cells, self.idle) = (self.keys.select(&kept), cells, 0);
         self.kept_bytes = self.size_bytes();

@@ -55,7 +55,7 @@ impl<'a> SortedEpoch<'a> {
     fn for_each(&self, mut visit: impl FnMut(Change<'a>) -> Result<()>) -> Result<()> {
         let mut writes = self.writes.iter().map(|(&key, &value)| (key, value)).peekable();
         let mut ranges = self.ranges.iter().peekable();
-        for (key, value) in self.runs.iter().flat_map(|run| run.iter()) {
+        for (key, value) in self.runs.iter().flat_map(|run| run.iter_scattered()) {
             let mut is_replaced = false;
             while let Some(write) = writes.next_if(|&(other, _)| other <= key) {
                 is_replaced = write.0 == key;

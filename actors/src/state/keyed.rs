@@ -200,9 +200,7 @@ impl KeyedRows {
         }
         let (keys, mut misses) = (Vec::from_iter(keys.iter().flatten()), Keys::default());
         let slots = self.buckets.find_all(&keys);
-        // An operator starts at a key's last entry. Here the processor waits for many of them at once.
-        let lasts = slots.iter().flatten().filter_map(|&slot| self.buckets.get(slot).entries.back());
-        std::hint::black_box(lasts.fold(0, |all, last| all ^ last.bytes.first().unwrap_or(&0)));
+        self.warm(slots.iter().flatten());
         for (key, slot) in keys.into_iter().zip(slots) {
             if slot.is_none() && self.buckets.may_be_stored(key) {
                 misses.intern(key);
@@ -221,12 +219,63 @@ impl KeyedRows {
         Ok(())
     }
 
+    /// An operator starts at a key's last entry. Here the processor waits for many of them at once.
+    fn warm<'s>(&self, slots: impl Iterator<Item = &'s Slot>) {
+        let lasts = slots.filter_map(|&slot| self.buckets.get(slot).entries.back());
+        std::hint::black_box(lasts.fold(0, |all, last| all ^ last.bytes.first().unwrap_or(&0)));
+    }
+
+    /// Brings `keys` into memory, and gives the slot of each. A slot lasts until [`Self::account`].
+    pub(crate) fn slots(&mut self, keys: &BinaryArray) -> Result<Vec<Slot>> {
+        let (slots, added) = self.buckets.add_all(keys.iter().flatten());
+        let misses = Vec::from_iter(added.filter(|&slot| self.buckets.may_be_stored(self.buckets.key(slot))));
+        let keys = misses.iter().map(|&slot| self.buckets.key(slot)).map(|key| (VirtualNode::of(key), key));
+        let mut found = Vec::new();
+        self.table.get_many(keys, |miss, packed| {
+            found.push((misses[miss], Bucket::unpack(packed, &mut self.scratch)));
+        })?;
+        for (slot, bucket) in found {
+            let bucket = self.with_spread(self.buckets.key(slot), bucket?)?;
+            self.buckets.heap_bytes += bucket.heap_bytes();
+            *self.buckets.get_mut(slot).1 = bucket;
+        }
+        self.warm(slots.iter());
+        Ok(slots)
+    }
+
+    /// Spares the next calls with the key of `slot` their search.
+    #[inline]
+    pub(crate) fn point_at(&mut self, slot: Slot) {
+        self.buckets.point_at(slot);
+    }
+
+    /// Points at a key that is about to change, and tells whether that is its first change in this epoch.
+    #[inline]
+    pub(crate) fn will_change(&mut self, slot: Slot) -> bool {
+        let changed = self.buckets.dirty().len();
+        self.buckets.change(slot);
+        self.point_at(slot);
+        self.buckets.dirty().len() > changed
+    }
+
+    /// Points at the key that changed after `others` did in this epoch.
+    pub(crate) fn changed(&mut self, others: usize) -> &[u8] {
+        let slot = self.buckets.dirty()[others];
+        self.point_at(slot);
+        self.buckets.key(slot)
+    }
+
     fn load(&mut self, key: &[u8]) -> Result<Slot> {
         let mut bucket = Ok(Bucket::default());
         self.table.get_many([(VirtualNode::of(key), key)].into_iter(), |_, packed| {
             bucket = Bucket::unpack(packed, &mut self.scratch);
         })?;
-        let mut bucket = bucket?;
+        let bucket = self.with_spread(key, bucket?)?;
+        Ok(self.buckets.add(key, bucket))
+    }
+
+    /// Adds its entries to a bucket that is spread, unless they are too many.
+    fn with_spread(&self, key: &[u8], mut bucket: Bucket) -> Result<Bucket> {
         if bucket.form == Form::Spread {
             self.reads.increment(1);
             scan_table(&self.table, key, &[], |entry| {
@@ -239,7 +288,7 @@ impl KeyedRows {
                 fits
             })?;
         }
-        Ok(self.buckets.add(key, bucket))
+        Ok(bucket)
     }
 
     /// The slot of a key, unless it is known to have no entry.

@@ -10,6 +10,7 @@ const MAX_BLOCK_BYTES: usize = 256 << 10;
 const DELETED: u32 = u32::MAX;
 /// How many bytes of their keys one pass of the sort compares.
 const HEAD_BYTES: usize = 15;
+const FETCHED_ROWS: usize = 32;
 
 /// A stored key, and its stored value or `None` for a delete.
 pub(super) type Change<'a> = (&'a [u8], Option<&'a [u8]>);
@@ -87,6 +88,18 @@ impl Run {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = Change<'_>> {
         self.rows.iter().map(|row| row.read(&self.blocks))
+    }
+
+    /// As [`Self::iter`], for a sorted run, whose rows are scattered. The processor waits for many at once.
+    pub(super) fn iter_scattered(&self) -> impl Iterator<Item = Change<'_>> {
+        self.rows.chunks(FETCHED_ROWS).flat_map(|rows| {
+            let changes = rows.iter().map(|row| row.read(&self.blocks));
+            let ends = |(key, value): Change<'_>| {
+                key.first().unwrap_or(&0) ^ value.and_then(<[u8]>::last).unwrap_or(&0)
+            };
+            std::hint::black_box(changes.clone().fold(0, |all, change| all ^ ends(change)));
+            changes
+        })
     }
 
     pub(super) fn retain(&mut self, mut keeps: impl FnMut(Change<'_>) -> bool) {

@@ -129,7 +129,9 @@ pub struct Store {
     pins: AtomicU64,
     /// How many bytes were written with no sync, and how many of those a sync has covered since.
     unsynced: AtomicU64,
-    synced: Mutex<u64>,
+    synced: AtomicU64,
+    /// Held during a sync.
+    syncing: Mutex<()>,
 }
 
 /// The state as of one moment.
@@ -192,7 +194,8 @@ impl Store {
             db,
             pins: AtomicU64::new(0),
             unsynced: AtomicU64::new(0),
-            synced: Mutex::new(0),
+            synced: AtomicU64::new(0),
+            syncing: Mutex::new(()),
         })
     }
 
@@ -207,7 +210,8 @@ impl Store {
             db: RwLock::new(Some(Open::of(db))),
             pins: AtomicU64::new(0),
             unsynced: AtomicU64::new(0),
-            synced: Mutex::new(0),
+            synced: AtomicU64::new(0),
+            syncing: Mutex::new(()),
         })
     }
 
@@ -291,18 +295,18 @@ impl Store {
 
     /// Makes all earlier writes durable. Callers that wait together share one sync.
     pub fn sync(&self) -> Result<()> {
-        let (needed, mut synced) = (self.unsynced.load(SeqCst), self.synced.lock());
-        if *synced < needed && self.durable {
+        let (needed, _turn) = (self.unsynced.load(SeqCst), self.syncing.lock());
+        if self.synced.load(SeqCst) < needed && self.durable {
             let covered = self.unsynced.load(SeqCst);
             self.with(Family::State, |db, _| Ok(db.flush_wal(true)?))?;
-            *synced = covered;
+            self.synced.store(covered, SeqCst);
         }
         Ok(())
     }
 
     /// Writes `checkpoints` in order, each atomically. Small ones share a batch. One thread at a time may call it.
     pub fn commit<'a>(&self, checkpoints: impl IntoIterator<Item = &'a Checkpoint>) -> Result<()> {
-        let synced = *self.synced.lock();
+        let synced = self.synced.load(SeqCst);
         if self.unsynced.load(SeqCst) - synced > MAX_BLOCKING_SYNC_BYTES {
             self.sync()?;
         }

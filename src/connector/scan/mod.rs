@@ -112,6 +112,9 @@ pub(crate) struct ScanSetup {
     pub(crate) shape: Calc,
     /// Present if an operator needs the watermark.
     pub(crate) time: Option<TimeColumn>,
+    /// With no watermark, an event time by which to keep the reading level. Rows of one time tend to share
+    /// keys, so those are then still in memory.
+    pub(crate) level_by: Option<usize>,
     /// Whether an operator needs to hear of the end of input.
     pub(crate) signals_end: bool,
     /// Whether one reader admits every block, so that rows keep their order. All still decode.

@@ -16,6 +16,9 @@ struct Member {
     standing: Option<Standing>,
     /// Its last watermark before the end of its input.
     reached: EventTime,
+    /// How far a scan with no watermark has read its bounded input, while more is left. An endless one
+    /// holds no other back, since it might do so for good.
+    level: Option<EventTime>,
     readers: Vec<Waker>,
 }
 
@@ -29,7 +32,7 @@ impl Pace {
         let mut members = self.0.lock();
         let standing =
             has_time.then_some(Standing { watermark: EventTime::START, has_data: true, is_idle: false });
-        members.push(Member { standing, reached: EventTime::START, readers: Vec::new() });
+        members.push(Member { standing, reached: EventTime::START, level: None, readers: Vec::new() });
         members.len() - 1
     }
 
@@ -38,10 +41,11 @@ impl Pace {
     }
 
     /// Notes where a scan is, and wakes all who may have waited for it.
-    pub(super) fn report(&self, scan: usize, standing: Option<Standing>) {
+    pub(super) fn report(&self, scan: usize, standing: Option<Standing>, level: Option<EventTime>) {
         let mut members = self.0.lock();
         let own = &mut members[scan];
-        let moved = std::mem::replace(&mut own.standing, standing) != standing;
+        let moved = (own.standing, own.level) != (standing, level);
+        (own.standing, own.level) = (standing, level);
         own.reached = standing
             .map(|standing| standing.watermark)
             .filter(|&time| time != EventTime::END)
@@ -53,11 +57,13 @@ impl Pace {
     /// Whether another scan has data and is further behind.
     pub(super) fn is_ahead(&self, scan: usize) -> bool {
         let members = self.0.lock();
-        let position = |member: &Member| {
-            member.standing.filter(|standing| standing.has_data).map(|standing| standing.watermark)
+        let is_ahead = |position: fn(&Member) -> Option<EventTime>| {
+            position(&members[scan])
+                .is_some_and(|own| members.iter().filter_map(position).any(|other| other < own))
         };
-        position(&members[scan])
-            .is_some_and(|own| members.iter().filter_map(position).any(|other| other < own))
+        is_ahead(|member| {
+            member.standing.filter(|standing| standing.has_data).map(|standing| standing.watermark)
+        }) || is_ahead(|member| member.level)
     }
 
     /// The watermark of an idle scan: the least of those that go on or, with none, the greatest that any reached.

@@ -128,7 +128,12 @@ impl<I: Input> Scan<I> {
             });
         }
         let standing = Standing { watermark, has_data: state.partitions.has_data(), is_idle: state.is_idle };
-        self.setup.pace.report(self.number, self.setup.time.map(|_| standing));
+        let level = self
+            .setup
+            .level_by
+            .filter(|_| !self.setup.reading.follows)
+            .and_then(|_| state.partitions.level());
+        self.setup.pace.report(self.number, self.setup.time.map(|_| standing), level);
     }
 
     /// Lets the watermark follow the other scans' if this one is idle. If it is not yet, returns how long that takes.

@@ -51,7 +51,9 @@ struct Active<C> {
     /// Blocks taken and not admitted, in order; each absent until it is decoded.
     blocks: VecDeque<Option<Result<Finished<C>>>>,
     admitted: usize,
-    /// How far its last block moved its watermark.
+    /// Its watermark or, with `ScanSetup::level_by`, the earliest time in its last block.
+    level: EventTime,
+    /// How far its last block moved that.
     stride_ms: i64,
 }
 
@@ -148,6 +150,11 @@ impl<C: Cursor> Partitions<C> {
         !self.active.is_empty()
     }
 
+    /// The level of the partition that is furthest behind.
+    pub(super) fn level(&self) -> Option<EventTime> {
+        self.active.values().map(|active| active.level).min()
+    }
+
     /// Whether a bounded partition has more to come than was listed.
     pub(super) fn awaits_listing(&self) -> bool {
         self.records.values().any(|partition| partition.cursor.unlisted() > 0)
@@ -192,6 +199,7 @@ impl<C: Cursor> Partitions<C> {
                         ahead: Some(cursor.clone()),
                         blocks: VecDeque::new(),
                         admitted: 0,
+                        level: clock.watermark,
                         stride_ms: 0,
                     },
                 );
@@ -235,9 +243,9 @@ impl<C: Cursor> Partitions<C> {
             .iter_mut()
             .filter(|(id, _)| only.is_none_or(|only| only == **id))
             .filter(|(_, active)| active.ahead.as_ref().is_none_or(|cursor| cursor.remaining() > 0));
-        let (&partition, active) = open.min_by_key(|(id, active)| {
+        let (&partition, active) = open.min_by_key(|(_, active)| {
             let expected_ms = active.stride_ms.saturating_mul(active.blocks.len() as i64);
-            (self.records[id].clock.watermark.0.saturating_add(expected_ms), active.ahead.is_none())
+            (active.level.0.saturating_add(expected_ms), active.ahead.is_none())
         })?;
         let cursor = active.ahead.take()?;
         active.blocks.push_back(None);
@@ -274,7 +282,7 @@ impl<C: Cursor> Partitions<C> {
             .ok_or_else(|| Error::Internal("a block has no partition".to_owned()))?;
         setup.progress.done.fetch_add(partition.cursor.remaining() - cursor.remaining(), Relaxed);
         partition.clock.raise_to(self.source.watermark);
-        let before = partition.clock.watermark;
+        let mut earliest = None;
         let rows = rows.map(|(mut rows, mut rejected)| {
             rejects.absorb(&mut rejected);
             if let Some(TimeColumn { index, delay_ms: Some(delay_ms) }) = setup.time {
@@ -286,14 +294,19 @@ impl<C: Cursor> Partitions<C> {
                     tracing::warn!("{position} is dated {}, beyond 'watermark.max-future'. Such rows are kept, but do not move the watermark", EventTime(times.value(row)));
                 }
                 rows.chunk = rows.chunk.with_stamps(observed.stamps);
+            } else if let Some(index) = setup.level_by {
+                let times = event_times(&rows.chunk.columns()[index])?;
+                earliest = arrow::compute::min(&times).map(EventTime);
             }
             let is_heard = |watermark: &EventTime| setup.time.is_some() || (setup.signals_end && *watermark == EventTime::END);
             partition.clock.raise_to(rows.watermark.filter(is_heard).unwrap_or(EventTime::START));
             Ok::<_, Error>(rows)
         });
         active.admitted += 1;
+        let before = active.level;
+        active.level = before.max(earliest.unwrap_or(partition.clock.watermark));
         active.stride_ms =
-            if before == EventTime::START { 0 } else { partition.clock.watermark.0.saturating_sub(before.0) };
+            if before == EventTime::START { 0 } else { active.level.0.saturating_sub(before.0) };
         partition.unread = cursor.remaining() > 0;
         partition.cursor = cursor;
         if !partition.unread {

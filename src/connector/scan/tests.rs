@@ -89,6 +89,7 @@ fn readers(environment: &Environment, count: usize) -> Vec<Box<dyn Source>> {
         reading: Reading { follows: false, closes_windows: false, is_final: false, is_lasting: true },
         shape: Calc::project(vec![Arc::new(FirstColumn)]),
         time: None,
+        level_by: None,
         pace: Arc::default(),
         progress: Arc::default(),
     };

@@ -113,6 +113,7 @@ impl Lowering<'_> {
             wanted,
             columns,
             time,
+            level_by: None,
             signals_end: false,
             in_order: versions,
             predicate: None,

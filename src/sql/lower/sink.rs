@@ -89,7 +89,7 @@ impl<'a> Lowering<'a> {
             stream = stream.in_order();
         }
         let time = stream.columns.iter().position(|column| column.role.as_time() == Role::EventTime);
-        stream.node.keep_watermarks(sink.timing);
+        stream.node.keep_watermarks(sink.timing, false);
         let mut plan = StreamPlan {
             root: stream.node,
             columns: sink.columns,

@@ -8,6 +8,7 @@ use arrow::array::{Array, AsArray, BinaryArray, Int64Array};
 use arrow::datatypes::Int64Type;
 
 use super::buckets::{BucketId, Place, TimeBuckets};
+use super::gathered::Gathered;
 use super::{HEAD, Join, JoinKind, LEFT, RIGHT, Results};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
@@ -72,13 +73,12 @@ impl IntervalJoin {
         };
         let (mut after, mut had_match) = probe.resume.take().unzip();
         let (mut spans, mut rows, mut places) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut bytes, mut ends, mut is_cut) = (Vec::new(), vec![0], false);
+        let (mut met, mut is_cut) = (Gathered::default(), false);
         while probe.row < probe.chunk.len() && places.len() < self.batch_rows {
             if let Some(life) = life(probe.row) {
                 self.sides[1 - side].probe(keys.value(probe.row), life, after.take(), |place, row| {
                     places.push(place);
-                    bytes.extend_from_slice(row);
-                    ends.push(bytes.len());
+                    met.add(row);
                     is_cut = places.len() >= self.batch_rows;
                     !is_cut
                 })?;
@@ -87,7 +87,7 @@ impl IntervalJoin {
             spans.push((probe.row, places.len()));
             probe.row += 1;
         }
-        let others = self.codecs[1 - side].decode(ends.windows(2).map(|ends| &bytes[ends[0]..ends[1]]))?;
+        let others = met.decode(&self.codecs[1 - side])?;
         let passed = self.join.test(side, own, &rows, &others)?;
         self.results = Results::over(side, own.to_vec(), others);
 

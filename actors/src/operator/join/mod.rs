@@ -4,6 +4,7 @@
 //! The output is the left values and then, unless it is a semi, anti or mark join, the right ones.
 
 mod buckets;
+mod gathered;
 mod interval;
 mod lookup;
 mod regular;

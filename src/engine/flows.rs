@@ -11,7 +11,6 @@ use tidegate_actors::operator::Audience;
 use tidegate_actors::runtime::{FlowHandle, FlowSpec, FlowState};
 use tidegate_actors::side_input::SideInputSpec;
 use tidegate_actors::state::StateTableId;
-use tidegate_actors::state::shared::Keeping;
 
 use super::{Access, Engine, settings};
 use crate::catalog::{FlowInfo, LOCAL_NODE, TableInfo, TableKind};
@@ -286,11 +285,8 @@ impl Engine {
     /// Whether some changes to a view come out only at a barrier, or wait for another flow's commit.
     pub(crate) fn waits_for_barriers(&self, view: u32) -> Result<bool> {
         let upstream = self.all_upstream_of(&[view])?;
-        let has_state =
-            |flow: &FlowInfo| flow.state.iter().any(|slot| slot.table.is_none() && slot.number != SINK_STATE);
-        Ok(upstream.len() > 1
-            || upstream.iter().any(has_state)
-            || self.catalog.tables.get(view)?.keeping != Some(Keeping::Appended))
+        let [flow] = &upstream[..] else { return Ok(true) };
+        Ok(self.running().iter().all(|running| running.id != flow.id || running.plan.waits_for_barriers()))
     }
 
     pub(super) fn running(&self) -> Vec<Running> {

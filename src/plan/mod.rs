@@ -130,6 +130,8 @@ pub(crate) struct Node {
     pub(crate) state: Option<State>,
     /// Whether its output retracts rows.
     pub(crate) updating: bool,
+    /// Whether it holds output back until a barrier.
+    pub(crate) waits_for_barrier: bool,
     pub(crate) inputs: Vec<Node>,
     /// The tables that it looks rows up in.
     pub(crate) side_inputs: Vec<Arc<Shape>>,
@@ -144,6 +146,15 @@ impl Node {
     fn each_mut(&mut self, visit: &mut impl FnMut(&mut Self)) {
         self.inputs.iter_mut().for_each(|input| input.each_mut(visit));
         visit(self)
+    }
+
+    /// Whether it only passes on the changes of a stored table or a view, with no shuffle.
+    pub(crate) fn follows_a_log(&self) -> bool {
+        match (&self.step, &self.inputs[..]) {
+            (Step::Scan(scan), _) => scan.table.keeping.is_some(),
+            (Step::Operator(..), [input]) => input.follows_a_log(),
+            _ => false,
+        }
     }
 
     /// Makes the scans below give their rows in order.
@@ -234,6 +245,11 @@ impl StreamPlan {
     /// Its side inputs, in the order in which its actors number them.
     pub(crate) fn side_inputs(&self) -> impl Iterator<Item = &Arc<Shape>> {
         self.root.all().into_iter().flat_map(|node| &node.side_inputs)
+    }
+
+    /// Whether only a barrier brings out some of its changes.
+    pub(crate) fn waits_for_barriers(&self) -> bool {
+        self.root.all().iter().any(|node| node.waits_for_barrier || !node.side_inputs.is_empty())
     }
 
     pub(crate) fn is_unbounded(&self) -> bool {

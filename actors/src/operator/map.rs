@@ -37,6 +37,14 @@ impl Map {
         })
     }
 
+    /// Makes each update a delete and an insert.
+    pub fn split_updates() -> Self {
+        Self::new(|chunk| {
+            let kinds = (0..chunk.len()).map(|row| ChangeKind::of_sign(chunk.kind(row).sign())).collect();
+            Ok(chunk.with_kinds(kinds))
+        })
+    }
+
     /// A filter of versions. One that fails it still ends the version before, so it becomes a delete.
     pub fn filter_versions(predicate: std::sync::Arc<dyn Expression>) -> Self {
         Self::new(move |chunk| {

@@ -23,7 +23,7 @@ const EPOCH_FILE: &str = "epoch.new";
 const COMPACTION_POLL: Duration = Duration::from_millis(2);
 /// All writers wait while a batch is synced, and while an ingestion flushes the memtable. More than this is done beforehand.
 const MAX_BLOCKING_SYNC_BYTES: u64 = 256 << 10;
-const MAX_BLOCKING_FLUSH_KEYS: u64 = 4096;
+const MAX_BLOCKING_FLUSH_BYTES: u64 = 2 << 20;
 
 /// A column family.
 #[derive(Debug, Clone, Copy)]
@@ -318,8 +318,7 @@ impl Store {
                     // The epoch may name what was written ahead of it.
                     self.sync()?;
                     wait_for_compaction(db, family)?;
-                    if property(db, family, "rocksdb.num-entries-active-mem-table")? > MAX_BLOCKING_FLUSH_KEYS
-                    {
+                    if property(db, family, "rocksdb.cur-size-active-mem-table")? > MAX_BLOCKING_FLUSH_BYTES {
                         db.flush_cf(family)?;
                     }
                     epoch.ingest(db, &tuning::epoch_options(&self.options), &self.path.join(EPOCH_FILE))?;

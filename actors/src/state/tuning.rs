@@ -44,6 +44,8 @@ pub(super) fn store_options(memory_bytes: usize) -> Result<Options> {
         cache,
     ));
     options.set_write_buffer_size(memtable_bytes);
+    // Writers stop once this many are full, and one flush can be slow.
+    options.set_max_write_buffer_number(3);
     options.set_max_total_wal_size(2 * memtable_bytes as u64);
     options.set_max_open_files(512);
     options.set_log_level(LogLevel::Warn);

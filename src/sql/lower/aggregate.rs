@@ -344,6 +344,7 @@ impl Lowering<'_> {
             (_, true) => Bound::Grows(format!("every value of each group by {}", names(&keys))),
         };
         let op = Op::new(label, Timing::Drops, move |space| GroupAggregate::new(space, &aggregation))
+            .waiting_for_barrier(true)
             .state(layout, bound)
             .groups(key_types, None);
         Ok(Stream {

@@ -330,6 +330,7 @@ impl Lowering<'_> {
             )
         } else {
             let op = Op::new(label, Timing::Drops, move |space| UpdatingOver::new(space, &over))
+                .waiting_for_barrier(true)
                 .meaning(meaning)
                 .state(format!("updating {layout}"), Bound::Grows("every row of an OVER window".to_owned()));
             let (key, head) = (input.key.clone(), [key_of(&keys)?, sort_key_of(&order)?]);

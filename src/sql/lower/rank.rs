@@ -164,6 +164,7 @@ impl Lowering<'_> {
             _ => (Timing::Drops, Bound::Grows(format!("the first rows of each {}", names(keys)))),
         };
         let op = Op::new(label, timing, move |space| TopN::new(space, ranking.clone()))
+            .waiting_for_barrier(window.is_none())
             .meaning(format!("{} {numbers_rows}", names(&values)))
             .state(layout, bound);
         let (head, input_key) =

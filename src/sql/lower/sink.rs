@@ -2,7 +2,7 @@
 
 use arrow::datatypes::DataType;
 use datafusion::logical_expr::LogicalPlan;
-use tidegate_actors::operator::Net;
+use tidegate_actors::operator::{Map, Net};
 
 use super::stream::{Op, Role, Stream, Value, key_of, stored_types};
 use super::{Lowering, union};
@@ -71,18 +71,20 @@ impl<'a> Lowering<'a> {
                     |key| key.iter().map(|&column| stream.columns[column].clone()).collect(),
                 ))
             };
-            let (head, columns, is_ordered) =
-                (by(&stream)?, stream.columns.clone(), stream.ordered && key.is_some());
+            // A log has each row's insert before its retraction, so its changes need no adding up.
+            let is_bag_in_order = key.is_none() && stream.node.follows_a_log();
+            if is_bag_in_order {
+                stream = stream.then(Op::new("", Timing::Passes, |_| Ok(Map::split_updates())));
+            }
+            let is_ordered = is_bag_in_order || (stream.ordered && key.is_some());
+            let (head, columns) = (by(&stream)?, stream.columns.clone());
             let (shuffled, types) = (stream.with_head([head], &columns).shuffle(), stored_types(&columns)?);
+            let net = Op::new("Add up each checkpoint's changes", Timing::Passes, move |space| {
+                Net::new(space.environment, &types)
+            });
             stream = match is_ordered {
                 true => shuffled.skip(1),
-                false => shuffled.becomes(
-                    Op::new("Add up each checkpoint's changes", Timing::Passes, move |space| {
-                        Net::new(space.environment, &types)
-                    }),
-                    columns,
-                    true,
-                ),
+                false => shuffled.becomes(net.waiting_for_barrier(true), columns, true),
             };
             encoded_key = Some(by(&stream)?.expression());
         } else if sink.upserts {

@@ -196,6 +196,7 @@ impl Op {
             label,
             state: None,
             updating: false,
+            waits_for_barrier: false,
             inputs: Vec::new(),
             side_inputs: Vec::new(),
         })
@@ -203,6 +204,11 @@ impl Op {
 
     pub(super) fn state(mut self, layout: String, bound: Bound) -> Self {
         self.0.state = Some(State { number: 0, layout, bound, groups: None });
+        self
+    }
+
+    pub(super) fn waiting_for_barrier(mut self, waits: bool) -> Self {
+        self.0.waits_for_barrier = waits;
         self
     }
 

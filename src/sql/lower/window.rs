@@ -142,7 +142,10 @@ impl Lowering<'_> {
             let op = Op::new(format!("Read the clock into {name}"), Timing::NeedsEnd, move |space| {
                 ProcessingTime::new(space, column)
             });
-            stream = stream.then(op.state(PROCESSING_TIME.to_owned(), Bound::Fixed("the last reading")));
+            stream = stream.then(
+                op.waiting_for_barrier(true)
+                    .state(PROCESSING_TIME.to_owned(), Bound::Fixed("the last reading")),
+            );
         }
         Ok((stream, column))
     }

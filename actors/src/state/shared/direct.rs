@@ -3,12 +3,13 @@
 use hashbrown::HashMap;
 use serde::Serialize;
 
-use super::{AGES, Change, Seal, SharedTable};
+use super::{AGES, Change, PAGE_BYTES, Seal, SharedTable, epoch_at};
 use crate::Result;
 use crate::message::{ChangeKind, Epoch, EventTime};
 use crate::state::key::PREFIX_BYTES;
 use crate::state::{
     Family, StateTableId, VirtualNode, VirtualNodes, Write, cut_short, number_bytes, put_piece, record,
+    take_piece,
 };
 
 const BLOCK_BYTES: usize = 256 << 10;
@@ -21,13 +22,23 @@ pub struct Transaction<'a> {
     epoch: Epoch,
     writes: Vec<Write>,
     blocks: Vec<Vec<u8>>,
-    /// Each key that was written, as a piece.
+    /// The key of each row that was written, as a piece.
     written: Vec<u8>,
     appended: u64,
+    /// The appended rows that are in no page yet, as pieces.
+    page: Vec<u8>,
 }
 
-fn row_of(stored: &[u8]) -> Result<&[u8]> {
-    record::unwrap(stored)?.get(size_of::<u64>()..).ok_or_else(cut_short)
+/// The epoch in a stored value, and its rows as pieces.
+fn parts_of(stored: &[u8]) -> Result<(Epoch, &[u8])> {
+    let value = record::unwrap(stored)?;
+    Ok((epoch_at(value)?, &value[size_of::<u64>()..]))
+}
+
+fn put(key: Vec<u8>, epoch: Epoch, row: &[u8]) -> Write {
+    let mut value = record::wrap(&epoch.0.to_be_bytes());
+    put_piece(&mut value, row);
+    Write::Put(key, value)
 }
 
 impl SharedTable {
@@ -40,13 +51,14 @@ impl SharedTable {
             blocks: Vec::new(),
             written: Vec::new(),
             appended: 0,
+            page: Vec::new(),
         }
     }
 }
 
 impl Transaction<'_> {
-    /// Changes the row of a stored key.
-    fn replace(&mut self, key: Vec<u8>, before: Option<&[u8]>, after: Option<&[u8]>) {
+    /// Adds a change to the log. Its key is a virtual node and what follows that in a stored key.
+    fn log(&mut self, key: &[u8], before: Option<&[u8]>, after: Option<&[u8]>) {
         if self.blocks.last().is_none_or(|block| block.len() >= BLOCK_BYTES) {
             self.blocks.push(Vec::new());
         }
@@ -55,24 +67,47 @@ impl Transaction<'_> {
         } else {
             [ChangeKind::Delete, ChangeKind::Insert]
         };
-        let (logged_key, last) = (&key[PREFIX_BYTES - 2..], self.blocks.len() - 1);
+        let last = self.blocks.len() - 1;
         for (kind, row) in kinds.into_iter().zip([before, after]).filter(|_| before != after) {
-            row.into_iter().for_each(|row| {
-                Change { kind, stamp: i64::MIN, key: logged_key, row }.write(&mut self.blocks[last])
-            });
+            row.into_iter()
+                .for_each(|row| Change { kind, stamp: i64::MIN, key, row }.write(&mut self.blocks[last]));
         }
-        put_piece(&mut self.written, logged_key);
+        put_piece(&mut self.written, key);
+    }
+
+    /// Changes the row of a stored key.
+    fn replace(&mut self, key: Vec<u8>, before: Option<&[u8]>, after: Option<&[u8]>) {
+        self.log(&key[PREFIX_BYTES - 2..], before, after);
         self.writes.push(match after {
-            Some(row) => Write::Put(key, record::wrap(&[&self.epoch.0.to_be_bytes(), row].concat())),
+            Some(row) => put(key, self.epoch, row),
             None => Write::Delete(key),
         });
     }
 
     /// Adds a row to a table with no key.
     pub fn append(&mut self, row: &[u8]) {
-        let number = u128::from(self.epoch.0) << 64 | u128::from(self.appended);
+        let mut key = [0; 2 + size_of::<u128>()];
+        key[..2].copy_from_slice(&UNKEYED.0.to_be_bytes());
+        key[2..].copy_from_slice(&self.number(self.appended).to_be_bytes());
+        self.log(&key, None, Some(row));
         self.appended += 1;
-        self.replace(self.table.id.key(UNKEYED, &number.to_be_bytes()), None, Some(row));
+        put_piece(&mut self.page, row);
+        if self.page.len() >= PAGE_BYTES {
+            self.end_page();
+        }
+    }
+
+    fn number(&self, row: u64) -> u128 {
+        u128::from(self.epoch.0) << 64 | u128::from(row)
+    }
+
+    fn end_page(&mut self) {
+        if !self.page.is_empty() {
+            let key = self.table.id.key(UNKEYED, &self.number(self.appended - 1).to_be_bytes());
+            let mut value = record::wrap(&self.epoch.0.to_be_bytes());
+            value.append(&mut self.page);
+            self.writes.push(Write::Put(key, value));
+        }
     }
 
     /// In a table with no key, finds one copy for each first row of `changes`, and replaces it with the second.
@@ -87,9 +122,22 @@ impl Transaction<'_> {
         }
         let table = self.table;
         table.store.scan(Family::State, table.id.range(VirtualNodes::ALL.0), |key, value| {
-            let row = row_of(value)?;
-            if let Some(after) = wanted.get_mut(row).and_then(Vec::pop) {
-                self.replace(key.to_vec(), Some(row), after);
+            let ((epoch, mut pieces), mut rows) = (parts_of(value)?, Vec::new());
+            while !pieces.is_empty() {
+                let row = take_piece(&mut pieces)?;
+                rows.push((row, wanted.get_mut(row).and_then(Vec::pop)));
+            }
+            if rows.iter().all(|(_, change)| change.is_none()) {
+                return Ok(true);
+            }
+            // Each row gets its own key, as it now has its own age.
+            let last = u128::from_be_bytes(*key.last_chunk().ok_or_else(cut_short)?);
+            for (number, (row, change)) in (last + 1 - rows.len() as u128..).zip(rows) {
+                let key = table.id.key(UNKEYED, &number.to_be_bytes());
+                match change {
+                    Some(after) => self.replace(key, Some(row), after),
+                    None => self.writes.push(put(key, epoch, row)),
+                }
             }
             Ok(true)
         })
@@ -101,9 +149,10 @@ impl Transaction<'_> {
         let keys: Vec<_> =
             changes.iter().map(|(key, _)| self.table.id.key(VirtualNode::of(key), key)).collect();
         let mut stored = vec![None; keys.len()];
-        self.table
-            .store
-            .get_many(&keys, |place, value| row_of(value).map(|row| stored[place] = Some(row.to_vec())))?;
+        self.table.store.get_many(&keys, |place, value| {
+            stored[place] = Some(take_piece(&mut parts_of(value)?.1)?.to_vec());
+            Ok(())
+        })?;
         let mut latest = HashMap::new();
         for ((&(key, after), stored_key), stored) in changes.iter().zip(keys).zip(&stored) {
             self.replace(stored_key, latest.insert(key, after).unwrap_or(stored.as_deref()), after);
@@ -118,6 +167,7 @@ impl Transaction<'_> {
 
     /// Writes it all, with no sync. With `ages`, the rows can later be forgotten by their age.
     pub fn commit(mut self, time: EventTime, ages: bool) -> Result<()> {
+        self.end_page();
         let (table, before) = (self.table, Epoch(self.epoch.0 - 1));
         self.blocks.retain(|block| !block.is_empty());
         self.writes.extend(

@@ -36,6 +36,8 @@ const BLOCKS: VirtualNode = VirtualNode(0);
 const SEALS: VirtualNode = VirtualNode(1);
 /// For a table with a retention: the keys that an epoch wrote, by (its time, the epoch).
 const AGES: VirtualNode = VirtualNode(2);
+/// Rows that are only added are stored in pages of about this size.
+const PAGE_BYTES: usize = 16 << 10;
 /// What a key costs in the store beyond its value.
 const KEY_OVERHEAD_BYTES: usize = 64;
 
@@ -54,7 +56,8 @@ pub enum Keeping {
     Keyed,
     /// A flow keeps a bag. A key is a row, and its value the number of copies.
     Counted,
-    /// Statements write it. A key is the primary key or else (the epoch, a number), and a value is (the epoch, the row).
+    /// Statements write it. A key is the primary key or else (the epoch, a number), and a value is (the epoch, the row as a piece).
+    /// With no primary key, the rows of one write share pages, each under its last row's key, until one of a page's rows changes.
     Direct,
     /// There is only the log.
     Nothing,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{BLOCKS, Change, FLOOR, FORGETS, HEAD, Keeping, PREFIX_BYTES, SharedTable, epoch_at};
 use crate::message::{ChangeKind, Chunk, Epoch, EventTime};
 use crate::state::store::{Pin, View};
-use crate::state::{RowCodec, VirtualNode, cut_short, record, successor, take_number};
+use crate::state::{RowCodec, VirtualNode, cut_short, record, successor, take_number, take_piece};
 use crate::{Error, Result};
 
 const PIECE_BYTES: usize = 1 << 20;
@@ -147,7 +147,13 @@ impl SharedTable {
                 return Ok(());
             }
             Keeping::Counted => (take_number(&mut value)?, key),
-            Keeping::Direct => (1, value.get(size_of::<u64>()..).ok_or_else(cut_short)?),
+            Keeping::Direct => {
+                value.split_off(..size_of::<u64>()).ok_or_else(cut_short)?;
+                while !value.is_empty() {
+                    piece.push(ChangeKind::Insert, i64::MIN, take_piece(&mut value)?);
+                }
+                return Ok(());
+            }
             Keeping::Keyed | Keeping::Nothing => (1, value),
         };
         (0..copies).for_each(|_| piece.push(ChangeKind::Insert, i64::MIN, row));

@@ -1,6 +1,6 @@
 //! One actor's writer of a shared table.
 
-use super::{BLOCKS, Change, KEY_OVERHEAD_BYTES, Keeping, Seal, SharedTable};
+use super::{BLOCKS, Change, KEY_OVERHEAD_BYTES, Keeping, PAGE_BYTES, Seal, SharedTable};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
@@ -13,8 +13,6 @@ use crate::state::{Family, StateTable, VirtualNode, VirtualNodes, Write, number_
 /// and other writers wait while a batch is written.
 const MAX_HELD_BYTES: usize = 256 << 10;
 const BLOCK_BYTES: usize = 256 << 10;
-/// Appended rows are stored in pages of about this size.
-const PAGE_BYTES: usize = 16 << 10;
 
 pub(crate) struct TableWriter {
     table: SharedTable,

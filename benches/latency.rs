@@ -76,6 +76,18 @@ fn syncs(folder: &Path) -> Vec<Duration> {
     (0..APPENDS).map(once).collect()
 }
 
+/// What the machine adds to any delivery: a thread wakes at its time, and wakes another.
+fn wakes(interval: Duration) -> Vec<Duration> {
+    let ((sender, receiver), start) = (std::sync::mpsc::channel(), Instant::now());
+    thread::spawn(move || {
+        (0..SENDS).map(|call| interval * call).try_for_each(|due| {
+            sleep(due.saturating_sub(start.elapsed()));
+            sender.send(due)
+        })
+    });
+    receiver.into_iter().map(|due| start.elapsed() - due).collect()
+}
+
 fn small_job(folder: &Path) -> Result<Duration> {
     let start = Instant::now();
     let engine = open(folder)?;
@@ -116,6 +128,7 @@ fn main() -> Result<()> {
         let appends = fresh(|folder| delivery(folder, view, true, APPENDS, 10, APPEND_INTERVAL))?;
         report(&format!("`append` through {name}, committed"), appends);
     }
+    report("One thread wakes another, with no engine", wakes(interval));
     report("One disk sync", fresh(syncs));
     report("Open, run a small job, close", (0..100).map(|_| fresh(small_job)).collect::<Result<_>>()?);
     println!("\nIdle: {:.2}% of a core", 100.0 * fresh(idle_share)?);

@@ -27,6 +27,12 @@ pub fn pairs(engine: &Engine, sql: &str) -> Result<Vec<(i64, i64)>> {
     Ok(sorted(engine.query(sql).run()?.deserialize()?))
 }
 
+pub fn metric(engine: &Engine, name: &str) -> f64 {
+    let page = engine.render_metrics();
+    let series = page.lines().filter(|line| line.starts_with(name));
+    series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+}
+
 #[track_caller]
 pub fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, parts: &[&str]) {
     let error = outcome.unwrap_err().to_string();
@@ -164,6 +170,43 @@ async fn each_of_many_tasks_reads_its_own_writes_through_two_views() -> Result<(
         engine.query("EXPLAIN SELECT total FROM doubled WHERE k = 1").await?.deserialize::<(String,)>()?;
     assert!(plan.iter().any(|(line,)| line.contains("one row by its key")), "{plan:?}");
     engine.close().await
+}
+
+#[test]
+fn an_uncommitted_subscriber_causes_no_barrier_where_no_output_waits_for_one() -> Result<()> {
+    let first =
+        "(SELECT *, ROW_NUMBER() OVER (PARTITION BY k ORDER BY seen) AS place FROM t) WHERE place = 1";
+    for from in ["t WHERE k > 0", first] {
+        let folder = Folder::new();
+        let engine = builder(&folder).open_blocking()?;
+        let table = "CREATE TABLE t (k BIGINT, seen AS PROCTIME())";
+        engine.execute(&format!("{table}; CREATE MATERIALIZED VIEW v AS SELECT k FROM {from}")).run()?;
+        engine.flush()?;
+        let mut changes = engine.subscribe("v").uncommitted().run()?;
+        let before = metric(&engine, "tidegate_barriers_total");
+        for k in 1..20 {
+            engine.table("t")?.send([(k,)])?;
+            assert_eq!(changes.next().unwrap()?.rows().deserialize::<(i64,)>()?, [(k,)]);
+        }
+        assert_eq!(metric(&engine, "tidegate_barriers_total"), before, "{from}");
+        engine.close()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_view_with_no_key_follows_updates_and_deletes_of_equal_rows() -> Result<()> {
+    let folder = Folder::new();
+    let engine = builder(&folder).open_blocking()?;
+    let script = "CREATE TABLE t (k BIGINT, v BIGINT, w BIGINT);
+        CREATE MATERIALIZED VIEW low AS SELECT k, v FROM t WHERE v < 9;
+        INSERT INTO t VALUES (1, 1, 0), (1, 1, 1), (2, 2, 0), (3, 9, 0), (4, 4, 0);
+        UPDATE t SET w = 5 WHERE k = 1; UPDATE t SET v = 11 - v WHERE k IN (2, 3); DELETE FROM t WHERE k = 4";
+    engine.execute(script).run()?;
+    engine.flush()?;
+    assert_eq!(pairs(&engine, "SELECT * FROM low")?, [(1, 1), (1, 1), (3, 2)]);
+    assert_eq!(metric(&engine, "tidegate_unmatched_retractions_total"), 0.0);
+    engine.close()
 }
 
 #[test]

@@ -3,6 +3,9 @@
 use tidegate::Result;
 use tidegate::testing::TestJob;
 
+use crate::embedding::{builder, metric};
+use crate::process::Folder;
+
 const MINUTES: &str = "
     CREATE TABLE e (k INT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts) WITH ('connector' = 'datagen');
     CREATE MATERIALIZED VIEW w AS SELECT k, COUNT(*) AS n
@@ -127,7 +130,7 @@ fn every_operator_gives_the_same_answer_past_its_memory() -> Result<()> {
         "SELECT wide FROM e MATCH_RECOGNIZE (PARTITION BY k ORDER BY ts MEASURES a.wide AS wide PATTERN (a b) DEFINE b AS b.wide > a.wide)".to_owned(),
     ];
     for query in queries {
-        let mut job = TestJob::builder().workers(2).batch_rows(256).memory_bytes(16 << 20).start(&format!(
+        let mut job = TestJob::builder().workers(2).memory_bytes(16 << 20).start(&format!(
             "CREATE TABLE e (k INT, ts TIMESTAMP(3), wide AS RPAD(CAST(ts AS STRING), 1000, CAST(k AS STRING) || ' '), WATERMARK FOR ts AS ts) WITH ('connector' = 'datagen');
              CREATE MATERIALIZED VIEW m AS {query}"
         ))?;
@@ -143,5 +146,33 @@ fn every_operator_gives_the_same_answer_past_its_memory() -> Result<()> {
         );
         assert!(job.metric("tidegate_state_evictions_total")? > 0.0, "{query}");
     }
+    Ok(())
+}
+
+/// Both files have each key, at the same time.
+#[test]
+fn files_with_an_event_time_are_read_level_so_that_their_keys_are_still_in_memory() -> Result<()> {
+    let (folder, pad) = (Folder::new(), "x".repeat(400));
+    let line = |k| format!("{k},2026-01-01 00:00:{:02}.{:03},{pad}\n", k / 1000, k % 1000);
+    for file in ["in/0.csv", "in/1.csv"] {
+        folder.write(file, (0..60_000).map(line).collect::<String>());
+    }
+    let reads = |watermark: &str| -> Result<f64> {
+        let state = Folder::new();
+        let engine = builder(&state).base_dir(folder.path("")).memory_bytes(32 << 20).open_blocking()?;
+        let script = format!(
+            "CREATE TABLE e (k BIGINT, ts TIMESTAMP(3), pad STRING {watermark})
+               WITH ('connector' = 'filesystem', 'path' = 'in', 'format' = 'csv');
+             CREATE TABLE nowhere WITH ('connector' = 'blackhole') AS SELECT k, pad FROM
+               (SELECT *, ROW_NUMBER() OVER (PARTITION BY k ORDER BY ts DESC) AS n FROM e) WHERE n = 1"
+        );
+        engine.execute(&script).run()?;
+        engine.flush()?;
+        assert!(metric(&engine, "tidegate_state_evictions_total") > 0.0);
+        let reads = metric(&engine, "tidegate_state_reads_total");
+        engine.close().map(|()| reads)
+    };
+    let (level, apart) = (reads(", WATERMARK FOR ts AS ts")?, reads("")?);
+    assert!(level * 4.0 < apart, "{level} reads against {apart}");
     Ok(())
 }

@@ -57,7 +57,11 @@ fn keyed_rows_are_a_sorted_map_for_each_key() {
                 let (entries, sort) = (model.entry(key).or_default(), vec![rng.u8(..30); rng.usize(..3)]);
                 match rng.u8(..100) {
                     0 => (rows.clear(&key).unwrap(), entries.clear()).0,
-                    1..10 => rows.prefetch(&BinaryArray::from_iter_values([key, [0, 3], key])).unwrap(),
+                    1..5 => {
+                        let slots = rows.slots(&BinaryArray::from_iter_values([[0, 3], key])).unwrap();
+                        rows.will_change(slots[1]);
+                    }
+                    5..10 => rows.prefetch(&BinaryArray::from_iter_values([key, [0, 3], key])).unwrap(),
                     10..25 => rows.account(),
                     25..45 => (rows.remove(&key, &sort).unwrap(), entries.remove(&sort)).0,
                     45..85 => {

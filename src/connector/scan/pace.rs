@@ -80,3 +80,18 @@ impl Pace {
             .unwrap_or(EventTime::START)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_scan_with_no_watermark_waits_only_for_a_lower_level() {
+        let pace = Pace::default();
+        let scans = [false, false, true].map(|has_time| pace.join(has_time));
+        for (levels, ahead) in [([Some(5), Some(7)], [false, true, false]), ([None, Some(7)], [false; 3])] {
+            (0..2).for_each(|scan| pace.report(scan, None, levels[scan].map(EventTime)));
+            assert_eq!(scans.map(|scan| pace.is_ahead(scan)), ahead);
+        }
+    }
+}

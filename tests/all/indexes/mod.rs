@@ -11,6 +11,7 @@ use metrics::{Counter, CounterFn, Gauge, Histogram, Key, KeyName, Metadata, Reco
 use tidegate::EngineBuilder;
 use tidegate::blocking::Engine;
 
+use crate::embedding::metric;
 use crate::process::Folder;
 
 fn builder(folder: &Folder) -> EngineBuilder {
@@ -27,12 +28,6 @@ fn texts(engine: &Engine, select: &str) -> Vec<String> {
 }
 
 /// The sum of a metric's series.
-fn metric(engine: &Engine, name: &str) -> f64 {
-    let page = engine.render_metrics();
-    let series = page.lines().filter(|line| line.starts_with(name));
-    series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
-}
-
 /// All the files below a folder.
 fn files_in(path: PathBuf) -> Vec<PathBuf> {
     match std::fs::read_dir(&path) {

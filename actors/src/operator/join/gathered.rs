@@ -48,3 +48,27 @@ impl Gathered {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::AsArray;
+    use arrow::datatypes::{DataType, Int64Type};
+
+    use super::*;
+    use crate::message::EventTime;
+    use crate::state::encode_time;
+
+    #[test]
+    fn each_pair_gets_its_row_even_if_an_address_is_used_again() {
+        let (mut rng, mut gathered) = (fastrand::Rng::with_seed(1), Gathered::default());
+        let (numbers, mut places) = (Vec::from_iter((0..1000).map(|_| rng.i64(0..6))), [[0; 9]; 3]);
+        for &number in &numbers {
+            let place = &mut places[number as usize % 3];
+            *place = encode_time(EventTime(number));
+            gathered.add(place);
+        }
+        assert!(gathered.offsets.len() < numbers.len());
+        let columns = gathered.decode(&RowCodec::for_values(&[DataType::Int64]).unwrap()).unwrap();
+        assert_eq!(columns[0].as_primitive::<Int64Type>().values(), &numbers);
+    }
+}

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::datatypes::DataType;
 use proptest::prelude::*;
@@ -102,5 +102,60 @@ fn a_backfill_among_pages_that_are_written_ahead_gives_each_committed_row_once()
         }
         seen.sort_unstable();
         assert!(seen.iter().map(|row| row[0]).eq((0..written).map(Some)), "{seed}");
+    }
+}
+
+/// The rows are wide, so that a write has several pages.
+#[test]
+fn pages_of_a_table_with_no_key_keep_each_rows_changes_and_age() {
+    let codec = RowCodec::for_values(&[DataType::Int64, DataType::Utf8View]).unwrap();
+    let row = |number| [&encode_time(EventTime(number))[..], &[1], &[b'x'; 3000], &[0]].concat();
+    let apply = |piece: Piece, rows_so_far: &mut BTreeSet<i64>| {
+        let chunk = piece.decode(&codec).unwrap();
+        for (place, row) in rows(&chunk, 1).into_iter().enumerate() {
+            let (number, retracts) = (row[0].unwrap(), chunk.kind(place).retracts());
+            assert!(if retracts { rows_so_far.remove(&number) } else { rows_so_far.insert(number) });
+        }
+    };
+    for seed in 0..20 {
+        let (mut rng, (environment, _folder)) = (fastrand::Rng::with_seed(seed), environment(1 << 30, 8));
+        let table = SharedTable { store: environment.store, id: TABLE, keeping: Keeping::Direct };
+        // Each row, and the epoch that last wrote it.
+        let (mut model, mut numbers) = (BTreeMap::new(), 0..);
+        let (mut position, mut seen) = (Position::START, BTreeSet::new());
+        for epoch in 1..30 {
+            let mut transaction = table.begin(Epoch(epoch as u64));
+            if epoch < 5 || rng.bool() {
+                for number in numbers.by_ref().take(rng.usize(1..20)) {
+                    transaction.append(&row(number));
+                    model.insert(number, epoch);
+                }
+            } else {
+                let mut changes = Vec::new();
+                for old in rng.choose_multiple(model.keys().copied(), 4) {
+                    let new = numbers.next().filter(|_| rng.bool());
+                    model.remove(&old);
+                    model.extend(new.map(|new| (new, epoch)));
+                    changes.push((row(old), new.map(row)));
+                }
+                transaction
+                    .replace_rows(changes.iter().map(|(old, new)| (&old[..], new.as_deref())))
+                    .unwrap();
+            }
+            transaction.commit(EventTime(epoch), true).unwrap();
+            for _ in 0..if epoch > 3 { rng.u8(..3) } else { 0 } {
+                apply(table.read(&mut position, 1, 9).unwrap(), &mut seen);
+            }
+        }
+        while position.whole_epoch() < Some(table.head().unwrap()) {
+            apply(table.read(&mut position, 1, 9).unwrap(), &mut seen);
+        }
+        assert!(seen.iter().eq(model.keys()), "{seed}");
+
+        table.forget(EventTime(15), Epoch(u64::MAX)).unwrap();
+        model.retain(|_, &mut epoch| epoch >= 15);
+        let mut kept = BTreeSet::new();
+        table.scan(7, |piece| Ok((apply(piece, &mut kept), true).1)).unwrap();
+        assert!(kept.iter().eq(model.keys()), "{seed}");
     }
 }

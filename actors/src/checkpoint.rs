@@ -56,6 +56,11 @@ impl Checkpoint {
         self.publishes.push(Box::new(task));
     }
 
+    /// Says that those tasks may take long, and can be skipped once the run has stopped. A sink says so in every epoch or in none.
+    pub fn publish_slowly(&mut self) {
+        self.publishes_slowly = true;
+    }
+
     pub(crate) fn absorb(&mut self, mut other: Self) {
         self.sealed.append(&mut other.sealed);
         self.writes.append(&mut other.writes);

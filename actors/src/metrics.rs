@@ -24,6 +24,7 @@ metrics! {
     ROWS_IN "tidegate_rows_in_total" "Rows that a flow read from a source."
     ROWS_OUT "tidegate_rows_out_total" "Changes that a flow handed to its sink."
     REJECTED_ROWS "tidegate_rejected_rows_total" "Rejected rows that were committed."
+    SINK_TRANSACTIONS "tidegate_sink_transactions_total" "Times that a flow delivered committed changes to Kafka or PostgreSQL."
     WATERMARK "tidegate_watermark_seconds" "A source's watermark, in seconds since 1970."
     BARRIER_LATENCY "tidegate_barrier_latency_seconds" "Time from injecting a barrier until every actor has passed it."
     COMMIT_LATENCY "tidegate_commit_latency_seconds" "Time from then until the epoch is committed and published."

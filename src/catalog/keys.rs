@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::values::{
-    DatanodeTable, FlowId, FlowInfo, FlowRoute, Marker, Sequence, TableId, TableInfo, ViewInfo,
+    DatanodeTable, FlowId, FlowInfo, FlowRoute, Marker, Sequence, TableId, TableInfo, TopicName, ViewInfo,
 };
 use super::{DEFAULT_CATALOG, DEFAULT_SCHEMA, IndexEntry, IndexHead};
 use crate::error::{Error, ErrorKind, Result};
@@ -23,6 +23,16 @@ pub(super) trait Segment {
 }
 
 impl Segment for u32 {
+    fn encode(&self) -> String {
+        self.to_string()
+    }
+
+    fn decode(text: &str) -> Option<Self> {
+        text.parse().ok()
+    }
+}
+
+impl Segment for u64 {
     fn encode(&self) -> String {
         self.to_string()
     }
@@ -106,6 +116,8 @@ keys! {
     FlowRouteKey "__flow/route" { flow_id: u32, partition_id: u32 } => FlowRoute;
     FlownodeFlowKey "__flow/flownode" { flownode_id: u32, flow_id: u32, partition_id: u32 } => Marker;
     TableFlowKey "__flow/source_table" { table_id: u32, flownode_id: u32, flow_id: u32, partition_id: u32 } => Marker;
+    TopicNameKey "__topic_name/kafka" { topic: String } => TopicName;
+    TopicRegionKey "__topic_region" { topic: String, region_id: u64 } => Marker;
     IndexHeadKey "__index/head" { catalog: String, schema: String, index: String } => IndexHead;
     IndexLogKey "__index/log" { index_id: u32, entry_id: u32 } => IndexEntry;
     SequenceKey "__sequence" { name: String } => Sequence;

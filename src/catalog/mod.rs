@@ -9,6 +9,7 @@ mod keys;
 mod kv;
 mod manager;
 mod tables;
+mod topics;
 mod types;
 mod values;
 
@@ -23,9 +24,10 @@ pub(crate) use indexes::{
 pub(crate) use keys::TableName;
 pub(crate) use kv::{KeyValue, RocksDbKeyValue, Transaction};
 pub(crate) use tables::TableMetadataManager;
+pub(crate) use topics::TopicMetadataManager;
 pub(crate) use types::SqlType;
 pub(crate) use values::{
-    Column, FlowInfo, Insert, Options, StateSlot, StoredQuery, TableInfo, TableKind, ViewInfo, WatermarkSpec,
+    Column, FlowInfo, Insert, Metadata, Options, StateSlot, StoredQuery, TableInfo, TableKind, ViewInfo, WatermarkSpec,
     quoted,
 };
 
@@ -51,6 +53,7 @@ pub(crate) struct Catalog {
     pub(crate) tables: TableMetadataManager,
     pub(crate) flows: FlowMetadataManager,
     pub(crate) indexes: IndexMetadataManager,
+    pub(crate) topics: TopicMetadataManager,
 }
 
 impl Catalog {
@@ -62,6 +65,7 @@ impl Catalog {
             tables: TableMetadataManager::new(&kv),
             flows: FlowMetadataManager::new(&kv),
             indexes: IndexMetadataManager::new(&kv),
+            topics: TopicMetadataManager::new(&kv),
             kv,
         };
         if !catalog.tables.has_catalog(DEFAULT_CATALOG)? {

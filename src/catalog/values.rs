@@ -36,6 +36,13 @@ pub(crate) struct FlowRoute {
     pub(super) flownode_id: u32,
 }
 
+/// A Kafka topic that holds a write-ahead log.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct TopicName {
+    /// The highest entry that was pruned, if any was. It never decreases.
+    pub(crate) pruned_entry_id: Option<i64>,
+}
+
 /// A table on a node, and the numbers of the regions that hold its rows there.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct DatanodeTable {
@@ -71,11 +78,26 @@ pub(crate) struct Column {
     pub(crate) nullable: bool,
     /// The SQL of a computed column.
     pub(crate) computed: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) metadata: Option<Metadata>,
+}
+
+/// What a `METADATA` column holds. That is known of a record, and not in it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Metadata {
+    pub(crate) key: String,
+    /// Whether it is only read.
+    pub(crate) is_virtual: bool,
 }
 
 impl Column {
     pub(crate) fn new(name: &str, sql_type: SqlType) -> Self {
-        Self { name: name.to_owned(), sql_type, nullable: true, computed: None }
+        Self { name: name.to_owned(), sql_type, nullable: true, computed: None, metadata: None }
+    }
+
+    /// Whether an `INSERT` gives it a value.
+    pub(crate) fn is_written(&self) -> bool {
+        self.metadata.as_ref().is_none_or(|metadata| !metadata.is_virtual)
     }
 
     /// The name by which it is found.
@@ -94,6 +116,10 @@ impl fmt::Display for Column {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.computed {
             Some(sql) => write!(f, "{} AS {sql}", quoted(&self.name)),
+            None if let Some(Metadata { key, is_virtual }) = &self.metadata => {
+                let (key, suffix) = (key.replace('\'', "''"), if *is_virtual { " VIRTUAL" } else { "" });
+                write!(f, "{} {} METADATA FROM '{key}'{suffix}", quoted(&self.name), self.sql_type)
+            }
             None => write!(
                 f,
                 "{} {}{}",
@@ -122,7 +148,7 @@ pub(crate) struct TableInfo {
     pub(crate) kind: TableKind,
     pub(crate) columns: Vec<Column>,
     pub(crate) primary_key: Vec<usize>,
-    /// The columns whose values name a sink's folders.
+    /// The columns whose values name its folders.
     pub(crate) partitioned_by: Vec<usize>,
     pub(crate) watermark: Option<WatermarkSpec>,
     pub(crate) options: Options,
@@ -161,7 +187,7 @@ impl TableInfo {
         Some(format!("WATERMARK FOR {name} AS {name} - INTERVAL '{}' SECOND", delay_ms as f64 / 1000.0))
     }
 
-    /// The columns that a record holds: all but the computed ones.
+    /// The columns that a connector gives or takes: all but the computed ones.
     pub(crate) fn physical_columns(&self) -> Vec<Column> {
         self.columns.iter().filter(|column| column.computed.is_none()).cloned().collect()
     }

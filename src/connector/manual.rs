@@ -134,7 +134,7 @@ impl Input for ManualInput {
         cursor.lines += count_lines(&text);
         let layout = Arc::new(Layout::by_position(b',', self.decoder.columns.len()));
         Ok(Read::Block((
-            TextBlock { text, layout, name: cursor.name().to_owned(), first_line },
+            TextBlock { text, layout, name: cursor.name().to_owned(), first_line, offset: 0 },
             kind,
             watermark,
         )))
@@ -166,6 +166,7 @@ pub(crate) fn decode_lines(table: &TableInfo, lines: String) -> Result<Chunk> {
             layout,
             name: "pushed rows".to_owned(),
             first_line: 1,
+            offset: 0,
         },
         &mut Rejects::default(),
     )

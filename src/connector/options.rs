@@ -3,6 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::secrets;
 use crate::catalog::Options;
 use crate::error::{Error, Result, did_you_mean, refuse};
 
@@ -14,8 +15,11 @@ pub(super) const SOURCE: [&str; 5] =
 pub(super) const LOOKUP_CACHE: &str = "lookup.cache";
 
 /// Options that only tune Flink, by how they start.
-const FLINK_TUNING: [&str; 11] = [
+const FLINK_TUNING: [&str; 14] = [
     "lookup.",
+    "sink.buffer-flush.",
+    "sink.max-retries",
+    "sink.partitioner",
     "sink.parallelism",
     "sink.partition-commit.",
     "partition.time-extractor.",
@@ -28,14 +32,10 @@ const FLINK_TUNING: [&str; 11] = [
     "scan.watermark.alignment",
 ];
 
-/// Flink's options that would change a result, and what to do in their place.
-const UNSUPPORTED: [(&str, &str); 3] = [
-    ("csv.ignore-parse-errors", "use 'on-error' = 'reject', which keeps a record of what it sets aside"),
-    ("json.ignore-parse-errors", "use 'on-error' = 'reject', which keeps a record of what it sets aside"),
-    (
-        "debezium-json.ignore-parse-errors",
-        "use 'on-error' = 'reject', which keeps a record of what it sets aside",
-    ),
+/// How the names end of Flink's options that would change a result unless they are 'false', and what to do in their place.
+const UNSUPPORTED: [(&str, &str); 2] = [
+    (".ignore-parse-errors", "use 'on-error' = 'reject', which keeps a record of what it sets aside"),
+    ("json.fail-on-missing-field", "declare the columns NOT NULL"),
 ];
 
 /// The longest duration that an option takes, so that adding one to a time cannot overflow.
@@ -47,6 +47,16 @@ pub(crate) fn may_change(name: &str) -> bool {
     [
         "path",
         "on-error",
+        "encoding",
+        "parquet.compression",
+        "url",
+        "username",
+        "password",
+        "driver",
+        "table-name",
+        "connection.max-retry-timeout",
+        "scan.topic-partition-discovery.interval",
+        "on-lost-offsets",
         "on-late",
         "source.monitor-interval",
         "rows-per-second",
@@ -55,7 +65,7 @@ pub(crate) fn may_change(name: &str) -> bool {
         "log.max-size",
     ]
     .contains(&name)
-        || name.starts_with("sink.")
+        || ["sink.", "properties.", "wal.properties."].iter().any(|start| name.starts_with(start))
         || is_flink_tuning(name)
 }
 
@@ -81,13 +91,18 @@ pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
 pub(crate) struct Reader<'a>(pub(crate) &'a Options);
 
 impl Reader<'_> {
-    /// Refuses an option that is not `known`, and returns those that are ignored.
+    /// Refuses an option that is not `known`, and returns those that are ignored. A known name that ends in `*` is a prefix.
     pub(super) fn check_names(&self, known: &[&str]) -> Result<Vec<String>> {
         let mut ignored = Vec::new();
-        for name in self.0.keys().filter(|name| {
-            !["connector", LOOKUP_CACHE].contains(&name.as_str()) && !known.contains(&name.as_str())
-        }) {
-            if let Some((_, instead)) = UNSUPPORTED.iter().find(|(unsupported, _)| unsupported == name) {
+        let is_known = |name: &str| {
+            let covers = |known: &&str| known.strip_suffix('*').map_or(*known == name, |start| name.starts_with(start));
+            ["connector", LOOKUP_CACHE].iter().chain(known).any(covers)
+        };
+        for (name, value) in self.0.iter().filter(|(name, _)| !is_known(name)) {
+            if let Some((_, instead)) = UNSUPPORTED.iter().find(|(end, _)| name.ends_with(end)) {
+                if value == "false" {
+                    continue;
+                }
                 refuse!("the option '{name}' is not supported; {instead}");
             } else if !is_flink_tuning(name) {
                 let near = Some(did_you_mean(name, known)).filter(|near| !near.is_empty());
@@ -113,9 +128,12 @@ impl Reader<'_> {
         name: &str,
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Result<Option<T>> {
-        self.text(name)
-            .map(|value| parse(value).map_err(|why| Error::invalid(format!("'{name}' = '{value}': {why}"))))
-            .transpose()
+        let invalid = |value, why| Error::invalid(format!("'{name}' = '{}': {why}", secrets::shown(name, value)));
+        match self.text(name).map(|value| (value, parse(value))) {
+            // Its variable is not set, which is reported when the table is used.
+            Some((value, Err(_))) if secrets::has_variable(value) && self.0.contains_key("connector") => Ok(None),
+            parsed => parsed.map(|(value, parsed)| parsed.map_err(|why| invalid(value, why))).transpose(),
+        }
     }
 
     pub(crate) fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {

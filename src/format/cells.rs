@@ -15,7 +15,7 @@ use base64::prelude::BASE64_STANDARD;
 
 use super::number::{parse_boolean, parse_decimal, parse_float, parse_integer, parse_last_digits};
 use super::time::{TimeParser, parse_time_of_day};
-use super::{Format, FormatOptions};
+use super::{Format, FormatOptions, NOT_UTF8_HINT};
 use crate::catalog::{Column, SqlType};
 
 /// The most characters of a bad value that a message shows.
@@ -249,7 +249,7 @@ impl ColumnReader<'_> {
                 self.fault(
                     row,
                     &format!(
-                        "{:?} is not UTF-8 (save the file as UTF-8)",
+                        "{:?} is not UTF-8 {NOT_UTF8_HINT}",
                         String::from_utf8_lossy(cell).chars().take(MAX_SHOWN_CHARS).collect::<String>()
                     ),
                 );

@@ -8,7 +8,7 @@ use memchr::{memchr, memchr2, memrchr};
 use wide::u8x16;
 
 use super::cells::{Cells, CellsBuilder};
-use super::{Layout, Split};
+use super::{Layout, Span, Split};
 
 /// Where the quoted field that opens at `open` closes.
 fn closing_quote(text: &[u8], open: usize) -> Option<usize> {
@@ -175,4 +175,24 @@ pub(super) fn split_by_copying(text: &[u8], layout: &Layout) -> Split {
         start = end + 1;
     }
     Split { cells: cells.finish(layout.width), spans, faults, kinds: Vec::new() }
+}
+
+/// One record for each of `messages`.
+pub(super) fn split_messages(text: &Buffer, messages: Vec<Span>, layout: &Layout) -> Split {
+    if let Some(split) = split_in_place(text, layout).filter(|split| split.spans == messages) {
+        return split;
+    }
+    let (mut cells, mut faults) = (CellsBuilder::with_capacity(text.len()), std::collections::BTreeMap::new());
+    for (row, &(start, end)) in messages.iter().enumerate() {
+        let (first, message) = (cells.len(), &text[start as usize..end as usize]);
+        let (end, fault) = read_record(message, 0, layout.delimiter, &mut cells);
+        let fault = fault.or((!message[end..].trim_ascii().is_empty()).then_some("it has more than one line"));
+        let found = cells.len() - first;
+        let wrong_width = || format!("it has {found} fields, and should have {}", layout.width);
+        if let Some(fault) = fault.map(str::to_owned).or_else(|| (found != layout.width).then(wrong_width)) {
+            faults.insert(row, fault);
+            cells.blank_from(first, layout.width);
+        }
+    }
+    Split { cells: cells.finish(layout.width), spans: messages, faults, kinds: Vec::new() }
 }

@@ -43,3 +43,27 @@ pub(super) fn changes(line: &str, has_key: bool) -> Result<Vec<(ChangeKind, &str
         _ => return Err("its \"op\" is not \"c\", \"r\", \"u\" or \"d\", so it is not a Debezium change to a row".to_owned()),
     })
 }
+
+/// What an event says of itself.
+#[derive(Default, Deserialize)]
+pub(crate) struct Envelope {
+    pub(crate) source: Option<Box<Self>>,
+    pub(crate) ts_ms: Option<i64>,
+    pub(crate) db: Option<String>,
+    pub(crate) schema: Option<String>,
+    pub(crate) table: Option<String>,
+}
+
+impl Envelope {
+    /// One that says nothing if `event` is malformed, which the decoder reports.
+    pub(crate) fn of(event: &[u8]) -> Self {
+        #[derive(Deserialize)]
+        struct Outer {
+            payload: Option<Envelope>,
+            source: Option<Box<Envelope>>,
+            ts_ms: Option<i64>,
+        }
+        let Ok(Outer { payload, source, ts_ms }) = serde_json::from_slice(event) else { return Self::default() };
+        payload.unwrap_or(Self { source, ts_ms, ..Self::default() })
+    }
+}

@@ -1,4 +1,4 @@
-//! Looks at the start of a file: its encoding and, for CSV, its delimiter and its header.
+//! Looks at the start of a file: how JSON is framed, and the delimiter and the header of CSV.
 //!
 //! A header is a row that holds every declared column's name, ignoring case, spaces and punctuation.
 //! Rows above it are titles. Without one, columns go by position.
@@ -6,11 +6,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::cells::{CellsBuilder, ColumnReader};
+use super::document::{self, Framing};
 use super::{Format, FormatOptions, Split, csv};
 use crate::catalog::Column;
 
 /// How many rows from the top a header may be.
-const MAX_HEADER_ROW: usize = 20;
+pub(super) const MAX_HEADER_ROW: usize = 20;
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 
 /// Where a file's records hold the declared columns. It is stored with the file's position.
@@ -24,6 +25,8 @@ pub(crate) struct Layout {
     has_header: bool,
     /// Whether an empty line is a row, with NULL in its one column.
     has_empty_lines: bool,
+    #[serde(default)]
+    pub(super) framing: Framing,
 }
 
 /// The start of a file.
@@ -39,7 +42,12 @@ pub(crate) struct Sample<'a> {
 impl Layout {
     /// `width` columns in their declared order.
     pub(crate) fn by_position(delimiter: u8, width: usize) -> Self {
-        Self { delimiter, width, fields: (0..width).collect(), has_header: false, has_empty_lines: false }
+        Self { delimiter, width, fields: (0..width).collect(), has_header: false, has_empty_lines: false, framing: Framing::Lines }
+    }
+
+    /// Whether a line break ends each record.
+    pub(crate) fn is_lines(&self) -> bool {
+        self.framing == Framing::Lines
     }
 
     /// Whether a line of `fields` empty fields is a row of NULLs. Under a header it is a spreadsheet's blank row.
@@ -58,46 +66,52 @@ impl Layout {
     }
 }
 
+/// The start of a file without its byte order mark, unless it is no text that can be read.
+pub(super) fn readable(sample: &[u8]) -> Result<&[u8], String> {
+    let why = match sample {
+        [0, ..] | [_, 0, ..] | [0xff, 0xfe, 0, 0, ..] => "is not text, or is UTF-32; save it as UTF-8",
+        [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
+            "is a spreadsheet or a zip archive; export it as CSV, unpack it, or leave it out with a glob in 'path'"
+        }
+        [0xfd, b'7', b'z', b'X', b'Z', ..] | [b'B', b'Z', b'h', _, 0x31, 0x41, 0x59, ..] | [4, 0x22, 0x4d, 0x18, ..] => {
+            "is compressed, and not with gzip or zstd; unpack it, or leave it out with a glob in 'path'"
+        }
+        [b'P', b'A', b'R', b'1', 0x15, ..] => "is Parquet; set 'format' = 'parquet'",
+        _ if !sample.contains(&b'\n') && sample.trim_ascii_end().contains(&b'\r') => {
+            "ends its lines with a bare CR; save it with LF or CRLF"
+        }
+        _ => return Ok(sample.strip_prefix("\u{feff}".as_bytes()).unwrap_or(sample)),
+    };
+    Err(format!("the file {why}"))
+}
+
 pub(super) fn inspect(
     options: &FormatOptions,
     columns: &[Column],
-    Sample { text: sample, is_whole, is_sink_file }: Sample<'_>,
+    sample: Sample<'_>,
 ) -> Result<Option<(Layout, usize)>, String> {
-    let unread = match sample {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [_, 0, _, 0, ..] | [0, _, 0, ..] => {
-            Some("is UTF-16; save it as UTF-8")
-        }
-        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [b'P', b'K', 3, 4, ..] => Some(
-            "is compressed or a spreadsheet; unpack it, export it as text, or leave it out with a glob in 'path'",
-        ),
-        [b'P', b'A', b'R', b'1', 0x15, ..] => Some("is Parquet; export it as CSV or JSON lines"),
-        _ if !sample.contains(&b'\n') && sample.trim_ascii_end().contains(&b'\r') => {
-            Some("ends its lines with a bare CR; save it with LF or CRLF")
-        }
-        _ => None,
-    };
-    if let Some(why) = unread {
-        return Err(format!("the file {why}"));
-    }
-    let text = sample.strip_prefix("\u{feff}".as_bytes()).unwrap_or(sample);
+    let (text, plain) = (readable(sample.text)?, Layout::by_position(b',', 0));
     let found = match options.format {
-        Format::Csv => inspect_csv(options, columns, Sample { text, is_whole, is_sink_file })?,
-        _ if text.trim_ascii_start().starts_with(b"[") => {
-            return Err("the file is a JSON array; write one object on each line".to_owned());
-        }
-        _ => (is_whole || text.contains(&b'\n')).then(|| (Layout::by_position(b',', 0), 0)),
+        Format::Csv => inspect_csv(options, columns, Sample { text, ..sample })?,
+        Format::Raw => (sample.is_whole || text.contains(&b'\n')).then_some((plain, 0)),
+        _ => document::inspect(text, &options.json_root, sample.is_whole)?
+            .map(|(framing, start)| (Layout { framing, ..plain }, start)),
     };
-    Ok(found.map(|(layout, start)| (layout, start + sample.len() - text.len())))
+    Ok(found.map(|(layout, start)| (layout, start + sample.text.len() - text.len())))
 }
 
-struct Row {
-    cells: Vec<String>,
+pub(super) fn delimiters(options: &FormatOptions) -> Vec<u8> {
+    options.delimiter.map_or(DELIMITERS.to_vec(), |delimiter| vec![delimiter])
+}
+
+pub(super) struct Row {
+    pub(super) cells: Vec<String>,
     /// Where the next row starts.
     next: usize,
 }
 
 impl Row {
-    fn filled(&self) -> usize {
+    pub(super) fn filled(&self) -> usize {
         self.cells.iter().filter(|cell| !cell.is_empty()).count()
     }
 
@@ -120,11 +134,11 @@ impl Row {
     }
 }
 
-/// The first rows that are not blank.
-fn first_rows(text: &[u8], delimiter: u8, is_whole: bool) -> Vec<Row> {
+/// The first rows that are not blank, up to `most`.
+pub(super) fn rows(text: &[u8], delimiter: u8, is_whole: bool, most: usize) -> Vec<Row> {
     let text = if is_whole { text } else { &text[..csv::frame(text, delimiter)] };
     let (mut rows, mut start) = (Vec::new(), 0);
-    while start < text.len() && rows.len() < MAX_HEADER_ROW {
+    while start < text.len() && rows.len() < most {
         let mut cells = CellsBuilder::with_capacity(0);
         start = text.len().min(csv::read_record(text, start, delimiter, &mut cells).0 + 1);
         let cells = (0..cells.len()).map(|cell| String::from_utf8_lossy(cells.cell(cell)).trim().to_owned());
@@ -159,9 +173,9 @@ fn inspect_csv(
     columns: &[Column],
     Sample { text, is_whole, is_sink_file }: Sample<'_>,
 ) -> Result<Option<(Layout, usize)>, String> {
-    let delimiters = options.delimiter.map_or(DELIMITERS.to_vec(), |delimiter| vec![delimiter]);
+    let delimiters = delimiters(options);
     let readings: Vec<_> =
-        delimiters.iter().map(|&delimiter| (delimiter, first_rows(text, delimiter, is_whole))).collect();
+        delimiters.iter().map(|&delimiter| (delimiter, rows(text, delimiter, is_whole, MAX_HEADER_ROW))).collect();
     let by_position = |delimiter| {
         Some((Layout { has_empty_lines: is_sink_file, ..Layout::by_position(delimiter, columns.len()) }, 0))
     };
@@ -209,6 +223,7 @@ fn inspect_csv(
                         fields,
                         has_header: true,
                         has_empty_lines: false,
+                        framing: Framing::Lines,
                     },
                     row.next,
                 )));

@@ -5,12 +5,15 @@
 mod cells;
 mod csv;
 mod debezium;
+mod document;
 mod header;
+mod infer;
 mod json;
 mod nested;
 mod number;
 mod parquet;
 mod pattern;
+pub(crate) mod raw;
 mod time;
 mod value;
 mod write;
@@ -19,8 +22,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(crate) use self::parquet::Footer;
-use arrow::array::BooleanArray;
+use arrow::array::{ArrayRef, BooleanArray};
 use arrow::buffer::Buffer;
+pub(crate) use debezium::Envelope;
+pub(crate) use document::parse_root;
+pub(crate) use infer::Inference;
 pub(crate) use header::{Layout, Sample};
 pub(crate) use number::parse_decimal;
 pub(crate) use pattern::Pattern;
@@ -31,7 +37,13 @@ pub(crate) use time::{TimeFormat, parse_event_time};
 pub(crate) use value::ColumnText;
 pub(crate) use write::{RowWriter, Style};
 
+use self::document::Framing;
 use crate::catalog::Column;
+
+const NOT_UTF8_HINT: &str = "(save it as UTF-8, or set a file table's 'encoding', such as 'windows-1252')";
+
+/// A record's start and end in a block.
+pub(crate) type Span = (u32, u32);
 
 /// How records are written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,6 +52,7 @@ pub(crate) enum Format {
     Json,
     DebeziumJson,
     Parquet,
+    Raw,
 }
 
 /// A table's options for its format.
@@ -50,11 +63,13 @@ pub(crate) struct FormatOptions {
     pub(crate) delimiter: Option<u8>,
     pub(crate) null_literal: Option<String>,
     pub(crate) time_format: TimeFormat,
+    /// The keys that lead to the array of a JSON document's records.
+    pub(crate) json_root: Vec<String>,
 }
 
 impl FormatOptions {
     pub(crate) fn plain(format: Format) -> Self {
-        Self { format, delimiter: None, null_literal: None, time_format: TimeFormat::YearFirst }
+        Self { format, delimiter: None, null_literal: None, time_format: TimeFormat::YearFirst, json_root: Vec::new() }
     }
 }
 
@@ -67,13 +82,14 @@ pub(crate) struct TextBlock {
     pub(crate) name: String,
     /// The number of the first line, from 1.
     pub(crate) first_line: u64,
+    /// How many bytes come before it.
+    pub(crate) offset: u64,
 }
 
 /// A block cut into records.
 struct Split {
     cells: cells::Cells,
-    /// Each record's start and end in the block.
-    spans: Vec<(u32, u32)>,
+    spans: Vec<Span>,
     /// What is wrong with each record that is malformed. Its cells are empty.
     faults: BTreeMap<usize, String>,
     /// Each record's kind; empty if all are inserts.
@@ -83,7 +99,7 @@ struct Split {
 #[derive(Debug)]
 struct Records {
     block: TextBlock,
-    spans: Vec<(u32, u32)>,
+    spans: Vec<Span>,
     source: Arc<SourcePolicy>,
 }
 
@@ -93,8 +109,12 @@ impl Provenance for Records {
     }
 
     fn position(&self, record: usize) -> String {
-        let lines_before = count_lines(&self.block.text[..self.spans[record].0 as usize]);
-        format!("{}, line {}", self.block.name, self.block.first_line + lines_before)
+        let (TextBlock { text, layout, name, first_line, offset }, start) = (&self.block, self.spans[record].0);
+        let line = first_line + count_lines(&text[..start as usize]);
+        match layout.framing {
+            Framing::Array => format!("{name}, line {line}, byte {}", offset + u64::from(start) + 1),
+            Framing::Lines | Framing::Values => format!("{name}, line {line}"),
+        }
     }
 
     fn raw(&self, record: usize) -> String {
@@ -135,29 +155,72 @@ impl Decoder {
             .map_err(|why| Error::Input(format!("{name}: {why}")))
     }
 
-    /// The length of the whole records that `text` starts with; 0 if not one is whole.
-    pub(crate) fn frame(&self, layout: &Layout, text: &[u8]) -> usize {
-        match self.options.format {
-            Format::Csv => csv::frame(text, layout.delimiter),
-            _ => memchr::memrchr(b'\n', text).map_or(0, |end| end + 1),
-        }
+    /// The length of the whole records that `text` starts with; 0 if not one is whole. If it `is_whole`, no more will follow.
+    pub(crate) fn frame(&self, layout: &Layout, text: &[u8], is_whole: bool) -> Result<usize, String> {
+        Ok(match (layout.framing, self.options.format) {
+            (Framing::Lines, _) if is_whole => text.len(),
+            (Framing::Lines, Format::Csv) => csv::frame(text, layout.delimiter),
+            (Framing::Lines, _) => memchr::memrchr(b'\n', text).map_or(0, |end| end + 1),
+            (framing, _) => {
+                let mut length = 0;
+                match document::records(text, framing, &self.options.json_root, |record| length = record.end) {
+                    Ok(false) if is_whole && length == 0 => return Err(document::CUT_OFF.to_owned()),
+                    Err(why) if length == 0 => return Err(why),
+                    _ => length,
+                }
+            }
+        })
+    }
+
+    /// Whether `rest`, which holds no whole record, is a proper end for a document.
+    pub(crate) fn ends_document(&self, layout: &Layout, rest: &[u8]) -> bool {
+        document::records(rest, layout.framing, &self.options.json_root, drop) == Ok(true)
     }
 
     /// The wanted columns of a block. Malformed records go to `rejects`.
     pub(crate) fn decode(&self, block: TextBlock, rejects: &mut Rejects) -> Result<Chunk> {
+        let TextBlock { text, layout, .. } = &block;
+        let mut parsed = match (self.options.format, layout.framing) {
+            (Format::Csv, _) => self.parse(csv::split(text, layout), layout)?,
+            (Format::Raw, _) => self.parse_raw(text, json::all_lines(text).collect()),
+            (_, Framing::Lines) => self.parse(json::split(text, json::lines(text), self), layout)?,
+            (_, framing) => {
+                self.parse(json::split(text, json::elements(text, framing, &self.options.json_root), self), layout)?
+            }
+        };
+        let (rows, spans) = (parsed.spans.len(), std::mem::take(&mut parsed.spans));
+        let block = Arc::new(Records { block, spans, source: Arc::clone(&self.source) });
+        parsed.into_chunk(Origin { block, records: (0..rows as u32).collect::<Vec<_>>().into() }, rejects)
+    }
+
+    /// The wanted columns of `messages`, each of which a line break follows in `text`. A row's span lies within its message.
+    pub(crate) fn parse_messages(&self, text: &Buffer, messages: Vec<Span>) -> Result<Parsed> {
+        let layout = Layout::by_position(self.options.delimiter.unwrap_or(b','), self.columns.len());
+        match self.options.format {
+            Format::Csv => self.parse(csv::split_messages(text, messages, &layout), &layout),
+            Format::Raw => Ok(self.parse_raw(text, messages)),
+            _ => self.parse(json::split(text, json::without_arrays(text, messages), self), &layout),
+        }
+    }
+
+    fn parse_raw(&self, text: &[u8], spans: Vec<Span>) -> Parsed {
+        let mut faults = BTreeMap::new();
+        let read = |&index: &usize| raw::read(text, &spans, &self.columns[index], &mut faults);
+        Parsed { columns: self.wanted.iter().map(read).collect(), spans, faults, kinds: Vec::new() }
+    }
+
+    fn parse(&self, Split { cells, spans, mut faults, kinds }: Split, layout: &Layout) -> Result<Parsed> {
         let is_csv = self.options.format == Format::Csv;
-        let Split { cells, spans, mut faults, kinds } =
-            if is_csv { csv::split(&block.text, &block.layout) } else { json::split(&block.text, self) };
         let mut columns = Vec::with_capacity(self.wanted.len());
         for (place, &index) in self.wanted.iter().enumerate() {
-            let field = if is_csv { block.layout.fields[index] } else { place };
+            let field = if is_csv { layout.fields[index] } else { place };
             let mut own = BTreeMap::new();
             let reader = cells::ColumnReader {
                 cells: &cells,
                 field,
                 column: &self.columns[index],
                 options: &self.options,
-                decimal_comma: block.layout.delimiter == b';',
+                decimal_comma: layout.delimiter == b';',
                 faults: &mut own,
             };
             let mut values = reader.read();
@@ -173,27 +236,53 @@ impl Decoder {
             own.into_iter().for_each(|(record, fault)| _ = faults.entry(record).or_insert(fault));
             columns.push(values);
         }
-        let rows = spans.len();
-        let records = Arc::new(Records { block, spans, source: Arc::clone(&self.source) });
+        Ok(Parsed { columns, spans, faults, kinds })
+    }
+}
+
+/// Rows as columns, with the malformed ones still among them.
+pub(crate) struct Parsed {
+    pub(crate) columns: Vec<ArrayRef>,
+    /// Each row's record.
+    pub(crate) spans: Vec<Span>,
+    /// By row.
+    pub(crate) faults: BTreeMap<usize, String>,
+    /// Each row's kind, or none if all are inserts.
+    pub(crate) kinds: Vec<ChangeKind>,
+}
+
+impl Parsed {
+    /// The rows that are well formed. The others go to `rejects`.
+    pub(crate) fn into_chunk(self, origin: Origin, rejects: &mut Rejects) -> Result<Chunk> {
+        let (Self { columns, faults, kinds, .. }, rows) = (self, origin.records.len());
         // The halves of an update are one record, which is used whole or not at all.
         let first_half =
             |record: usize| record - usize::from(kinds.get(record) == Some(&ChangeKind::UpdateAfter));
         let faults: BTreeMap<_, _> =
             faults.into_iter().rev().map(|(record, fault)| (first_half(record), fault)).collect();
         for (&record, fault) in &faults {
-            rejects.malformed(&*records, record, fault)?;
+            rejects.malformed(&*origin.block, origin.records.value(record) as usize, fault)?;
         }
         let keep = (!faults.is_empty()).then(|| {
             (0..rows).map(|record| Some(!faults.contains_key(&first_half(record)))).collect::<BooleanArray>()
         });
-        let chunk = Chunk::new(columns, rows)?
-            .with_kinds(kinds)
-            .with_origin(Origin { block: records, records: (0..rows as u32).collect::<Vec<_>>().into() });
+        let chunk = Chunk::new(columns, rows)?.with_kinds(kinds).with_origin(origin);
         match keep {
             Some(keep) => chunk.filter(&keep),
             None => Ok(chunk),
         }
     }
+}
+
+/// `rows` copies of the value that `text` spells for `column`.
+pub(crate) fn repeated(text: Option<&str>, column: &Column, rows: usize) -> Result<ArrayRef, String> {
+    let (mut cells, mut faults) = (cells::CellsBuilder::with_capacity(0), BTreeMap::new());
+    cells.text.extend_from_slice(text.unwrap_or_default().as_bytes());
+    cells.end_cell(text.is_some());
+    let (cells, options) = (&cells.finish(1), &FormatOptions::plain(Format::Csv));
+    let value = cells::ColumnReader { cells, field: 0, column, options, decimal_comma: false, faults: &mut faults }.read();
+    faults.pop_first().map_or(Ok(()), |(_, fault)| Err(fault))?;
+    arrow::compute::take(&value, &arrow::array::UInt32Array::from(vec![0; rows]), None).map_err(|cause| cause.to_string())
 }
 
 #[cfg(test)]

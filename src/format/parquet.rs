@@ -186,6 +186,26 @@ impl Footer {
         })
     }
 
+    /// Its columns of the types that a table can have.
+    pub(crate) fn columns(&self) -> Vec<Column> {
+        let column = |field: &FieldRef| {
+            let sql_type = match field.data_type() {
+                DataType::Dictionary(_, values) => SqlType::holding(values),
+                DataType::FixedSizeBinary(_) => Some(SqlType::Bytes),
+                DataType::Date64 => Some(SqlType::Date),
+                &DataType::Decimal32(precision, scale) | &DataType::Decimal64(precision, scale) => {
+                    Some(SqlType::Decimal(precision, scale))
+                }
+                other => SqlType::holding(other),
+            };
+            if sql_type.is_none() {
+                tracing::warn!("column `{}` is left out, since no type holds a {}", field.name(), field.data_type());
+            }
+            Some(Column::new(field.name(), sql_type?))
+        };
+        self.0.schema().fields().iter().filter_map(column).collect()
+    }
+
     fn group_rows(&self) -> impl Iterator<Item = u64> {
         self.0.metadata().row_groups().iter().map(|group| group.num_rows().max(0) as u64)
     }

@@ -20,7 +20,7 @@ fn decoder(format: Format, types: &[SqlType]) -> Decoder {
 
 fn decode(decoder: &Decoder, text: &[u8], rejects: &mut Rejects) -> Result<Chunk> {
     let layout = Arc::new(Layout::by_position(b',', decoder.columns.len()));
-    decoder.decode(TextBlock { text: text.into(), layout, name: "f".into(), first_line: 1 }, rejects)
+    decoder.decode(TextBlock { text: text.into(), layout, name: "f".into(), first_line: 1, offset: 0 }, rejects)
 }
 
 /// One value, as it is written again; or `None` if it is malformed.
@@ -122,7 +122,7 @@ proptest! {
         RowWriter::new(style, vec!["a".into(), "b".into()]).write(&Chunk::new(columns.clone(), rows.len()).unwrap(), &mut text).unwrap();
 
         let decoder = decoder(format, &[SqlType::String, SqlType::String]);
-        let (first, second) = text.split_at(decoder.frame(&Layout::by_position(b',', 2), &text[..=cut.index(text.len())]));
+        let (first, second) = text.split_at(decoder.frame(&Layout::by_position(b',', 2), &text[..=cut.index(text.len())], false).unwrap());
         let [first, second] = [first, second].map(|text| decode(&decoder, text, &mut Rejects::new(0)).unwrap());
         for (index, column) in columns.iter().enumerate() {
             prop_assert_eq!(&arrow::compute::concat(&[&first.columns()[index], &second.columns()[index]]).unwrap(), column);

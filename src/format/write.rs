@@ -3,6 +3,7 @@
 use tidegate_actors::Result;
 use tidegate_actors::message::Chunk;
 
+use super::{Format, FormatOptions, raw};
 use super::value::{ColumnText, json_string};
 
 /// How a row is written. Each takes one line, unless a CSV string holds a line break.
@@ -16,6 +17,8 @@ pub(crate) enum Style {
     Debezium,
     /// `+I[a, 1]`, as Flink's `print` writes it.
     Print,
+    /// The one column's value.
+    Raw,
 }
 
 /// Writes the first columns of chunks.
@@ -34,12 +37,19 @@ impl RowWriter {
         Self { style, names, null_literal: String::new(), with_kinds: false }
     }
 
-    pub(crate) fn with_kinds(self, with_kinds: bool) -> Self {
-        Self { with_kinds, ..self }
+    /// Writes records of a text format.
+    pub(crate) fn of(options: &FormatOptions, names: Vec<String>) -> Self {
+        let style = match options.format {
+            Format::Csv => Style::Csv(options.delimiter.unwrap_or(b',')),
+            Format::Json | Format::Parquet => Style::Json,
+            Format::DebeziumJson => Style::Debezium,
+            Format::Raw => Style::Raw,
+        };
+        Self { null_literal: options.null_literal.clone().unwrap_or_default(), ..Self::new(style, names) }
     }
 
-    pub(crate) fn with_null_literal(self, null_literal: Option<String>) -> Self {
-        Self { null_literal: null_literal.unwrap_or_default(), ..self }
+    pub(crate) fn with_kinds(self, with_kinds: bool) -> Self {
+        Self { with_kinds, ..self }
     }
 
     fn csv_field(&self, text: &str, delimiter: u8, out: &mut Vec<u8>) {
@@ -79,6 +89,11 @@ impl RowWriter {
     }
 
     pub(crate) fn write(&self, chunk: &Chunk, out: &mut Vec<u8>) -> Result<()> {
+        self.write_each(chunk, out, |out| out.push(b'\n'))
+    }
+
+    /// Calls `end_row` after each row, in place of its line break.
+    pub(crate) fn write_each(&self, chunk: &Chunk, out: &mut Vec<u8>, mut end_row: impl FnMut(&mut Vec<u8>)) -> Result<()> {
         let columns = chunk.columns()[..self.names.len()]
             .iter()
             .map(|column| ColumnText::new(column))
@@ -98,6 +113,7 @@ impl RowWriter {
                 }
                 Style::Debezium => (&["{\"before\":null,\"after\":{"], b",", "},\"op\":\"c\"}"),
                 Style::Print => (&[kind.symbol(), "["], b", ", "]"),
+                Style::Raw => (&[], b"", ""),
             };
             open.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
             for (index, (column, name)) in columns.iter().zip(&self.names).enumerate() {
@@ -114,13 +130,14 @@ impl RowWriter {
                         Some(text) => self.csv_field(text, delimiter, out),
                         None => out.extend_from_slice(self.null_literal.as_bytes()),
                     },
+                    Style::Raw => raw::write(&chunk.columns()[index], row, out),
                     Style::Print => {
                         out.extend_from_slice(column.text(row, &mut text)?.unwrap_or("null").as_bytes())
                     }
                 }
             }
             out.extend_from_slice(close.as_bytes());
-            out.push(b'\n');
+            end_row(out);
         }
         Ok(())
     }

@@ -49,7 +49,7 @@ impl IndexOptions {
 /// A hash of all that decides which rows a table's files give. Logs hold it.
 pub(super) fn reading(table: &TableInfo) -> u64 {
     let decodes = |name: &str| {
-        ["connector", "path", "format", "timestamp-format"].contains(&name)
+        ["connector", "path", "format", "timestamp-format", "encoding"].contains(&name)
             || ["csv.", "json.", "parquet."].iter().any(|start| name.starts_with(start))
     };
     let columns = table

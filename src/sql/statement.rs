@@ -3,7 +3,7 @@
 use datafusion::sql::sqlparser::ast::Expr;
 
 use super::Query;
-use crate::catalog::{Options, SqlType, TableKind, WatermarkSpec};
+use crate::catalog::{Metadata, Options, SqlType, TableKind, WatermarkSpec};
 use crate::error::Place;
 
 /// A name of one to three parts, as it was written.
@@ -43,11 +43,11 @@ impl ObjectKind {
 
 #[derive(Debug, Clone)]
 pub(crate) enum ColumnValue {
-    Physical { sql_type: SqlType, nullable: bool },
+    Physical { sql_type: SqlType, nullable: bool, metadata: Option<Metadata> },
     Computed { expr: Box<Expr>, sql: String },
 }
 
-/// What is in the parentheses of `CREATE TABLE`. Keys and the watermark name columns by position.
+/// What is in the parentheses of `CREATE TABLE`. Keys and the watermark name columns by position. With no columns, they are inferred.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct TableDefinition {
     pub(crate) columns: Vec<(String, ColumnValue)>,

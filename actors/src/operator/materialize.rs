@@ -9,7 +9,7 @@ use super::changes::Unmatched;
 use super::{Environment, Expression, Operator};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, ChangeKind, Chunk, EventTime};
+use crate::message::{Barrier, ChangeKind, Chunk, Epoch, EventTime};
 use crate::rejects::Rejects;
 use crate::state::shared::{Keeping, SharedTable, TableWriter};
 use crate::state::{RowCodec, VirtualNodes};
@@ -18,8 +18,8 @@ use crate::state::{RowCodec, VirtualNodes};
 pub trait Audience: Send + Sync {
     /// Hears of changes that are not committed.
     fn on_changes(&self, _changes: &Chunk) {}
-    /// Hears that some are, on the publisher's thread.
-    fn on_commit(&self) -> Result<()>;
+    /// Hears that those up to `epoch` are, on the publisher's thread. `flush` is that of its barrier.
+    fn on_commit(&self, epoch: Epoch, flush: bool) -> Result<()>;
     /// Whether [`Self::on_commit`] may have work left from before, and so is called at every commit.
     fn catches_up(&self) -> bool {
         false
@@ -99,8 +99,9 @@ impl Operator for Materialize {
     fn commit(&mut self, barrier: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         let has_news = self.writer.commit(barrier.epoch, self.watermark, checkpoint)?;
         if let Some(audience) = self.audience.clone().filter(|audience| has_news || audience.catches_up()) {
+            let Barrier { epoch, flush, .. } = barrier;
             checkpoint.publishes_slowly |= audience.is_slow();
-            checkpoint.after_commit(move || audience.on_commit());
+            checkpoint.after_commit(move || audience.on_commit(epoch, flush));
         }
         Ok(())
     }

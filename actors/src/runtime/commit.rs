@@ -124,6 +124,10 @@ impl Committer {
     }
 
     fn publish_one(&self, Commit { epoch, mut checkpoint, collected, link }: Commit) {
+        // Its next run catches up, and this one's end must not wait for a server that is down.
+        if checkpoint.publishes_slowly && link.is_cancelled() {
+            return;
+        }
         let tasks = std::mem::take(&mut checkpoint.publishes);
         match catch_panic(|| self.publish(tasks)) {
             Ok(()) => link.send(Event::Published {

@@ -1,6 +1,9 @@
 //! The runtime's threads, and the handles through which the engine drives flows.
 
+use std::future::poll_fn;
 use std::path::Path;
+use std::pin::pin;
+use std::task::Poll;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
@@ -219,6 +222,24 @@ impl FlowHandle {
     /// What the flow has done so far.
     pub fn status(&self) -> FlowStatus {
         self.status.borrow().clone()
+    }
+
+    /// Commits and shows what the flow has read, unless it is failing or fails first. It waits for no restart.
+    pub async fn last_commit(&self) -> Result<()> {
+        let mut status = self.status.clone();
+        let failing = async move {
+            let failed = status.wait_for(|status| !matches!(status.state, FlowState::Running)).await;
+            match failed.as_deref().map(|status| &status.state) {
+                Ok(FlowState::Restarting(error) | FlowState::Failed(error)) => error.clone(),
+                _ => Error::Stopped,
+            }
+        };
+        let (mut commit, mut failing) = (pin!(self.commit(true)), pin!(failing));
+        poll_fn(|context| match commit.as_mut().poll(context) {
+            Poll::Pending => failing.as_mut().poll(context).map(Err),
+            committed => committed.map_ok(drop),
+        })
+        .await
     }
 
     /// Waits until the flow has failed for good or is stopped.

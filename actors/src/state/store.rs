@@ -304,6 +304,11 @@ impl Store {
         Ok(())
     }
 
+    /// Makes a store at `path`, which must not exist, with all that was written so far.
+    pub fn copy_to(&self, path: &Path) -> Result<()> {
+        self.with(Family::State, |db, _| Ok(rocksdb::checkpoint::Checkpoint::new(db)?.create_checkpoint(path)?))
+    }
+
     /// Writes `checkpoints` in order, each atomically. Small ones share a batch. One thread at a time may call it.
     pub fn commit<'a>(&self, checkpoints: impl IntoIterator<Item = &'a Checkpoint>) -> Result<()> {
         let synced = self.synced.load(SeqCst);

@@ -5,18 +5,27 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 
+use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 use tidegate_actors::{Error, IoContext, Result};
 
 use super::identity::{Content, Fingerprint, Version};
 use super::listing::{Listed, Location, is_rotation_of};
+use super::text::Text;
 use crate::connector::scan::Cursor;
 use crate::format::Layout;
 
 /// How long the position of a file that is gone is kept, in case it comes back.
 pub(super) const REMEMBER_GONE_SECONDS: i64 = 7 * 86_400;
 
-/// A position in a file.
+/// The size of a packed file, and the length of its text.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Packed {
+    pub(super) bytes: u64,
+    pub(super) text_bytes: u64,
+}
+
+/// A position in a file's text.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct FileCursor {
     name: String,
@@ -29,6 +38,8 @@ pub(crate) struct FileCursor {
     pub(super) read: Option<(Layout, Fingerprint)>,
     /// Its size, if all past `offset` was taken as final and held no record: a header, say.
     pub(super) exhausted_bytes: Option<u64>,
+    #[serde(default)]
+    pub(super) packed: Option<Packed>,
     /// Since when, in seconds, no listing has found it.
     gone_since: Option<i64>,
     #[serde(skip)]
@@ -55,11 +66,28 @@ pub(super) fn changed(name: &str, lines: u64) -> Error {
     ))
 }
 
+/// `name` without the extension that compression gave it, if it has one.
+fn before_compression(name: &str) -> Option<&str> {
+    [".gz", ".zst", ".zstd"].into_iter().find_map(|extension| name.strip_suffix(extension))
+}
+
+/// The names of which `name` may be a rotation, the shortest first.
+fn stems(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices(['.', '-', '_']).map(|(at, _)| &name[..at]).filter(|stem| is_rotation_of(name, stem))
+}
+
 /// The result of `look` at a file, or `None` if that moved a moment ago.
-fn look_at<T>(file: &Listed, look: impl FnOnce(&File) -> io::Result<T>) -> Result<Option<T>> {
+fn look_at<T>(
+    file: &Listed,
+    encoding: Option<&'static Encoding>,
+    look: impl FnOnce(&mut Text) -> io::Result<T>,
+) -> Result<Option<T>> {
     match File::open(&file.path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-        opened => opened.and_then(|opened| look(&opened)).map(Some).during("read", &file.path),
+        opened => opened
+            .and_then(|opened| look(&mut Text::open(opened, file.metadata.len(), encoding)?))
+            .map(Some)
+            .during("read", &file.path),
     }
 }
 
@@ -73,17 +101,18 @@ impl FileCursor {
             lines: 0,
             read: None,
             exhausted_bytes: None,
+            packed: None,
             gone_since: None,
             path: file.path,
             limit: version.bytes,
         }
     }
 
-    fn compare(&self, file: &Listed) -> Result<Content> {
+    fn compare(&self, file: &Listed, encoding: Option<&'static Encoding>) -> Result<Content> {
         match &self.read {
             // Should it have moved, reading will find that out, and list again.
             Some((_, fingerprint)) if self.version != Version::of(&file.metadata) => {
-                Ok(look_at(file, |file| fingerprint.compare(file))?.unwrap_or(Content::Same))
+                Ok(look_at(file, encoding, |file| fingerprint.compare(file))?.unwrap_or(Content::Same))
             }
             _ => Ok(Content::Same),
         }
@@ -96,6 +125,11 @@ impl FileCursor {
         let is_unchanged =
             self.version == listed.version && self.path == listed.path && self.gone_since.is_none();
         listed.exhausted_bytes = self.exhausted_bytes.filter(|&bytes| bytes == listed.version.bytes);
+        listed.packed = self.packed.filter(|_| self.read.is_some());
+        if let Some(Packed { bytes, text_bytes }) = listed.packed {
+            // The next read measures one that has grown.
+            listed.limit = if bytes == listed.version.bytes { text_bytes } else { self.offset + 1 };
+        }
         if (is_unchanged && self.remaining() == 0) || listed.exhausted_bytes.is_some() {
             listed.limit = self.offset;
         }
@@ -107,6 +141,7 @@ impl FileCursor {
 pub(super) struct Matching<'a> {
     pub(super) location: &'a Location,
     pub(super) known: &'a mut BTreeMap<u64, FileCursor>,
+    pub(super) encoding: Option<&'static Encoding>,
     pub(super) warn: &'a dyn Fn(String),
 }
 
@@ -127,6 +162,7 @@ impl Matching<'_> {
         let files =
             self.resume(files, &mut found, |file| by_id.get(&Version::of(&file.metadata).id).copied())?;
         let files = self.resume(files, &mut found, |file| by_name.get(&file.name).copied())?;
+        let files = self.without_compressed(files, &mut found);
         let files = self.without_copies(files, &mut found)?;
         let unread: HashMap<_, _> = self
             .known
@@ -186,7 +222,7 @@ impl Matching<'_> {
                 others.push(file);
                 continue;
             };
-            match cursor.compare(&file)? {
+            match cursor.compare(&file, self.encoding)? {
                 Content::Same => {
                     cursor.resume(file);
                     found.insert(number);
@@ -200,6 +236,45 @@ impl Matching<'_> {
         Ok(others)
     }
 
+    /// Compression makes a new file of one that was read, as `app.log.2.gz` of `app.log.1`. That waits while the old one is
+    /// there, and then takes over its cursor.
+    fn without_compressed(&mut self, files: Vec<Listed>, found: &mut BTreeSet<u64>) -> Vec<Listed> {
+        let family = |name: &str| stems(name).next().unwrap_or(name).to_owned();
+        let mut others = Vec::new();
+        for file in files {
+            let Some(plain) = before_compression(&file.name) else {
+                others.push(file);
+                continue;
+            };
+            let original = look_at(&file, self.encoding, |text| {
+                for (&number, cursor) in self.known.iter().rev() {
+                    if let Some((_, fingerprint)) = &cursor.read
+                        && before_compression(&cursor.name).is_none()
+                        && (cursor.name == plain || (!found.contains(&number) && family(&cursor.name) == family(plain)))
+                        && fingerprint.starts(text)?
+                        && fingerprint.compare(text)? == Content::Same
+                    {
+                        return Ok(Some((number, if found.contains(&number) { 0 } else { text.measure()? })));
+                    }
+                }
+                Ok(None)
+            });
+            // If it is cut off or damaged, its own read says so.
+            let original = original.ok().flatten().flatten();
+            match original.and_then(|(number, text_bytes)| Some((number, text_bytes, self.known.get_mut(&number)?))) {
+                Some((number, text_bytes, cursor)) if found.insert(number) => {
+                    cursor.packed = Some(Packed { bytes: file.metadata.len(), text_bytes });
+                    cursor.resume(file);
+                }
+                Some((.., cursor)) => {
+                    (self.warn)(format!("{} is a copy of {}, and is not read", self.location.show(&file.path), cursor.name))
+                }
+                None => others.push(file),
+            }
+        }
+        others
+    }
+
     /// Rotation by `copytruncate` copies a log and then empties it. The copy waits while the log is
     /// whole, and then takes over its cursor.
     fn without_copies(&mut self, files: Vec<Listed>, found: &mut BTreeSet<u64>) -> Result<Vec<Listed>> {
@@ -207,14 +282,11 @@ impl Matching<'_> {
         let by_name: HashMap<_, _> = live.map(|(&number, cursor)| (cursor.name.clone(), number)).collect();
         let mut others = Vec::new();
         for file in files {
-            let stems = file.name.match_indices(['.', '-', '_']).map(|(at, _)| &file.name[..at]);
-            let number = stems
-                .filter(|stem| is_rotation_of(&file.name, stem))
-                .find_map(|stem| by_name.get(stem).copied());
+            let number = stems(&file.name).find_map(|stem| by_name.get(stem).copied()).filter(|_| before_compression(&file.name).is_none());
             if let Some(number) = number
                 && let Some(log) = self.known.get_mut(&number)
                 && let Some((_, fingerprint)) = &log.read
-                && look_at(&file, |file| fingerprint.starts(file))? == Some(true)
+                && look_at(&file, self.encoding, |file| fingerprint.starts(file))? == Some(true)
             {
                 if found.contains(&number) {
                     (self.warn)(format!(

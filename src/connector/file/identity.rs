@@ -5,12 +5,14 @@
 //! it is the same content, new content under an old name, or the same content changed.
 
 use std::fs::{File, Metadata};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::buffer::spare_capacity;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
+
+use super::text::Text;
 
 /// How many bytes at each end of the committed part of a file are checked.
 pub(super) const CHECKED_BYTES: usize = 4096;
@@ -74,9 +76,8 @@ impl Mark {
     }
 
     /// Whether it is within [`CHECKED_BYTES`] of its place, as after an edit further up.
-    fn is_near(&self, file: &File) -> std::io::Result<bool> {
-        let text = read_at(
-            file,
+    fn is_near(&self, file: &mut Text) -> std::io::Result<bool> {
+        let text = file.read_at(
             self.offset.saturating_sub(CHECKED_BYTES as u64),
             2 * CHECKED_BYTES + ENDING_BYTES.1,
         )?;
@@ -84,12 +85,8 @@ impl Mark {
             && text.windows(self.bytes).any(|window| xxh3_64(window) == self.xxh3))
     }
 
-    fn is_in(&self, file: &File) -> std::io::Result<bool> {
-        let mut text = vec![0; self.bytes.min(CHECKED_BYTES)];
-        match file.read_exact_at(&mut text, self.offset) {
-            Err(cause) if cause.kind() == std::io::ErrorKind::UnexpectedEof => Ok(false),
-            read => read.map(|()| Self::of(self.offset, &text) == *self),
-        }
+    fn is_in(&self, file: &mut Text) -> std::io::Result<bool> {
+        Ok(Self::of(self.offset, &file.read_at(self.offset, self.bytes.min(CHECKED_BYTES))?) == *self)
     }
 }
 
@@ -145,11 +142,11 @@ impl Fingerprint {
     }
 
     /// Whether `file` starts with the same records.
-    pub(super) fn starts(&self, file: &File) -> std::io::Result<bool> {
+    pub(super) fn starts(&self, file: &mut Text) -> std::io::Result<bool> {
         Ok(self.first_line.bytes > 0 && self.head.is_in(file)?)
     }
 
-    pub(super) fn compare(&self, file: &File) -> std::io::Result<Content> {
+    pub(super) fn compare(&self, file: &mut Text) -> std::io::Result<Content> {
         let has_records = self.first_line.bytes > 0;
         Ok(if self.head.is_in(file)? && self.tail.is_in(file)? {
             Content::Same

@@ -11,6 +11,8 @@ use std::sync::Arc;
 use glob::{MatchOptions, Pattern};
 use tidegate_actors::{Error, IoContext, Result};
 
+use super::stdin::{self, Spool};
+
 /// A file as a listing found it.
 #[derive(Clone)]
 pub(super) struct Listed {
@@ -52,6 +54,10 @@ pub(super) fn is_rotation_of(name: &str, original: &str) -> bool {
         .is_some_and(|suffix| matches!(suffix.as_bytes(), [b'.' | b'-' | b'_', b'0'..=b'9', ..]))
 }
 
+pub(super) fn is_stdin(path: &str) -> bool {
+    matches!(path, "-" | "/dev/stdin")
+}
+
 /// `path` with no link or `..` in it. Its end need not exist.
 fn resolved(path: &Path) -> PathBuf {
     path.components().fold(PathBuf::new(), |mut so_far, part| {
@@ -85,8 +91,25 @@ impl Location {
         Self { skips, ..self }
     }
 
+    pub(super) fn is_stdin(&self) -> bool {
+        is_stdin(&self.written)
+    }
+
+    /// Whether it is standard input, and that has not ended.
+    pub(super) fn is_open(&self) -> Result<bool> {
+        Ok(self.is_stdin() && !Spool::get()?.has_ended()?)
+    }
+
+    /// If it is standard input, waits until that has ended or has `bytes`.
+    pub(super) fn wait_for(&self, bytes: u64) -> Result<()> {
+        if self.is_stdin() { Spool::get()?.wait_for(bytes) } else { Ok(()) }
+    }
+
     /// A file's path as messages show it.
     pub(super) fn show(&self, path: &Path) -> String {
+        if self.is_stdin() {
+            return stdin::NAME.to_owned();
+        }
         path.strip_prefix(&self.base_dir).unwrap_or(path).display().to_string()
     }
 
@@ -112,6 +135,9 @@ impl Location {
     }
 
     fn list_all(&self) -> Result<Option<Vec<Listed>>> {
+        if self.is_stdin() {
+            return Ok(Some(vec![Spool::get()?.listed()?]));
+        }
         let (root, pattern) = self.root()?;
         let patterns = pattern.map(|pattern| {
             let depth = (!pattern.as_str().contains("**")).then(|| pattern.as_str().split('/').count());
@@ -123,7 +149,7 @@ impl Location {
             return Ok(Some(vec![Listed { name, path: root, metadata }]));
         } else if !metadata.is_dir() {
             return Err(Error::Input(format!(
-                "{} is a pipe or a device, which cannot be read again after a crash; save its content to a file",
+                "{} is a pipe or a device, which cannot be read again after a crash; save its content to a file, or pipe it to standard input with 'path' = '-'",
                 self.show(&root)
             )));
         }
@@ -160,7 +186,7 @@ impl Location {
 
     /// Whether the path is a whole folder, so that a file which is renamed within it stays in it.
     pub(super) fn covers_rotations(&self) -> bool {
-        matches!(self.root(), Ok((root, None)) if root.is_dir())
+        self.is_stdin() || matches!(self.root(), Ok((root, None)) if root.is_dir())
     }
 
     /// The path, if it is a glob.

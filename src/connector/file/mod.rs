@@ -1,37 +1,43 @@
 //! The `filesystem` connector.
 
+pub(super) mod columns;
 mod cursor;
 mod identity;
+mod infer;
 mod listing;
 mod parquet;
 mod partition;
 pub(super) mod sink;
 mod source;
+mod staged;
+mod stdin;
+mod text;
 pub(super) mod whole;
 
+use std::path::Path;
 use std::time::Duration;
 
-pub(super) use listing::Location;
+use ::parquet::basic::Compression;
+use encoding_rs::{Encoding, UTF_8};
+use listing::Location;
 pub(crate) use listing::Skips;
 use tidegate_actors::runtime::{FragmentId, Graph};
 
 use self::parquet::ParquetInput;
 use self::source::FileInput;
+use super::formats;
 use super::options::{Reader, parse_size};
 use super::scan::{Scan, ScanSetup};
 use crate::catalog::TableInfo;
-use crate::error::{Result, did_you_mean, refuse};
-use crate::format::{Decoder, Format, FormatOptions, TimeFormat};
+use crate::error::{Result, refuse};
+use crate::format::{Decoder, Format, FormatOptions, raw};
 
-pub(super) const OPTIONS: [&str; 12] = [
+pub(super) const OPTIONS: [&str; 9] = [
     "path",
-    "format",
-    "timestamp-format",
-    "csv.field-delimiter",
-    "csv.null-literal",
-    "json.timestamp-format.standard",
-    "debezium-json.timestamp-format.standard",
-    "debezium-json.schema-include",
+    "encoding",
+    formats::TIMESTAMP_FORMAT,
+    "json.root",
+    "parquet.compression",
     "source.monitor-interval",
     "sink.existing",
     "sink.rolling-policy.file-size",
@@ -42,45 +48,54 @@ pub(super) const OPTIONS: [&str; 12] = [
 pub(crate) struct FileOptions {
     pub(crate) path: String,
     pub(super) format: FormatOptions,
+    /// Unless it is UTF-8.
+    encoding: Option<&'static Encoding>,
+    compression: Compression,
     pub(super) monitor_interval: Option<Duration>,
     /// Whether a new flow may write to a folder that holds another's files.
     appends: bool,
     /// The place among the physical columns, and the name, of each column that names a folder.
-    pub(super) partitions: Vec<(usize, String)>,
+    partitions: Vec<(usize, String)>,
+    has_metadata: bool,
     roll_bytes: u64,
     roll_interval: Duration,
 }
 
 impl FileOptions {
-    /// Adds a fragment that reads the files at `location`.
+    fn location(&self, base_dir: &Path) -> Location {
+        Location::new(base_dir, &self.path)
+    }
+
+    /// Whether it would read the files that `sink` writes.
+    pub(super) fn reads_files_of(&self, sink: &Self, base_dir: &Path) -> bool {
+        self.location(base_dir).would_list(&base_dir.join(&sink.path).join(sink::typical_name(sink)))
+    }
+
+    /// Why a flow cannot write it whatever its query, if it cannot.
+    pub(super) fn unwritable(&self) -> Option<&'static str> {
+        if listing::is_stdin(&self.path) {
+            Some("its 'path' is standard input; for standard output, use SELECT or 'connector' = 'print'")
+        } else if self.encoding.is_some() || !self.format.json_root.is_empty() || self.has_metadata {
+            Some("'encoding', 'json.root' and METADATA columns are only for reading; write to a table without them")
+        } else {
+            None
+        }
+    }
+
+    /// Adds a fragment that reads its files, but for those that it `skips`.
     pub(super) fn add_source(
         &self,
         graph: &mut Graph,
-        location: Location,
+        (base_dir, skips): (&Path, Option<Skips>),
         decoder: Decoder,
         setup: ScanSetup,
     ) -> tidegate_actors::Result<FragmentId> {
-        let (monitor_interval, is_final, batch_rows) =
-            (self.monitor_interval, setup.reading.is_final, graph.environment.batch_rows);
+        let (location, reading, batch_rows) = (self.location(base_dir).skipping(skips), setup.reading, graph.environment.batch_rows);
         if self.format.format == Format::Parquet {
-            let (footers, is_lasting) = (Default::default(), setup.reading.is_lasting);
-            let input = ParquetInput {
-                location,
-                decoder,
-                monitor_interval,
-                is_final,
-                is_lasting,
-                batch_rows,
-                footers,
-            };
+            let input = ParquetInput::new(self, location, decoder, (reading.is_final, reading.is_lasting), batch_rows);
             return Scan::add_to(graph, input, setup, None);
         }
-        Scan::add_to(
-            graph,
-            FileInput::new(location, decoder, monitor_interval, is_final, batch_rows),
-            setup,
-            None,
-        )
+        Scan::add_to(graph, FileInput::new(self, location, decoder, reading.is_final, batch_rows), setup, None)
     }
 
     pub(super) fn read(options: &Reader<'_>, table: &TableInfo) -> Result<Self> {
@@ -92,53 +107,39 @@ impl FileOptions {
             ))
         };
         let partitions = table.partitioned_by.iter().map(partition).collect::<Option<Vec<_>>>();
-        let Some(partitions) =
-            partitions.filter(|partitions| !partition::without(&physical, partitions).is_empty())
-        else {
-            refuse!("PARTITIONED BY takes columns that are not computed, and must leave one for the files")
-        };
+        let Some(partitions) = partitions else { refuse!("PARTITIONED BY takes columns that are not computed") };
+        let mut held = partition::without(&physical, &partitions);
+        held.retain(|column| column.metadata.is_none());
+        // With no columns at all, they are about to be inferred.
+        if held.is_empty() && !physical.is_empty() {
+            refuse!("PARTITIONED BY and METADATA must leave a column for the files")
+        }
         let Some(path) = options.text("path").filter(|path| !path.is_empty()) else {
             refuse!("it needs a 'path': a file, a folder or a glob")
         };
         let path = path.strip_prefix("file://").unwrap_or(path);
         if path.contains("://") {
-            refuse!("'path' = '{path}': only local files are supported");
+            refuse!("'path' = '{}': only local files are supported", super::secrets::shown("path", path));
         }
-        let format = options.parsed("format", |format| match format {
-            "csv" => Ok(Format::Csv),
-            "json" => Ok(Format::Json),
-            "parquet" => Ok(Format::Parquet),
-            "debezium-json" => Ok(Format::DebeziumJson),
-            _ => Err(format!(
-                "the formats are 'csv', 'json', 'parquet' and 'debezium-json'{}",
-                did_you_mean(format, ["csv", "json", "parquet", "debezium-json"])
-            )),
-        });
-        let Some(format) = format? else { refuse!("it needs a 'format': 'csv', 'json' or 'parquet'") };
-        let delimiter = options.parsed("csv.field-delimiter", |delimiter| match delimiter.as_bytes() {
-            b"\\t" => Ok(b'\t'),
-            &[byte] if !matches!(byte, b'"' | b'\n' | b'\r') => Ok(byte),
-            _ => Err("expected one ASCII character other than a quote or a line break".to_owned()),
-        })?;
-        // Both of Flink's spellings are always read.
-        options.is("json.timestamp-format.standard", "ISO-8601", "SQL")?;
-        options.is("debezium-json.timestamp-format.standard", "ISO-8601", "SQL")?;
-        options.is("debezium-json.schema-include", "true", "false")?;
-        let format = FormatOptions {
-            format,
-            delimiter,
-            null_literal: options
-                .text("csv.null-literal")
-                .filter(|_| format == Format::Csv)
-                .map(str::to_owned),
-            time_format: options
-                .parsed("timestamp-format", TimeFormat::parse)?
-                .unwrap_or(TimeFormat::YearFirst),
+        let Some(format) = formats::read(options, "", |_| true)? else {
+            refuse!("it needs a 'format': 'csv', 'json', 'parquet', 'debezium-json' or 'raw'")
         };
+        match format.format {
+            Format::Raw if let Some(why) = raw::misfit(&held, true).filter(|_| !held.is_empty()) => refuse!("{why}"),
+            Format::Parquet if listing::is_stdin(path) => refuse!("Parquet is read from its end, so it cannot be piped; name its file"),
+            _ => {}
+        }
+        let encoding = options.parsed("encoding", |label| {
+            Encoding::for_label_no_replacement(label.as_bytes())
+                .ok_or_else(|| "expected the name of an encoding, such as 'windows-1252' or 'shift_jis'".to_owned())
+        });
         Ok(Self {
             path: path.to_owned(),
             format,
+            encoding: encoding?.filter(|&encoding| encoding != UTF_8),
+            compression: options.parsed("parquet.compression", staged::parse_compression)?.unwrap_or(Compression::SNAPPY),
             partitions,
+            has_metadata: physical.iter().any(|column| column.metadata.is_some()),
             monitor_interval: options
                 .duration("source.monitor-interval")?
                 .map(|interval| interval.max(Duration::from_millis(1))),

@@ -18,6 +18,8 @@ use tidegate_actors::rejects::Rejects;
 use tidegate_actors::{Error, IoContext, Result};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+use super::FileOptions;
+use super::columns::{PathColumns, Provider};
 use super::cursor::REMEMBER_GONE_SECONDS;
 use super::identity::{Version, read_at};
 use super::listing::{Listed, Location};
@@ -59,24 +61,25 @@ pub(crate) struct Block {
     file: File,
     footer: Arc<Footer>,
     rows: Range<u64>,
-    name: String,
+    provider: Provider,
 }
 
 pub(crate) struct ParquetInput {
-    pub(super) location: Location,
-    pub(super) decoder: Decoder,
-    pub(super) monitor_interval: Option<Duration>,
+    location: Location,
+    decoder: Decoder,
+    columns: PathColumns,
+    monitor_interval: Option<Duration>,
     /// Whether a file that is not whole is an error, rather than one that is still being written.
-    pub(super) is_final: bool,
+    is_final: bool,
     /// Whether its positions are kept, and so must tell its files from later ones.
-    pub(super) is_lasting: bool,
-    pub(super) batch_rows: usize,
-    pub(super) footers: Mutex<Footers>,
+    is_lasting: bool,
+    batch_rows: usize,
+    footers: Mutex<Footers>,
 }
 
 /// The footers of the files that are being read, and the files that were not whole when they were last listed.
 #[derive(Default)]
-pub(super) struct Footers {
+struct Footers {
     open: HashMap<u64, Weak<Footer>>,
     last: Option<Arc<Footer>>,
     partial: HashSet<String>,
@@ -111,6 +114,17 @@ impl ParquetCursor {
 }
 
 impl ParquetInput {
+    pub(super) fn new(
+        options: &FileOptions,
+        location: Location,
+        mut decoder: Decoder,
+        (is_final, is_lasting): (bool, bool),
+        batch_rows: usize,
+    ) -> Self {
+        let (columns, monitor_interval) = (PathColumns::take_from(&mut decoder, options), options.monitor_interval);
+        Self { location, decoder, columns, monitor_interval, is_final, is_lasting, batch_rows, footers: Mutex::default() }
+    }
+
     /// A cursor at the start of a file, or `None` if that is gone or is left for later.
     pub(super) fn start_of(&self, listed: &Listed) -> Result<Option<ParquetCursor>> {
         let (version, path) = (Version::of(&listed.metadata), &listed.path);
@@ -236,17 +250,19 @@ impl Input for ParquetInput {
             cursor.whole = Some(hash_of(&file, &cursor.path)?);
         }
         cursor.read = rows.end;
-        Ok(Read::Block(Block { file, footer, rows, name }))
+        let provider = Provider { shown: name, path: cursor.path.clone(), version: cursor.version };
+        Ok(Read::Block(Block { file, footer, rows, provider }))
     }
 
-    fn decode(&self, Block { file, footer, rows, name }: Block, rejects: &mut Rejects) -> Result<Decoded> {
-        let Decoder { columns, wanted, source, .. } = &self.decoder;
+    fn decode(&self, Block { file, footer, rows, provider }: Block, rejects: &mut Rejects) -> Result<Decoded> {
+        let (Decoder { columns, wanted, source, .. }, name) = (&self.decoder, provider.shown.clone());
         let (arrays, faults) = footer
             .decode(file, rows.clone(), columns, wanted)
             .map_err(|why| Error::Input(format!("{name}: {why}")))?;
         let chunk = Chunk::new(arrays, (rows.end - rows.start) as usize)?;
         let position = move |row| format!("{name}, row {}", rows.start + row as u64 + 1);
         let chunk = decoded_rows(chunk, &Vec::from_iter(0..wanted.len()), source, position)?;
+        let chunk = self.columns.complete(chunk, &provider)?;
         let Some(origin) = chunk.origin().filter(|_| !faults.is_empty()) else {
             return Ok(Decoded::of(chunk));
         };

@@ -1,9 +1,9 @@
-//! Sorts a sink's rows into Hive-style folders, `column=value/`.
+//! Hive-style folders, `column=value/`: sorts a sink's rows into them, and reads their values.
 
 use std::collections::BTreeMap;
 
 use arrow::array::UInt32Array;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tidegate_actors::Result;
 use tidegate_actors::message::Chunk;
 use tidegate_actors::rejects::Rejects;
@@ -59,4 +59,12 @@ pub(super) fn without<T: Clone>(all: &[T], columns: &[(usize, String)]) -> Vec<T
         .filter(|(place, _)| columns.iter().all(|(own, _)| own != place))
         .map(|(_, item)| item.clone())
         .collect()
+}
+
+/// The columns that the folders of `path` name, and their values.
+pub(super) fn values(path: &str) -> Vec<(String, Option<String>)> {
+    let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let folders = path.rsplit_once('/').into_iter().flat_map(|(folders, _)| folders.split('/'));
+    let pairs = folders.filter_map(|folder| folder.split_once('=')).filter(|(name, _)| !name.is_empty());
+    pairs.map(|(name, value)| (decoded(name), (value != NULL).then(|| decoded(value)))).collect()
 }

@@ -3,7 +3,7 @@
 //! Each actor writes to a hidden file at the top of the folder, one for each partition. At a barrier the file is synced and its length is stored as an
 //! intent. After the commit that closes it, it is renamed into view and the intent is removed.
 //! Recovery cuts every file that has an intent to its stored length, shows it, and deletes the
-//! flow's other hidden files. Each of those steps can be repeated.
+//! flow's other hidden files. Each of those steps can be repeated. A Parquet file is [staged](super::staged) in another form.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -22,8 +22,8 @@ use tidegate_actors::rejects::Rejects;
 use tidegate_actors::state::{Family, StateTableId, Store, record};
 use tidegate_actors::{Error, IoContext, Result};
 
-use super::{FileOptions, partition};
-use crate::format::{Format, RowWriter, Style};
+use super::{FileOptions, partition, staged};
+use crate::format::{Format, RowWriter};
 
 const PART: &str = "part-";
 
@@ -46,7 +46,7 @@ pub(crate) struct FileSinkFolder {
 }
 
 /// A name such as the files of a sink with these `options` have.
-pub(in crate::connector) fn typical_name(options: &FileOptions) -> String {
+pub(super) fn typical_name(options: &FileOptions) -> String {
     format!("{PART}{:016}-{:010}-000-{:08}.{}", 0, 0, 0, extension(options))
 }
 
@@ -57,7 +57,16 @@ pub(super) fn is_sink_file(name: &str) -> bool {
 }
 
 fn extension(options: &FileOptions) -> &'static str {
-    if options.format.format == Format::Csv { "csv" } else { "json" }
+    match options.format.format {
+        Format::Csv => "csv",
+        Format::Json | Format::DebeziumJson => "json",
+        Format::Parquet => "parquet",
+        Format::Raw => "txt",
+    }
+}
+
+fn is_parquet(name: &str) -> bool {
+    name.ends_with(".parquet")
 }
 
 fn sync_folder(path: &Path) -> Result<()> {
@@ -165,6 +174,7 @@ impl FileSinkFolder {
                     ),
                     (false, false) => return Err(lost("is gone")),
                 },
+                Ok(_) if is_parquet(&name) && staged::is_converted(&hidden)? => self.rename(&name)?,
                 opened => {
                     let file = opened.during("open", &hidden)?;
                     if file.metadata().during("read", &hidden)?.len() < intent.bytes {
@@ -186,6 +196,9 @@ impl FileSinkFolder {
 
     fn rename(&self, name: &str) -> Result<()> {
         let (hidden, shown) = (self.hidden(name), self.path.join(name));
+        if is_parquet(name) && !staged::is_converted(&hidden)? {
+            staged::convert(&hidden, self.options.compression)?;
+        }
         let folder = shown.parent().unwrap_or(&self.path);
         if folder != self.path {
             create_folder(folder)?;
@@ -213,16 +226,11 @@ impl FileSinkFolder {
         start: Epoch,
         worker: usize,
     ) -> Box<dyn Operator> {
-        let format = &self.options.format;
-        let style = match format.format {
-            Format::Csv => Style::Csv(format.delimiter.unwrap_or(b',')),
-            Format::Json | Format::Parquet => Style::Json,
-            Format::DebeziumJson => Style::Debezium,
-        };
+        let names = partition::without(&columns, &self.options.partitions);
         Box::new(FileSink {
             folder: Arc::clone(self),
-            rows: RowWriter::new(style, partition::without(&columns, &self.options.partitions))
-                .with_null_literal(format.null_literal.clone()),
+            rows: (self.options.format.format != Format::Parquet).then(|| RowWriter::of(&self.options.format, names.clone())),
+            names,
             stem: format!("{}{:010}-{worker:03}", self.prefix, start.0),
             files_made: 0,
             open: BTreeMap::new(),
@@ -244,7 +252,9 @@ struct Part {
 
 struct FileSink {
     folder: Arc<FileSinkFolder>,
-    rows: RowWriter,
+    names: Vec<String>,
+    /// Absent for Parquet.
+    rows: Option<RowWriter>,
     stem: String,
     files_made: u64,
     /// By partition.
@@ -300,7 +310,10 @@ impl Operator for FileSink {
     fn on_chunk(&mut self, chunk: Chunk, rejects: &mut Rejects) -> Result<()> {
         for (partition, rows) in partition::split(chunk, &self.folder.options.partitions, rejects)? {
             self.text.clear();
-            self.rows.write(&rows, &mut self.text)?;
+            match &self.rows {
+                Some(writer) => writer.write(&rows, &mut self.text)?,
+                None => staged::append(&rows, &self.names, &mut self.text)?,
+            }
             let mut part = self.open.remove(&partition).map_or_else(|| self.create(&partition), Ok)?;
             let path = self.folder.hidden(&part.name);
             let file =
@@ -318,6 +331,9 @@ impl Operator for FileSink {
     }
 
     fn commit(&mut self, barrier: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
+        if self.rows.is_none() {
+            checkpoint.publish_slowly();
+        }
         for (name, bytes) in std::mem::take(&mut self.closed) {
             self.stage(name, Intent { bytes, closed: true }, None, checkpoint)?;
         }

@@ -1,22 +1,27 @@
 //! Reads files as partitions: a block of whole records at a time, from a stored byte offset.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use arrow::buffer::Buffer;
+use encoding_rs::Encoding;
 use parking_lot::Mutex;
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::{Error, IoContext, Result};
 
-use super::cursor::{FileCursor, Matching, changed};
-use super::identity::{CHECKED_BYTES, Fingerprint, Version, read_at};
+use super::columns::{PathColumns, Provider};
+use super::cursor::{FileCursor, Matching, Packed, changed};
+use super::text::{Parked, Text};
+use super::{FileOptions, stdin};
+use super::identity::{CHECKED_BYTES, Fingerprint, Version};
 use super::listing::Location;
 use super::sink::is_sink_file;
 use crate::connector::scan::{Decoded, Input, Read};
-use crate::format::{Decoder, Sample, TextBlock, count_lines};
+use crate::format::{Decoder, Layout, Sample, TextBlock, count_lines};
 
 /// A block is this many bytes for each row of a batch. At the default it fits a core's cache.
 const BLOCK_BYTES_PER_ROW: usize = 96;
@@ -38,26 +43,32 @@ enum Attempt<T> {
 pub(crate) struct FileInput {
     location: Location,
     decoder: Decoder,
+    columns: PathColumns,
+    encoding: Option<&'static Encoding>,
     monitor_interval: Option<Duration>,
-    /// Whether a last line with no line break is a whole record.
-    is_final: bool,
+    /// Whether its files will not grow, so that a last line with no line break is a whole record.
+    is_final: AtomicBool,
+    parked: Parked,
     block_bytes: usize,
     warned: Mutex<HashSet<String>>,
 }
 
 impl FileInput {
-    pub(crate) fn new(
+    pub(super) fn new(
+        options: &FileOptions,
         location: Location,
-        decoder: Decoder,
-        monitor_interval: Option<Duration>,
+        mut decoder: Decoder,
         is_final: bool,
         batch_rows: usize,
     ) -> Self {
         Self {
             location,
+            columns: PathColumns::take_from(&mut decoder, options),
             decoder,
-            monitor_interval,
-            is_final,
+            encoding: options.encoding,
+            monitor_interval: options.monitor_interval,
+            is_final: is_final.into(),
+            parked: Parked::default(),
             warned: Mutex::default(),
             block_bytes: batch_rows.saturating_mul(BLOCK_BYTES_PER_ROW).min(MAX_BLOCK_BYTES),
         }
@@ -72,8 +83,14 @@ impl FileInput {
     }
 
     /// Says why the `rest` of a file, which starts at `line` and holds no whole record, is not read now.
-    fn explain_rest(&self, name: &str, line: u64, rest: &[u8]) {
-        if rest.contains(&b'"') && rest.trim_ascii_start().contains(&b'\n') {
+    fn explain_rest(&self, name: &str, line: u64, rest: &[u8], layout: Option<&Layout>) {
+        if self.location.is_stdin() {
+            // The rest is on its way.
+        } else if let Some(layout) = layout.filter(|layout| !layout.is_lines()) {
+            if self.monitor_interval.is_none() && !self.decoder.ends_document(layout, rest) {
+                tracing::info!("{name} ends in the middle of a JSON document. Its rest is left for later");
+            }
+        } else if rest.contains(&b'"') && rest.trim_ascii_start().contains(&b'\n') {
             self.warn_once(format!(
                 "{name}, line {line}: a quote is not closed. The file is read no further until it is"
             ));
@@ -88,7 +105,7 @@ impl FileInput {
     /// That is told whether the text is all that there will be.
     fn read_until<T>(
         &self,
-        file: &File,
+        file: &mut Text,
         cursor: &FileCursor,
         offset: u64,
         mut bytes: usize,
@@ -96,11 +113,11 @@ impl FileInput {
     ) -> Result<Attempt<T>> {
         loop {
             let wanted = (cursor.limit - offset).min(bytes as u64) as usize;
-            let text = read_at(file, offset, wanted).during("read", &cursor.path)?;
+            let text = file.read_at(offset, wanted).during("read", &cursor.path)?;
             let at_limit = offset + wanted as u64 == cursor.limit;
             if text.len() < wanted {
                 return Ok(Attempt::Stale);
-            } else if let Some(found) = accept(&text, at_limit && self.is_final)? {
+            } else if let Some(found) = accept(&text, at_limit && self.is_whole(file))? {
                 return Ok(Attempt::Found(text, found));
             } else if at_limit {
                 return Ok(Attempt::Unfinished(text));
@@ -116,8 +133,38 @@ impl FileInput {
         }
     }
 
-    fn read_block(&self, file: &File, cursor: &mut FileCursor) -> Result<Read<TextBlock>> {
-        let name = self.location.show(&cursor.path);
+    /// A compressed file says itself where it ends.
+    fn is_whole(&self, file: &Text) -> bool {
+        self.is_final.load(SeqCst) || file.is_compressed()
+    }
+
+    /// Finds out how long the text of a packed file is, unless that is known. False if the file is left for later.
+    fn measure(&self, name: &str, file: &mut Text, cursor: &mut FileCursor) -> Result<bool> {
+        let bytes = cursor.version.bytes;
+        if let Text::Plain(_) = file {
+            cursor.limit = cursor.packed.take().map_or(cursor.limit, |_| bytes);
+        } else if cursor.packed.is_none_or(|packed| packed.bytes != bytes) {
+            cursor.limit = match file.measure() {
+                Err(cause) if cause.kind() == ErrorKind::UnexpectedEof && !self.is_final.load(SeqCst) => {
+                    self.warn_once(format!("{name} is not a whole compressed file, so it is left for later"));
+                    return Ok(false);
+                }
+                Err(cause) if cause.raw_os_error().is_none() => {
+                    return Err(Error::Input(format!(
+                        "{name} is cut off or damaged ({cause}). Wait until it is written, or remove it; a name that starts with . or _ is not read"
+                    )));
+                }
+                measured => measured.during("read", &cursor.path)?,
+            };
+            cursor.packed = Some(Packed { bytes, text_bytes: cursor.limit });
+        }
+        Ok(true)
+    }
+
+    fn read_block(&self, name: String, file: &mut Text, cursor: &mut FileCursor) -> Result<Read<TextBlock>> {
+        if cursor.limit <= cursor.offset {
+            return Ok(Read::End);
+        }
         let (layout, offset, lines) = match &cursor.read {
             Some((layout, _)) => (layout.clone(), cursor.offset, cursor.lines),
             None => match self.read_until(file, cursor, 0, SAMPLE_BYTES, |sample, is_whole| {
@@ -129,7 +176,7 @@ impl FileInput {
                     (layout, start as u64, count_lines(&sample[..start]))
                 }
                 Attempt::Unfinished(rest) => {
-                    self.explain_rest(&name, 1, &rest);
+                    self.explain_rest(&name, 1, &rest, None);
                     return Ok(Read::End);
                 }
                 Attempt::Stale => return Ok(Read::Stale),
@@ -139,17 +186,13 @@ impl FileInput {
         let lookback = offset.min(CHECKED_BYTES as u64) as usize;
         let start = offset - lookback as u64;
         let frame = |text: &[u8], is_whole| {
-            Ok(Some(if is_whole {
-                text.len() - lookback
-            } else {
-                self.decoder.frame(&layout, &text[lookback..])
-            })
-            .filter(|&length| length > 0))
+            let length = self.decoder.frame(&layout, &text[lookback..], is_whole);
+            Ok(Some(length.map_err(|why| Error::Input(format!("{name}, from line {}: {why}", lines + 1)))?).filter(|&length| length > 0))
         };
         let (text, length) = match self.read_until(file, cursor, start, lookback + self.block_bytes, frame)? {
             Attempt::Found(text, length) => (text, length),
             Attempt::Unfinished(text) => {
-                self.explain_rest(&name, lines + 1, &text[lookback..]);
+                self.explain_rest(&name, lines + 1, &text[lookback..], Some(&layout));
                 return Ok(Read::End);
             }
             Attempt::Stale => return Ok(Read::Stale),
@@ -157,7 +200,7 @@ impl FileInput {
         let earlier = cursor.read.as_ref().map(|(_, fingerprint)| fingerprint);
         if earlier.is_some_and(|earlier| !earlier.ends_in(&text[..lookback])) {
             return Ok(Read::Stale);
-        } else if earlier.is_some() && text[lookback - 1] != b'\n' && !matches!(text[lookback], b'\r' | b'\n')
+        } else if earlier.is_some() && layout.is_lines() && text[lookback - 1] != b'\n' && !matches!(text[lookback], b'\r' | b'\n')
         {
             // A last line was taken as whole, and has grown since.
             return Err(changed(&name, lines + 1));
@@ -166,58 +209,83 @@ impl FileInput {
         let text = Buffer::from_vec(text).slice_with_length(lookback, length);
         (cursor.offset, cursor.lines, cursor.read) =
             (offset + length as u64, lines + count_lines(&text), Some((layout.clone(), fingerprint)));
-        Ok(Read::Block(TextBlock { text, layout: Arc::new(layout), name, first_line: lines + 1 }))
+        Ok(Read::Block(TextBlock { text, layout: Arc::new(layout), name, first_line: lines + 1, offset }))
     }
 }
 
 impl Input for FileInput {
     type Cursor = FileCursor;
-    type Block = TextBlock;
+    type Block = (TextBlock, Provider);
 
     fn list(&self, known: &mut BTreeMap<u64, FileCursor>) -> Result<Vec<FileCursor>> {
-        let files = match self.location.list()? {
+        let is_open = self.location.is_open()?;
+        let mut files = match self.location.list()? {
             None if self.monitor_interval.is_none() => return Err(self.location.missing()),
             files => files.unwrap_or_default(),
         };
+        if self.location.is_stdin() {
+            // What is packed is measured whole, and so is read only once it has ended.
+            files.retain(|file| {
+                let text = File::open(&file.path).and_then(|opened| Text::open(opened, file.metadata.len(), self.encoding));
+                !(is_open && matches!(text, Ok(Text::Packed(_))))
+            });
+            if !self.is_final.swap(!is_open, SeqCst) && !is_open {
+                // Its last line has become whole.
+                known.values_mut().for_each(|cursor| cursor.limit = cursor.offset + 1);
+            }
+        }
         if files.is_empty()
             && known.is_empty()
             && let Some(glob) = self.location.glob()
         {
             self.warn_once(format!("no file matches '{glob}'"));
         }
-        Matching { location: &self.location, known, warn: &|warning| self.warn_once(warning) }.update(files)
+        let (location, warn) = (&self.location, &|warning| self.warn_once(warning));
+        Matching { location, known, encoding: self.encoding, warn }.update(files)
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.location.is_stdin() && self.monitor_interval.is_none() && !self.is_final.load(SeqCst)
     }
 
     fn listing_interval(&self) -> Option<Duration> {
-        self.monitor_interval
+        self.monitor_interval.or(self.location.is_stdin().then_some(stdin::POLL_INTERVAL))
     }
 
-    fn read(&self, cursor: &mut FileCursor) -> Result<Read<TextBlock>> {
+    fn read(&self, cursor: &mut FileCursor) -> Result<Read<Self::Block>> {
         // Opened for each block, so that a folder of any size needs one descriptor for each worker.
         let file = match File::open(&cursor.path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Read::Stale),
             opened => opened.during("open", &cursor.path)?,
         };
-        let version = || file.metadata().map(|metadata| Version::of(&metadata));
-        if version().during("read", &cursor.path)?.id != cursor.version.id {
+        if Version::of(&file.metadata().during("read", &cursor.path)?).id != cursor.version.id {
             return Ok(Read::Stale);
         }
-        let read = self.read_block(&file, cursor)?;
-        match read {
+        let mut text = self.parked.open(file, cursor.version, self.encoding).during("read", &cursor.path)?;
+        let name = self.location.show(&cursor.path);
+        if !self.measure(&name, &mut text, cursor)? {
+            cursor.limit = cursor.offset;
+            return Ok(Read::End);
+        }
+        let is_unchanged = |cursor: &FileCursor| fs::metadata(&cursor.path).is_ok_and(|now| Version::of(&now) == cursor.version);
+        Ok(match self.read_block(name.clone(), &mut text, cursor)? {
             Read::End => {
-                (cursor.exhausted_bytes, cursor.limit) =
-                    (self.is_final.then_some(cursor.limit), cursor.offset)
+                (cursor.exhausted_bytes, cursor.limit) = (self.is_whole(&text).then_some(cursor.version.bytes), cursor.offset);
+                Read::End
             }
             // Listing again would find nothing new, and lead back here.
-            Read::Stale if version().during("read", &cursor.path)? == cursor.version => {
-                return Err(changed(&self.location.show(&cursor.path), cursor.lines));
+            Read::Stale if is_unchanged(cursor) => return Err(changed(&name, cursor.lines)),
+            Read::Stale => Read::Stale,
+            Read::Block(block) => {
+                if cursor.limit > cursor.offset {
+                    self.parked.keep(text, cursor.version, cursor.offset.saturating_sub(CHECKED_BYTES as u64));
+                }
+                Read::Block((block, Provider { shown: name, path: cursor.path.clone(), version: cursor.version }))
             }
-            Read::Stale | Read::Block(_) => {}
-        }
-        Ok(read)
+        })
     }
 
-    fn decode(&self, block: TextBlock, rejects: &mut Rejects) -> Result<Decoded> {
-        self.decoder.decode(block, rejects).map(Decoded::of)
+    fn decode(&self, (block, file): Self::Block, rejects: &mut Rejects) -> Result<Decoded> {
+        self.columns.complete(self.decoder.decode(block, rejects)?, &file).map(Decoded::of)
     }
 }

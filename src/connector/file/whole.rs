@@ -43,7 +43,7 @@ impl FileTable {
     pub(crate) fn of(table: &TableInfo, connector: &Connector, base_dir: &Path) -> Option<Self> {
         let Kind::Filesystem(options) = &connector.kind else { return None };
         connector.is_file_table().then(|| Self {
-            location: Location::new(base_dir, &options.path),
+            location: options.location(base_dir),
             options: options.clone(),
             columns: table.physical_columns(),
             policy: Arc::clone(&connector.source.policy),
@@ -66,6 +66,7 @@ impl FileTable {
 
     /// Its files, by name. A path that names nothing is an error, unless it `may_be_missing`.
     pub(crate) fn list(&self, may_be_missing: bool) -> Result<Vec<Found>> {
+        self.location.wait_for(u64::MAX)?;
         let files = match self.location.list()? {
             None if !may_be_missing => return Err(self.location.missing()),
             files => files.unwrap_or_default(),
@@ -99,20 +100,12 @@ impl FileTable {
         let decoder = self.decoder(self.options.format.clone(), wanted);
         let (location, bytes) = (self.location.clone(), listed.metadata.len());
         let read = if decoder.options.format == Format::Parquet {
-            let input = ParquetInput {
-                location,
-                decoder,
-                monitor_interval: None,
-                is_final: true,
-                is_lasting: false,
-                batch_rows: BATCH_ROWS,
-                footers: Default::default(),
-            };
+            let input = ParquetInput::new(&self.options, location, decoder, (true, false), BATCH_ROWS);
             input.start_of(listed).and_then(|start| {
                 start.map_or(Ok(false), |start| read_all(&input, start, bytes, rejects, &mut take))
             })
         } else {
-            let input = FileInput::new(location, decoder, None, true, BATCH_ROWS);
+            let input = FileInput::new(&self.options, location, decoder, true, BATCH_ROWS);
             read_all(&input, FileCursor::at_start(listed.clone()), bytes, rejects, &mut take)
         };
         let is_same =
@@ -137,8 +130,9 @@ fn read_all<I: Input>(
     rejects: &mut Rejects,
     take: &mut impl FnMut(Chunk, u64) -> Result<()>,
 ) -> Result<bool> {
-    let whole = u128::from(cursor.remaining().max(1));
-    let bytes_left = |cursor: &I::Cursor| (u128::from(cursor.remaining()) * u128::from(bytes) / whole) as u64;
+    // A packed file's text turns out to be longer than it was listed.
+    let whole = cursor.remaining().max(1);
+    let bytes_left = |cursor: &I::Cursor| (u128::from(cursor.remaining().min(whole)) * u128::from(bytes) / u128::from(whole)) as u64;
     while cursor.remaining() > 0 {
         let before = bytes_left(&cursor);
         match input.read(&mut cursor)? {

@@ -25,7 +25,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub(crate) use shared::{stored_cursors, stored_watermarks};
 use tidegate_actors::Result;
-use tidegate_actors::message::{Chunk, EventTime};
+use tidegate_actors::checkpoint::Checkpoint;
+use tidegate_actors::message::{Barrier, Chunk, EventTime};
+use tidegate_actors::runtime::Waker;
 use tidegate_actors::operator::Calc;
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::side_input::Freshness;
@@ -45,12 +47,17 @@ pub(crate) trait Cursor: Clone + PartialEq + Serialize + DeserializeOwned + Send
     fn unlisted(&self) -> u64 {
         0
     }
+
+    /// Whether it holds the watermark back even with nothing remaining, since more is expected.
+    fn expects_more(&self) -> bool {
+        false
+    }
 }
 
 /// What a read found.
 pub(crate) enum Read<B> {
     Block(B),
-    /// Nothing that can be used now. The cursor has nothing remaining.
+    /// Nothing that can be used now. The cursor has nothing remaining, or [`Input::can_read`] says no.
     End,
     /// The partition is not as it was listed.
     Stale,
@@ -75,6 +82,33 @@ impl Decoded {
 pub(crate) trait Input: Send + Sync + 'static {
     type Cursor: Cursor;
     type Block;
+
+    /// Whether its rows have an order only within a partition, so that partitions can be spread over readers where order matters.
+    const IS_SPREAD: bool = false;
+
+    /// Gives it a reader to wake when it has news. The next four methods are for an input that arrives on other threads.
+    fn add_reader(&self, _waker: &Waker) {}
+
+    /// Whether a listing would find more than the last. Each piece of news is told once.
+    fn take_news(&self) -> bool {
+        false
+    }
+
+    /// Asks it to find out what it holds now.
+    fn look(&self) {}
+
+    /// Whether the last listing came before the answer to that.
+    fn is_awaited(&self) -> bool {
+        false
+    }
+
+    /// Whether a read would find anything of what remains.
+    fn can_read(&self, _cursor: &Self::Cursor) -> bool {
+        true
+    }
+
+    /// Hears of the positions that have moved in an epoch.
+    fn on_barrier(&self, _moved: &[&Self::Cursor], _barrier: &Barrier, _checkpoint: &mut Checkpoint) {}
 
     /// Looks at what the input holds now: updates or forgets the `known` partitions, and returns new ones.
     fn list(&self, known: &mut BTreeMap<u64, Self::Cursor>) -> Result<Vec<Self::Cursor>>;
@@ -117,9 +151,9 @@ pub(crate) struct ScanSetup {
     pub(crate) level_by: Option<usize>,
     /// Whether an operator needs to hear of the end of input.
     pub(crate) signals_end: bool,
-    /// Whether one reader admits every block, so that rows keep their order. All still decode.
+    /// Whether one reader admits every block, or [each of a partition](Input::IS_SPREAD), so that rows keep their order. All still decode.
     pub(crate) in_order: bool,
-    /// Whether its partitions are read as one, in the order of their names.
+    /// Whether its rows are changes. They keep their order, and partitions that are not spread are read as one, in the order of their names.
     pub(crate) is_changelog: bool,
     /// Counts the changes of the flow's side inputs. Rows wait for versions that hold those which came before them.
     pub(crate) freshness: Freshness,

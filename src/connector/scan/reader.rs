@@ -37,6 +37,9 @@ struct State<C> {
     next_listing: Option<Instant>,
     /// Whether a listing must come before any more is read: at the start, and after a stale read.
     must_list: bool,
+    /// Whether the input has news since the last listing, and whether that came before the input had answered.
+    has_news: bool,
+    is_awaited: bool,
     /// The stamp of this epoch's side inputs, and the one that the listed rows need.
     stamp: u64,
     needed_stamp: u64,
@@ -49,7 +52,7 @@ pub(crate) struct Scan<I: Input> {
     /// Its number in the flow's pace.
     number: usize,
     state: Mutex<State<I::Cursor>>,
-    max_blocks: usize,
+    readers: usize,
     max_rejected_rows: usize,
     batch_rows: usize,
     clock: Clock,
@@ -68,6 +71,7 @@ impl<I: Input> Scan<I> {
         scan.state.lock().stamp = graph.versions.stamp;
         graph.source(&scan.setup.options.policy.name, barrier_gate, |actor| {
             scan.setup.pace.add_reader(scan.number, actor.waker);
+            scan.input.add_reader(actor.waker);
             Ok(scan.reader(actor.worker))
         })
     }
@@ -94,10 +98,12 @@ impl<I: Input> Scan<I> {
                 is_idle: false,
                 next_listing: None,
                 must_list: true,
+                has_news: false,
+                is_awaited: false,
                 stamp: 0,
                 needed_stamp: 0,
             }),
-            max_blocks: BLOCKS_PER_READER * readers,
+            readers,
             max_rejected_rows,
             batch_rows: environment.batch_rows,
             clock: environment.clock.clone(),
@@ -109,12 +115,18 @@ impl<I: Input> Scan<I> {
     pub(super) fn reader(self: &Arc<Self>, worker: usize) -> Box<dyn Source> {
         Box::new(Reader {
             scan: Arc::clone(self),
-            admits: worker == 0 || !(self.setup.in_order || self.setup.is_changelog),
+            worker,
             unsent: None,
             watermark: EventTime::START,
             passed: Epoch::default(),
             caught_up: 0,
         })
+    }
+
+    /// Whether the reader on `worker` may admit the blocks of a partition.
+    fn admits(&self, worker: usize, partition: u64) -> bool {
+        let owner = if I::IS_SPREAD { (partition % self.readers as u64) as usize } else { 0 };
+        worker == owner || !(self.setup.in_order || self.setup.is_changelog)
     }
 
     /// Tells the other readers and scans that something changed.
@@ -140,7 +152,7 @@ impl<I: Input> Scan<I> {
     fn watch_idleness(&self, state: &mut State<I::Cursor>) -> Option<Duration> {
         let (timeout, now) =
             (self.setup.options.idle_timeout.filter(|_| self.setup.time.is_some())?, self.clock.now());
-        if state.must_list || state.partitions.has_data() {
+        if state.must_list || state.is_awaited || state.partitions.has_data() {
             (state.last_active, state.is_idle) = (now, false);
         }
         let left_ms = state.last_active.0 + timeout.as_millis() as i64 - now.0;
@@ -155,13 +167,17 @@ impl<I: Input> Scan<I> {
 
     fn list(&self, state: &mut State<I::Cursor>) -> Result<()> {
         // Input that appears after this run declared its end is left for the next run to refuse.
-        if state.must_list || state.partitions.watermark() != EventTime::END {
+        if state.must_list || state.is_awaited || state.partitions.watermark() != EventTime::END {
+            if state.requested > state.listed {
+                self.input.look();
+            }
             self.setup.progress.total.fetch_sub(state.partitions.outstanding(), Relaxed);
             state.partitions.list(&self.input, &self.setup)?;
+            state.is_awaited = self.input.is_awaited();
         }
         state.needed_stamp = self.setup.freshness.changes();
-        (state.must_list, state.listed) = (false, state.requested);
-        let lists_again = self.setup.reading.follows || state.partitions.awaits_listing();
+        (state.must_list, state.has_news, state.listed) = (false, false, state.requested);
+        let lists_again = self.setup.reading.follows || state.is_awaited || state.partitions.awaits_listing();
         state.next_listing =
             self.input.listing_interval().filter(|_| lists_again).map(|interval| Instant::now() + interval);
         Ok(())
@@ -199,7 +215,7 @@ impl<I: Input> Scan<I> {
 
 struct Reader<I: Input> {
     scan: Arc<Scan<I>>,
-    admits: bool,
+    worker: usize,
     /// Rows that this reader admitted and has not emitted.
     unsent: Option<Chunk>,
     /// The last watermark that it emitted.
@@ -231,16 +247,16 @@ impl<I: Input> Source for Reader<I> {
             self.watermark = state.partitions.watermark();
             return Ok(SourceStep::Output(Output::Watermark(self.watermark)));
         }
-        if self.admits
-            && let Some(rows) = state.partitions.admit(&scan.setup, rejects)?
-        {
+        let is_one_partition = scan.setup.is_changelog && !I::IS_SPREAD;
+        let admits = |partition| scan.admits(self.worker, partition);
+        if let Some(rows) = state.partitions.admit(&scan.setup, is_one_partition, admits, rejects)? {
             self.unsent = rows.map(|rows| rows.chunk);
             scan.announce(&state);
             return Ok(SourceStep::Worked);
         }
         let under_way = state.partitions.blocks_under_way();
         let is_drained = !state.must_list && !state.partitions.has_data();
-        let is_complete = is_drained && !state.partitions.awaits_listing();
+        let is_complete = is_drained && !state.is_awaited && !state.partitions.awaits_listing();
         let ends = is_complete
             && scan.setup.reading.closes_windows
             && scan.setup.signals_end
@@ -250,7 +266,8 @@ impl<I: Input> Source for Reader<I> {
         }
         self.caught_up = state.admitted;
         // While a catch-up waits, listing again could keep it from ever ending.
-        let is_due =
+        state.has_news |= scan.input.take_news();
+        let is_due = state.has_news ||
             state.requested > state.listed || state.next_listing.is_some_and(|due| due <= Instant::now());
         if state.must_list || (is_due && (is_drained || state.admitted == state.listed)) {
             if under_way > 0 {
@@ -259,9 +276,9 @@ impl<I: Input> Source for Reader<I> {
             scan.list(&mut state)?;
         } else if ends {
             state.partitions.raise_watermark(EventTime::END);
-        } else if under_way < scan.max_blocks
+        } else if under_way < BLOCKS_PER_READER * scan.readers
             && !scan.setup.pace.is_ahead(scan.number)
-            && let Some(lease) = state.partitions.lease(scan.setup.is_changelog)
+            && let Some(lease) = state.partitions.lease(is_one_partition, |cursor| scan.input.can_read(cursor))
         {
             scan.fetch(&mut state, lease);
         } else {
@@ -284,6 +301,7 @@ impl<I: Input> Source for Reader<I> {
         let mut state = self.scan.state.lock();
         if state.cut < barrier.epoch {
             (state.cut, state.stamp) = (barrier.epoch, barrier.versions.stamp);
+            self.scan.input.on_barrier(&state.partitions.moved(), &barrier, checkpoint);
             state.partitions.commit(self.scan.setup.state, checkpoint)?;
         }
         Ok(())

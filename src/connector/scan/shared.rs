@@ -1,6 +1,6 @@
 //! What the readers of a scan share under its lock: the partitions, and the source's watermark.
 //!
-//! The source's watermark is the least of the partitions that have data. With none left, it is the
+//! The source's watermark is the least of the partitions that have data or expect more. With none left, it is the
 //! greatest that any has reached. A partition that gets data starts no lower than it, so it never goes back.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -34,7 +34,7 @@ struct PartitionRecord<C> {
     /// Up to where rows are admitted.
     cursor: C,
     clock: Clock,
-    /// Whether it has data, and so holds the watermark back.
+    /// Whether it has data or expects more, and so holds the watermark back.
     unread: bool,
 }
 
@@ -69,6 +69,8 @@ pub(super) struct Partitions<C> {
     stored_source: Option<SourceRecord>,
     records: BTreeMap<u64, PartitionRecord<C>>,
     active: BTreeMap<u64, Active<C>>,
+    /// Those that hold the watermark back.
+    holding: BTreeSet<u64>,
     /// Those whose records changed or went since the last barrier.
     dirty: BTreeSet<u64>,
     warned_of_future: bool,
@@ -124,9 +126,15 @@ impl<C: Cursor> Partitions<C> {
             stored_source,
             records: records.collect::<Result<_>>()?,
             active: BTreeMap::new(),
+            holding: BTreeSet::new(),
             dirty: BTreeSet::new(),
             warned_of_future: false,
         })
+    }
+
+    /// The positions that have changed since the last barrier.
+    pub(super) fn moved(&self) -> Vec<&C> {
+        self.dirty.iter().filter_map(|id| Some(&self.records.get(id)?.cursor)).collect()
     }
 
     pub(super) fn commit(&mut self, table: StateTableId, checkpoint: &mut Checkpoint) -> Result<()> {
@@ -179,6 +187,7 @@ impl<C: Cursor> Partitions<C> {
         }
         self.dirty.extend(self.records.extract_if(.., |id, _| !cursors.contains_key(id)).map(|(id, _)| id));
         self.active.clear();
+        self.holding.clear();
         let mut listed = 0;
         for (id, cursor) in cursors {
             let (name, unread) = (cursor.name().to_owned(), cursor.remaining() > 0);
@@ -207,6 +216,8 @@ impl<C: Cursor> Partitions<C> {
                 clock.raise_to(clock.earned);
                 self.source.finished = self.source.finished.max(clock.watermark);
             }
+            let unread = unread || cursor.expects_more();
+            self.holding.extend(unread.then_some(id));
             listed += cursor.remaining() + cursor.unlisted();
             if known
                 .is_none_or(|known| (&known.cursor, known.clock, known.unread) != (&cursor, clock, unread))
@@ -230,13 +241,13 @@ impl<C: Cursor> Partitions<C> {
     }
 
     fn settle_watermark(&mut self) {
-        let least = self.active.keys().map(|id| self.records[id].clock.watermark).min();
+        let least = self.holding.iter().map(|id| self.records[id].clock.watermark).min();
         self.source.watermark = self.source.watermark.max(least.unwrap_or(self.source.finished));
     }
 
     /// Leases the next block of the partition that will be furthest behind once the blocks under way
-    /// are admitted. If that one is being read, no other takes its place: it could be far ahead.
-    pub(super) fn lease(&mut self, by_name: bool) -> Option<Lease<C>> {
+    /// are admitted. If that one is being read or fetched, no other takes its place: it could be far ahead.
+    pub(super) fn lease(&mut self, by_name: bool, can_read: impl Fn(&C) -> bool) -> Option<Lease<C>> {
         let only = self.active.keys().filter(|_| by_name).min_by_key(|id| &self.records[id].name).copied();
         let open = self
             .active
@@ -247,7 +258,7 @@ impl<C: Cursor> Partitions<C> {
             let expected_ms = active.stride_ms.saturating_mul(active.blocks.len() as i64);
             (active.level.0.saturating_add(expected_ms), active.ahead.is_none())
         })?;
-        let cursor = active.ahead.take()?;
+        let cursor = active.ahead.take_if(|cursor| can_read(cursor))?;
         active.blocks.push_back(None);
         Some(Lease { partition, number: active.admitted + active.blocks.len() - 1, cursor })
     }
@@ -269,9 +280,11 @@ impl<C: Cursor> Partitions<C> {
     pub(super) fn admit(
         &mut self,
         setup: &ScanSetup,
+        is_one_partition: bool,
+        admits: impl Fn(u64) -> bool,
         rejects: &mut Rejects,
     ) -> Result<Option<Option<Decoded>>> {
-        let next = self.active.iter_mut().find_map(|(&id, active)| {
+        let next = self.active.iter_mut().filter(|(id, _)| admits(**id)).find_map(|(&id, active)| {
             Some((id, active.blocks.pop_front_if(|block| block.is_some())??, active))
         });
         let Some((id, block, active)) = next else { return Ok(None) };
@@ -280,13 +293,19 @@ impl<C: Cursor> Partitions<C> {
             .records
             .get_mut(&id)
             .ok_or_else(|| Error::Internal("a block has no partition".to_owned()))?;
-        setup.progress.done.fetch_add(partition.cursor.remaining() - cursor.remaining(), Relaxed);
+        // A read may find that there is more than was listed.
+        let (before, after) = (partition.cursor.remaining(), cursor.remaining());
+        setup.progress.done.fetch_add(before.saturating_sub(after), Relaxed);
+        setup.progress.total.fetch_add(after.saturating_sub(before), Relaxed);
         partition.clock.raise_to(self.source.watermark);
         let mut earliest = None;
         let rows = rows.map(|(mut rows, mut rejected)| {
             rejects.absorb(&mut rejected);
             if let Some(TimeColumn { index, delay_ms: Some(delay_ms) }) = setup.time {
                 let horizon = EventTime(chrono::Utc::now().timestamp_millis() + setup.options.max_future.as_millis() as i64);
+                if setup.is_changelog {
+                    rows.chunk = partition.clock.date_retractions(rows.chunk, index, delay_ms, horizon)?;
+                }
                 let times = event_times(&rows.chunk.columns()[index])?;
                 let observed = partition.clock.observe(&times, delay_ms, horizon, setup.options.unsorted || rows.is_unsorted);
                 if let Some((row, origin)) = observed.future_row.zip(rows.chunk.origin()) && !std::mem::replace(&mut self.warned_of_future, true) {
@@ -307,14 +326,17 @@ impl<C: Cursor> Partitions<C> {
         active.level = before.max(earliest.unwrap_or(partition.clock.watermark));
         active.stride_ms =
             if before == EventTime::START { 0 } else { active.level.0.saturating_sub(before.0) };
-        partition.unread = cursor.remaining() > 0;
+        partition.unread = cursor.remaining() > 0 || cursor.expects_more();
         partition.cursor = cursor;
         if !partition.unread {
+            self.holding.remove(&id);
+        }
+        if partition.cursor.remaining() == 0 {
             partition.clock.raise_to(partition.clock.earned);
             self.source.finished = self.source.finished.max(partition.clock.watermark);
             self.active.remove(&id);
         }
-        if setup.is_changelog {
+        if is_one_partition {
             self.source.watermark = self.source.watermark.max(partition.clock.watermark);
         }
         self.dirty.insert(id);

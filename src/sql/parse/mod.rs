@@ -81,6 +81,8 @@ impl Script<'_> {
     fn expected(&self, what: &str) -> Error {
         match &self.parser.peek_token_ref().token {
             Token::EOF => self.refusal(&format!("expected {what}, found the end of the text")),
+            // It may be a password.
+            Token::SingleQuotedString(_) => self.refusal(&format!("expected {what}, found text in single quotes")),
             found => self.refusal(&format!("expected {what}, found `{found}`")),
         }
     }
@@ -165,6 +167,9 @@ impl Script<'_> {
             self.list(|script| {
                 let (place, name) = (script.place(), script.string()?);
                 script.expect(&Token::Eq)?;
+                if !matches!(script.parser.peek_token_ref().token, Token::SingleQuotedString(_)) {
+                    return Err(script.refusal("expected the option's value, in single quotes"));
+                }
                 match options.insert(name.clone(), script.string()?) {
                     Some(_) => Err(Error::invalid(format!("the option '{name}' is given twice")).at(place)),
                     None => Ok(()),

@@ -4,7 +4,7 @@ use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr};
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::Script;
-use crate::catalog::WatermarkSpec;
+use crate::catalog::{Metadata, WatermarkSpec};
 use crate::error::{Error, Place, Result, did_you_mean};
 use crate::sql::statement::ColumnValue;
 use crate::sql::text::prepare;
@@ -58,12 +58,7 @@ impl Script<'_> {
             (true, false) => return Err(self.refusal(
                 "CREATE TABLE ... AS takes its columns from the query; remove the list, or use INSERT INTO",
             )),
-            (false, true) => {
-                return Err(Error::invalid(
-                    "the table has no columns; list them in parentheses after its name",
-                ));
-            }
-            (false, false) => {}
+            (false, _) => {}
         }
         let primary_key =
             elements.primary_key.iter().map(|mention| elements.resolve(mention)).collect::<Result<_>>()?;
@@ -135,6 +130,12 @@ impl Script<'_> {
         }
     }
 
+    /// What follows the word `METADATA` for the column `name`.
+    fn metadata(&mut self, name: &str) -> Result<Metadata> {
+        let key = if self.takes("FROM") { self.string()? } else { name.to_lowercase() };
+        Ok(Metadata { key, is_virtual: self.takes("VIRTUAL") })
+    }
+
     fn column(&mut self, elements: &mut Elements) -> Result<()> {
         let (name, place) = self.mention()?;
         if elements.position(&name).is_some() {
@@ -150,10 +151,9 @@ impl Script<'_> {
             ColumnValue::Computed { expr, sql: self.text.slice(start..self.parser.index()).to_owned() }
         } else {
             let sql_type = self.data_type()?;
-            if self.sees("METADATA") {
-                return Err(self.refusal("METADATA columns are not supported yet; remove the column"));
-            }
-            ColumnValue::Physical { sql_type, nullable: self.takes("NULL") || !self.takes("NOT NULL") }
+            let nullable = self.takes("NULL") || !self.takes("NOT NULL");
+            let metadata = self.takes("METADATA").then(|| self.metadata(&name)).transpose()?;
+            ColumnValue::Physical { sql_type, nullable: nullable || metadata.is_some(), metadata }
         };
         if self.takes("PRIMARY KEY") {
             self.primary_key(elements, vec![(name.clone(), place)])?;

@@ -165,6 +165,16 @@ impl Transaction<'_> {
         record::put(table, key, value).map(|write| self.writes.push(write))
     }
 
+    /// Its epoch.
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    /// Makes another write with the changes.
+    pub fn add(&mut self, write: Write) {
+        self.writes.push(write);
+    }
+
     /// Writes it all, with no sync. With `ages`, the rows can later be forgotten by their age.
     pub fn commit(mut self, time: EventTime, ages: bool) -> Result<()> {
         self.end_page();

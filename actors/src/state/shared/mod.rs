@@ -191,6 +191,18 @@ impl SharedTable {
         })
     }
 
+    /// The last epoch in the log that is after `after` and no later than `last`, and when it was sealed.
+    pub fn last_sealed(&self, after: Epoch, last: Epoch) -> Result<Option<(Epoch, EventTime)>> {
+        let mut found = None;
+        self.store.view(|view| {
+            self.seals(view, after, |seal| {
+                found = Some((seal.epoch, seal.time)).filter(|_| seal.epoch <= last).or(found);
+                seal.epoch <= last
+            })
+        })?;
+        Ok(found)
+    }
+
     /// The earliest epoch after which the log has every change.
     pub fn floor(&self) -> Result<Epoch> {
         self.store.view(|view| self.mark(view, FLOOR))

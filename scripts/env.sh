@@ -45,6 +45,9 @@ tidegate_prepare() {
     tidegate_missing "a C++ compiler is missing. Install g++ or clang." || return
   tidegate_has_libclang || tidegate_apt libclang-dev ||
     tidegate_missing "libclang is missing. Install libclang-dev (Debian, Ubuntu) or clang-devel (Fedora), or set LIBCLANG_PATH." || return
+  [ "$(uname)" = Darwin ] || [ -n "${OPENSSL_DIR:-}" ] || pkg-config --exists openssl zlib 2>/dev/null ||
+    tidegate_apt pkg-config libssl-dev zlib1g-dev ||
+    tidegate_missing "the headers of OpenSSL or zlib are missing. Install pkg-config, libssl-dev and zlib1g-dev (Fedora: openssl-devel, zlib-devel)." || return
   export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$tidegate_cache/target}"
 
   [ "${TIDEGATE_ROCKSDB:-}" != bundled ] || return 0
@@ -66,11 +69,19 @@ tidegate_prepare() {
   export RUSTDOCFLAGS="$RUSTFLAGS"
 }
 
-# The tests scrape a job with a real Prometheus server.
+# The tests start real servers: Prometheus, Kafka and PostgreSQL.
 tidegate_prepare_tests() {
   export PATH="$PATH:$tidegate_cache/prometheus/bin"
   tidegate_has prometheus || tidegate_conda prometheus prometheus || tidegate_apt prometheus ||
-    tidegate_missing "the tests need the prometheus server on the PATH. Install the package prometheus."
+    tidegate_missing "the tests need the prometheus server on the PATH. Install the package prometheus." || return
+  { tidegate_has java && tidegate_has mvn && tidegate_has openssl; } || tidegate_apt default-jre-headless maven openssl ||
+    tidegate_missing "the tests need Java 17, Maven and openssl. Install the packages default-jre-headless, maven and openssl." || return
+  scripts/kafka.sh --classpath >/dev/null || return
+  tidegate_has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || tidegate_apt postgresql ||
+    tidegate_missing "the tests need PostgreSQL's initdb on the PATH. Install the package postgresql." || return
+  for tidegate_folder in /usr/lib/postgresql/*/bin; do
+    PATH=$PATH:$tidegate_folder
+  done
 }
 
 tidegate_prepare

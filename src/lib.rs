@@ -6,8 +6,8 @@
 
 // Dependencies point one way: cli -> testing -> api -> engine -> sql -> plan -> side_input -> index -> connector
 // -> format -> catalog.
-// Without the binary, the parts of the engine that only it calls are unused.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+// Without a feature, the parts of the engine that only it calls are unused.
+#![cfg_attr(not(all(feature = "cli", feature = "kafka", feature = "postgres")), allow(dead_code, unused_imports))]
 
 mod api;
 mod catalog;

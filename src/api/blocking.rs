@@ -77,6 +77,11 @@ impl Engine {
         wait(self.0.flush())
     }
 
+    /// See [`crate::Engine::backup`].
+    pub fn backup(&self, folder: impl Into<std::path::PathBuf>) -> Result<()> {
+        wait(self.0.backup(folder))
+    }
+
     /// See [`crate::Engine::render_metrics`].
     pub fn render_metrics(&self) -> String {
         self.0.render_metrics()

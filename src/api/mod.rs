@@ -11,6 +11,7 @@ mod statement;
 mod subscription;
 mod table;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use builder::EngineBuilder;
@@ -124,6 +125,27 @@ impl Engine {
     pub async fn flush(&self) -> Result<()> {
         self.0.link().check_may_wait()?;
         self.0.link().run(|shared| async move { shared.engine.settle().await?.into_values().next().map_or(Ok(()), Err) }).await
+    }
+
+    /// Copies the state, as of one moment, to a new or empty folder, which an engine can then open as its own. Flows go on meanwhile.
+    ///
+    /// It then prunes the write-ahead logs that are in Kafka, after which no earlier backup can recover their tables.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> tidegate::Result<()> {
+    /// # let (engine, folder) = (tidegate::Engine::builder().open().await?, tempfile::tempdir().unwrap());
+    /// engine.execute("CREATE TABLE t (v BIGINT); INSERT INTO t VALUES (1)").await?;
+    /// engine.backup(folder.path()).await?;
+    /// let restored = tidegate::Engine::builder().state_dir(folder.path()).open().await?;
+    /// assert_eq!(restored.query("SELECT * FROM t").await?.len(), 1);
+    /// # restored.close().await?; engine.close().await }
+    /// ```
+    pub async fn backup(&self, folder: impl Into<PathBuf>) -> Result<()> {
+        let folder = folder.into();
+        let copy = |shared: Arc<host::Shared>| async {
+            tokio::task::spawn_blocking(move || shared.engine.backup(&folder)).await.map_err(|_| host::cut_off())?
+        };
+        self.0.link().run(copy).await
     }
 
     /// The metrics, in Prometheus's text format. Empty if they go to a [recorder](EngineBuilder::recorder), or the engine is closed.

@@ -87,7 +87,7 @@ impl Table {
         })
     }
 
-    /// Adds rows, and returns once they are on disk. Calls that overlap share one sync. The table's flows commit as soon as they have read them.
+    /// Adds rows, and returns once they are on disk, and in the table's `'wal.topic'` if it has one. Calls that overlap share one sync. The table's flows commit as soon as they have read them.
     ///
     /// The epoch is for [`Query::after`](super::Query::after). [`Table`] has an example.
     pub fn append<R: IntoRows>(&self, rows: R) -> impl Future<Output = Result<Epoch>> + Send + use<R> {

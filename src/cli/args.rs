@@ -26,6 +26,14 @@ pub(super) enum Command {
     Sql(Sql),
     /// Print a script's operators and shuffles, and what bounds each state table. Nothing is run or changed.
     Explain(Job),
+    /// Copy a state folder that is not in use, and prune its write-ahead logs in Kafka. The copy is a state folder too.
+    Backup {
+        /// The state folder
+        #[arg(long, value_name = "DIR")]
+        state: PathBuf,
+        /// A new or empty folder
+        target: PathBuf,
+    },
     /// Run scripted tests of a job: rows, watermarks, barriers, crashes and expected output
     Test {
         /// The tests' scripts

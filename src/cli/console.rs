@@ -12,6 +12,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::Script;
 use crate::engine::Engine;
+use crate::connector::secrets::shown_sql;
 use crate::error::{Error, Place, Result};
 
 /// The most characters of a script's line that an error shows on each side of its place.
@@ -91,7 +92,7 @@ impl Console {
             match script.zip(error.place()) {
                 Some((Script { path, text }, place)) => {
                     let file = path.as_ref().map_or_else(String::new, |path| format!("{}, ", path.display()));
-                    self.tell(&format!("error: {file}{error}{}", excerpt(text, place)))
+                    self.tell(&format!("error: {file}{error}{}", excerpt(&shown_sql(text), place)))
                 }
                 None => self.tell(&format!("error: {error}")),
             }

@@ -59,6 +59,7 @@ pub fn main() -> ExitCode {
         matches!(&command, Command::Sql(sql) if sql.command.is_none() && prompt::is_interactive());
     let script = match &command {
         Command::Test { files } => return test::test(files, &console),
+        Command::Backup { .. } => Ok(Script { path: None, text: String::new() }),
         Command::Run(job) | Command::Explain(job) => Script::read(&job.path),
         Command::Sql(sql) if sql.command.is_none() && !is_prompt => {
             Script::read(Path::new("/dev/stdin")).map(|script| Script { path: None, ..script })
@@ -100,6 +101,11 @@ pub fn main() -> ExitCode {
             Command::Explain(job) => runtime
                 .block_on(explain(&script, checked(job.config(base_dir, Access::DryRun)), &console))
                 .map(|()| Vec::new()),
+            Command::Backup { state, target } => {
+                Engine::check_has_state(state)?;
+                let engine = Engine::open(Config { state_dir: Some(state.clone()), ..Config::new(base_dir) })?;
+                engine.backup(target).map(|()| Vec::new())
+            }
             Command::Test { .. } => Ok(Vec::new()),
         }
     };

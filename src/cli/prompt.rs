@@ -12,6 +12,7 @@ use super::args::Shared;
 use super::console::Console;
 use super::run::tick;
 use super::{Script, listen, results};
+use crate::connector::secrets::shown_sql;
 use crate::engine::{Access, Config, Engine, Session};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sql::{is_complete, parse_script};
@@ -85,8 +86,10 @@ pub(super) async fn prompt(flags: &Shared, config: Config, console: &Console) ->
     console.tell(GREETING);
     engine.resume().await?;
     while let Some(text) = tokio::task::block_in_place(|| read_statements(&mut editor))? {
-        drop(editor.add_history_entry(text.trim()));
-        drop(history_file().map(|file| editor.append_history(&file)));
+        if shown_sql(&text) == text {
+            drop(editor.add_history_entry(text.trim()));
+            drop(history_file().map(|file| editor.append_history(&file)));
+        }
         if config.access == Access::ReadOnly {
             engine = Engine::open(config.clone())?;
             session = session.moved_to(&engine);

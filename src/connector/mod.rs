@@ -6,8 +6,16 @@
 mod custom;
 mod datagen;
 mod file;
+mod formats;
+#[cfg(feature = "kafka")]
+mod kafka;
 pub(crate) mod manual;
+mod metadata;
 pub(crate) mod options;
+#[cfg(feature = "postgres")]
+mod postgres;
+pub(crate) mod remote;
+pub(crate) mod secrets;
 mod rows;
 pub(crate) mod scan;
 mod sinks;
@@ -30,16 +38,20 @@ use tidegate_actors::state::{RowCodec, Store};
 
 use self::custom::{CustomInput, CustomOptions};
 use self::datagen::Datagen;
-use self::file::{FileOptions, Location};
+use self::file::FileOptions;
 use self::manual::{Feed, ManualInput};
 use self::options::Reader;
+use self::remote::{Remote, RemoteLog};
 use self::scan::{Scan, ScanSetup};
 use self::table::{TableInput, TableOptions};
 use crate::catalog::{TableInfo, TableKind};
-use crate::error::{Result, did_you_mean, refuse};
+use crate::error::{Error, Result, did_you_mean, refuse};
 use crate::format::{Decoder, Format, FormatOptions};
 
-const CONNECTORS: [&str; 4] = ["filesystem", "datagen", "print", "blackhole"];
+const CONNECTORS: [&str; 7] = ["filesystem", "kafka", "upsert-kafka", "jdbc", "datagen", "print", "blackhole"];
+
+const ONLY_ADDS_ROWS: &str = "the query updates rows that it has written, and this format can only add rows. Group by a window's window_start and window_end, \
+     or use a sink that takes updates: a materialized view, 'upsert-kafka', 'jdbc' or a stored table with a PRIMARY KEY, 'format' = 'debezium-json', 'print' or 'blackhole'";
 
 /// What a source table's options say about rows and their time, whatever its connector.
 #[derive(Debug, Clone)]
@@ -61,6 +73,8 @@ pub(crate) enum Kind {
     Print(Option<String>),
     Blackhole,
     Custom(CustomOptions),
+    /// Kafka or PostgreSQL.
+    Remote(Arc<dyn Remote>),
     /// A stored table or a materialized view.
     Table(TableOptions),
 }
@@ -86,8 +100,12 @@ pub(crate) struct Connector {
     pub(crate) source: SourceOptions,
     /// Whether lookups in it go through the side-input cache.
     pub(crate) caches_lookups: bool,
+    /// A stored table's write-ahead log.
+    pub(crate) wal: Option<Arc<dyn RemoteLog>>,
     /// The options that were given and only tune Flink.
     ignored: Vec<String>,
+    /// Says which environment variable is missing. That stops only what would use the table.
+    unset: Option<String>,
 }
 
 /// How a source treats the end of what its input holds now.
@@ -109,8 +127,9 @@ impl Connector {
     }
 
     fn read(table: &TableInfo) -> Result<Self> {
-        let options = Reader(&table.options);
-        let (kind, ignored);
+        let (expanded, unset) = secrets::expanded(&table.options);
+        let options = Reader(&expanded);
+        let (kind, mut ignored);
         match options.text("connector").unwrap_or_default() {
             _ if table.kind != TableKind::Connector => {
                 let own = if table.kind == TableKind::Stored { &table::STORED_OPTIONS[..] } else { &[] };
@@ -131,8 +150,18 @@ impl Connector {
                 kind = Kind::Custom(CustomOptions { name: name.to_owned(), monitor_interval });
             }
             "filesystem" => {
-                ignored = options.check_names(&[&options::SOURCE[..], &file::OPTIONS].concat())?;
+                ignored = options.check_names(&[&options::SOURCE[..], &file::OPTIONS, &formats::OPTIONS].concat())?;
                 kind = Kind::Filesystem(FileOptions::read(&options, table)?);
+            }
+            #[cfg(feature = "kafka")]
+            name @ ("kafka" | "upsert-kafka") => {
+                let (remote, unused) = kafka::KafkaTable::read(&options, table, name == "upsert-kafka")?;
+                (kind, ignored) = (Kind::Remote(Arc::new(remote)), unused);
+            }
+            #[cfg(feature = "postgres")]
+            "jdbc" => {
+                let (remote, unused) = postgres::PostgresTable::read(&options, table)?;
+                (kind, ignored) = (Kind::Remote(Arc::new(remote)), unused);
             }
             "datagen" => {
                 let names = Datagen::option_names(table);
@@ -146,6 +175,10 @@ impl Connector {
                 kind = Kind::Print(options.text("print-identifier").map(str::to_owned));
             }
             "blackhole" => (ignored, kind) = (options.check_names(&[])?, Kind::Blackhole),
+            name if CONNECTORS.contains(&name) => refuse!(
+                "this build has no connector '{name}'; turn on the crate's feature `{}`",
+                if name == "jdbc" { "postgres" } else { "kafka" }
+            ),
             name => refuse!(
                 "there is no connector '{name}', only {}{}",
                 CONNECTORS.join(", "),
@@ -153,8 +186,14 @@ impl Connector {
             ),
         }
         if !table.partitioned_by.is_empty() && !matches!(kind, Kind::Filesystem(_)) {
-            refuse!("only a 'filesystem' sink takes PARTITIONED BY; remove it");
+            refuse!("only a 'filesystem' table takes PARTITIONED BY; remove it");
         }
+        match &kind {
+            Kind::Filesystem(_) => metadata::check(table, &file::columns::METADATA)?,
+            Kind::Remote(remote) if remote.unreadable().is_none() => {}
+            _ => metadata::check(table, &[])?,
+        }
+        let wal = table::read_wal(&options, table, &mut ignored)?;
         let policy = SourcePolicy {
             name: table.label(),
             reject_errors: options.is("on-error", "reject", "fail")?,
@@ -174,7 +213,16 @@ impl Connector {
                 "PARTIAL" | "FULL" => Ok(true),
                 _ => Err("expected 'NONE' or 'PARTIAL'".to_owned()),
             })?;
-        Ok(Self { kind, source, caches_lookups: caches_lookups.unwrap_or(true), ignored })
+        Ok(Self { kind, source, caches_lookups: caches_lookups.unwrap_or(true), wal, ignored, unset })
+    }
+
+    /// Fails if an option names an environment variable that is not set.
+    pub(crate) fn check_variables(&self) -> Result<()> {
+        self.unset.as_ref().map_or(Ok(()), |why| Err(Error::invalid(format!("table `{}`: {why}", self.source.policy.name))))
+    }
+
+    pub(crate) fn remote(&self) -> Option<&Arc<dyn Remote>> {
+        if let Kind::Remote(remote) = &self.kind { Some(remote) } else { None }
     }
 
     pub(crate) fn warn_of_ignored_options(&self) {
@@ -188,46 +236,52 @@ impl Connector {
         }
     }
 
-    /// Whether, as a source, it would read the files that `sink` writes.
-    pub(crate) fn reads_files_of(&self, sink: &Self, base_dir: &Path) -> bool {
-        let (Kind::Filesystem(source), Kind::Filesystem(sink)) = (&self.kind, &sink.kind) else {
-            return false;
-        };
-        Location::new(base_dir, &source.path)
-            .would_list(&base_dir.join(&sink.path).join(file::sink::typical_name(sink)))
+    /// Whether, as a source, it would read what `sink` writes.
+    pub(crate) fn reads_output_of(&self, sink: &Self, base_dir: &Path) -> bool {
+        match (&self.kind, &sink.kind) {
+            (Kind::Filesystem(source), Kind::Filesystem(sink)) => source.reads_files_of(sink, base_dir),
+            (Kind::Remote(source), Kind::Remote(sink)) => sink.topic().is_some_and(|topic| source.reads_topic(topic)),
+            _ => false,
+        }
     }
 
     /// Why a flow cannot read the table, if it cannot.
     pub(crate) fn unreadable(&self) -> Option<&'static str> {
         match &self.kind {
             Kind::Print(_) | Kind::Blackhole => Some("its connector is a sink"),
-            Kind::Filesystem(file) if !file.partitions.is_empty() => Some(
-                "a table that is PARTITIONED BY is only a sink; to read its files, declare a table of its other columns",
-            ),
+            Kind::Remote(remote) => remote.unreadable(),
             _ => None,
         }
     }
 
     /// Whether it is read as a changelog.
     pub(crate) fn is_changelog(&self) -> bool {
-        matches!(&self.kind, Kind::Filesystem(file) if file.format.format == Format::DebeziumJson)
+        match &self.kind {
+            Kind::Filesystem(file) => file.format.format == Format::DebeziumJson,
+            Kind::Remote(remote) => remote.is_changelog(),
+            _ => false,
+        }
     }
 
     /// Whether it is files whose records are rows, as an index needs.
     pub(crate) fn is_file_table(&self) -> bool {
-        matches!(self.kind, Kind::Filesystem(_)) && !self.is_changelog() && self.unreadable().is_none()
+        matches!(self.kind, Kind::Filesystem(_)) && !self.is_changelog()
+    }
+
+    /// Whether lookups in its `table` go to a copy that a flow keeps by key.
+    pub(crate) fn is_mirrored(&self, table: &TableInfo) -> bool {
+        let key = &table.primary_key;
+        self.is_changelog() && !key.is_empty() && key.iter().all(|&column| table.columns[column].computed.is_none())
     }
 
     /// Why a flow cannot write the table, if it cannot.
     pub(crate) fn unwritable(&self, updating: bool) -> Option<&'static str> {
         match &self.kind {
             Kind::Datagen(_) => Some("its connector is a source"),
-            Kind::Filesystem(file) if file.format.format == Format::Parquet => {
-                Some("Parquet files are only read; write 'csv' or 'json'")
-            }
-            Kind::Filesystem(file) if updating && file.format.format != Format::DebeziumJson => Some(
-                "the query updates rows that it has written, and this format can only add rows. Group by a window's window_start and window_end, \
-                 or use a sink that takes updates: a materialized view, a stored table with a PRIMARY KEY, 'format' = 'debezium-json', 'print' or 'blackhole'",
+            Kind::Filesystem(file) => file.unwritable().or((updating && !self.is_changelog()).then_some(ONLY_ADDS_ROWS)),
+            Kind::Remote(remote) => remote.unwritable(updating),
+            _ if self.wal.is_some() => Some(
+                "it has a 'wal.topic', and after the loss of a disk it would get a flow's rows both from there and from the flow; use a table without one",
             ),
             _ => None,
         }
@@ -239,6 +293,7 @@ impl Connector {
             Kind::Filesystem(file) => file.monitor_interval.is_some(),
             Kind::Datagen(datagen) => datagen.is_unbounded(),
             Kind::Custom(custom) => custom.monitor_interval.is_some(),
+            Kind::Remote(remote) => remote.is_unbounded(),
             Kind::Print(_) | Kind::Blackhole | Kind::Table(_) => false,
         }
     }
@@ -261,6 +316,9 @@ impl Connector {
             source: Arc::clone(&self.source.policy),
         };
         let batch_rows = graph.environment.batch_rows;
+        if feed.is_none() {
+            self.check_variables().map_err(Error::into_runtime)?;
+        }
         match (&self.kind, feed) {
             (_, Some(feed)) => {
                 let gate = Arc::clone(&feed.barriers);
@@ -271,10 +329,8 @@ impl Connector {
                     Some(gate),
                 )
             }
-            (Kind::Filesystem(file), None) => {
-                let location = Location::new(base_dir, &file.path).skipping(skips);
-                file.add_source(graph, location, decoder(file.format.clone()), setup)
-            }
+            (Kind::Filesystem(file), None) => file.add_source(graph, (base_dir, skips), decoder(file.format.clone()), setup),
+            (Kind::Remote(remote), None) => Arc::clone(remote).add_source(graph, base_dir, wanted, &self.source.policy, setup),
             (Kind::Datagen(datagen), None) => Scan::add_to(
                 graph,
                 datagen.input(wanted, Arc::clone(&self.source.policy), batch_rows),

@@ -12,14 +12,17 @@ use tidegate_actors::state::{RowCodec, StateTableId, Store};
 use tidegate_actors::{Error, Result};
 
 use super::options::{Reader, parse_size};
+use super::remote::RemoteLog;
 use super::rows::decoded_rows;
 use super::scan::{Cursor, Decoded, Input, Read, stored_cursors};
+use super::secrets::has_variable;
 use crate::catalog::TableInfo;
+use crate::error::refuse;
 
 /// The options of both kinds of table, and then of stored ones.
 pub(super) const LOG_OPTIONS: [&str; 2] = ["log.retention", "log.max-size"];
-pub(super) const STORED_OPTIONS: [&str; 5] =
-    ["retention", "on-error", "on-late", "watermark.max-future", "scan.watermark.idle-timeout"];
+pub(super) const STORED_OPTIONS: [&str; 7] =
+    ["retention", "wal.topic", "wal.properties.*", "on-error", "on-late", "watermark.max-future", "scan.watermark.idle-timeout"];
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct TableOptions {
@@ -37,6 +40,22 @@ impl TableOptions {
             log_retention: options.duration("log.retention")?.unwrap_or(Duration::from_secs(3600)),
             log_bytes: options.parsed("log.max-size", parse_size)?.unwrap_or(64 << 20),
         })
+    }
+}
+
+/// The write-ahead log that a stored table's options ask for. Those that have no effect are added to `ignored`.
+pub(super) fn read_wal(options: &Reader<'_>, table: &TableInfo, ignored: &mut Vec<String>) -> crate::Result<Option<Arc<dyn RemoteLog>>> {
+    match options.text("wal.topic") {
+        // The catalog knows it by its name.
+        Some(_) if table.options.get("wal.topic").is_some_and(|written| has_variable(written)) => {
+            refuse!("'wal.topic' takes no variable; write the topic's name")
+        }
+        #[cfg(feature = "kafka")]
+        Some(topic) => Ok(Some(Arc::new(super::kafka::KafkaLog::read(options, topic, ignored)?))),
+        _ => match options.0.keys().find(|name| name.starts_with("wal.") && !ignored.contains(name)) {
+            Some(name) => refuse!("'{name}' needs a 'wal.topic', and the crate's feature `kafka`"),
+            None => Ok(None),
+        },
     }
 }
 

@@ -4,9 +4,9 @@
 
 use tidegate_actors::state::shared::Keeping;
 
-use super::Session;
+use super::{Access, Session};
 use crate::catalog::{Column, Options, StoredQuery, TableInfo, TableKind, TableName, ViewInfo};
-use crate::connector::Connector;
+use crate::connector::{Connector, Kind, secrets};
 use crate::connector::options::may_change;
 use crate::error::{Error, Result, refuse};
 use crate::sql::{Conflict, Name, Query, SYSTEM_SCHEMA, TableDefinition, same_sql};
@@ -34,7 +34,7 @@ fn same_column(a: &Column, b: &Column) -> bool {
 /// The first way in which two definitions differ, options that may change aside.
 pub(super) fn table_difference(stored: &TableInfo, wanted: &TableInfo) -> Option<String> {
     let option = |table: &TableInfo, name: &str| {
-        table.options.get(name).map_or_else(|| "not set".to_owned(), |value| format!("'{value}'"))
+        table.options.get(name).map_or_else(|| "not set".to_owned(), |value| format!("'{}'", secrets::shown(name, value)))
     };
     let mut options = stored.options.keys().chain(wanted.options.keys());
     Some(if stored.kind != wanted.kind {
@@ -136,17 +136,19 @@ impl Session {
         options: &Options,
         conflict: Conflict,
     ) -> Result<()> {
-        let draft = self.draft_table(
-            name,
-            TableKind::Connector,
-            self.engine.planner.table_columns(definition)?,
-            options,
-        )?;
-        let mut wanted = TableInfo {
-            primary_key: definition.primary_key.clone(),
-            partitioned_by: definition.partitioned_by.clone(),
-            watermark: definition.watermark,
-            ..draft
+        let (draft, stored) = (self.draft_table(name, TableKind::Connector, Vec::new(), options)?, self.new_table_name(name)?);
+        let stored = self.engine.catalog.tables.find(&stored)?;
+        let mut wanted = match &stored {
+            _ if !definition.columns.is_empty() => TableInfo {
+                columns: self.engine.planner.table_columns(definition)?,
+                primary_key: definition.primary_key.clone(),
+                partitioned_by: definition.partitioned_by.clone(),
+                watermark: definition.watermark,
+                ..draft
+            },
+            // Its files may have changed since, and its flows' state has not.
+            Some(stored) if conflict != Conflict::Replace => TableInfo { options: draft.options, kind: draft.kind, ..stored.clone() },
+            _ => self.inferred(draft)?,
         };
         for &key in wanted.primary_key.iter().filter(|_| wanted.kind == TableKind::Stored) {
             let column = &mut wanted.columns[key];
@@ -158,22 +160,48 @@ impl Session {
             }
             column.nullable = false;
         }
-        Connector::of(&wanted)?.warn_of_ignored_options();
-        match self.engine.catalog.tables.find(&wanted.name)? {
-            None => self.store_table(wanted, None),
-            Some(_) if conflict == Conflict::Ignore => Ok(()),
+        self.check_new_table(&wanted)?;
+        let (name, is_same) = (wanted.name.clone(), stored.as_ref().is_some_and(|stored| stored.options == *options));
+        match stored {
+            None => self.store_table(wanted, None)?,
+            Some(_) if conflict == Conflict::Ignore => return Ok(()),
             Some(stored) => match table_difference(&stored, &wanted) {
-                Some(_) if conflict == Conflict::Replace => self.replace_table(&stored, wanted, None).await,
-                Some(difference) => Err(redefinition(&stored, &difference)),
-                None => self.change_options(&stored, options).await,
+                Some(_) if conflict == Conflict::Replace => self.replace_table(&stored, wanted, None).await?,
+                Some(difference) => return Err(redefinition(&stored, &difference)),
+                None => self.change_options(&stored, options).await?,
             },
         }
+        match self.engine.catalog.tables.find(&name)? {
+            Some(table) if is_same => self.engine.check_replayed(table.id),
+            table => table.map_or(Ok(()), |table| self.engine.attach_log(&table)),
+        }
+    }
+
+    /// Checks the options of a table that a statement defines. Its variables are needed only where it could be used.
+    pub(super) fn check_new_table(&self, table: &TableInfo) -> Result<()> {
+        let (connector, config) = (Connector::of(table)?, &self.engine.config);
+        connector.warn_of_ignored_options();
+        if config.access == Access::Owner && config.instruments.is_none() { connector.check_variables() } else { Ok(()) }
+    }
+
+    /// A table with the columns of its files.
+    fn inferred(&self, draft: TableInfo) -> Result<TableInfo> {
+        let is_of_files = draft.options.get("connector").is_some_and(|name| name == "filesystem");
+        let Some(Connector { kind: Kind::Filesystem(files), .. }) = is_of_files.then(|| Connector::of(&draft)).transpose()? else {
+            refuse!("the table has no columns, and only those of files are inferred; list them in parentheses after its name")
+        };
+        self.check_new_table(&draft)?;
+        let (columns, partitioned_by) = files.infer(&self.engine.config.base_dir)?;
+        Ok(TableInfo { columns, partitioned_by, ..draft })
     }
 
     fn store_table(&mut self, draft: TableInfo, view: Option<&ViewInfo>) -> Result<()> {
         let catalog = &self.engine.catalog;
         let table = TableInfo { id: catalog.next_id()?, ..draft };
-        catalog.change(|transaction| catalog.tables.create(transaction, &table, view))?;
+        catalog.change(|transaction| {
+            table.options.get("wal.topic").map_or(Ok(()), |topic| catalog.topics.create(transaction, topic, table.id))?;
+            catalog.tables.create(transaction, &table, view)
+        })?;
         self.changes.push(format!("creates {} `{}`", table.kind.name(), table.label()));
         Ok(())
     }
@@ -185,7 +213,20 @@ impl Session {
         for flow in catalog.flows.reading(stored.id)?.iter().chain(&writers) {
             engine.stop_flow(flow.id).await;
         }
-        if ["path", "connector", "format"]
+        engine.stop_mirror(stored.id).await;
+        let [from, to] = [Connector::of(stored)?, Connector::of(changed)?].map(|own| own.remote().map(|remote| remote.record_types()));
+        if from.is_some() || to.is_some() {
+            // Records that wait go wherever the table now points, if they are of its kind.
+            if from != to && !writers.is_empty() {
+                refuse!(
+                    "flow `{}` may hold records for `{}` as it is, so its connector, or a 'jdbc' table's number of columns, cannot change. Nothing was changed; make a new table",
+                    writers[0].label(),
+                    stored.label()
+                );
+            } else if stored.columns != changed.columns {
+                writers.iter().try_for_each(|flow| engine.release_sink(flow))?;
+            }
+        } else if ["path", "connector", "format"]
             .iter()
             .any(|name| stored.options.get(*name) != changed.options.get(*name))
             || stored.columns != changed.columns

@@ -43,7 +43,7 @@ pub(super) fn name_after(sink: &TableInfo) -> String {
 
 pub(super) fn target<'a>(sink: &TableInfo, (listed, bound): &'a Part) -> Result<Target<'a>> {
     let columns = sink.physical_columns();
-    let all: Vec<_> = columns.iter().map(|column| column.folded_name()).collect();
+    let all: Vec<_> = columns.iter().filter(|column| column.is_written()).map(|column| column.folded_name()).collect();
     let filled =
         if listed.is_empty() { all.clone() } else { listed.iter().map(|name| name.to_lowercase()).collect() };
     if filled.len() != bound.names.len() {
@@ -74,7 +74,7 @@ pub(super) fn target<'a>(sink: &TableInfo, (listed, bound): &'a Part) -> Result<
     }
     Ok(Target {
         plan: &bound.plan,
-        sources: all.iter().map(|name| filled.iter().position(|filled| filled == name)).collect(),
+        sources: columns.iter().map(|column| filled.iter().position(|name| *name == column.folded_name())).collect(),
     })
 }
 
@@ -100,7 +100,8 @@ impl Engine {
     ) -> Result<StreamPlan> {
         let targets = parts.iter().map(|part| target(sink, part)).collect::<Result<Vec<_>>>()?;
         let (connector, key) = (Connector::of(sink)?, sink.physical_key());
-        let upserts = sink.kind == TableKind::Stored && !key.is_empty();
+        let upserts_remotely = connector.remote().is_some_and(|remote| remote.upserts());
+        let upserts = upserts_remotely || (sink.kind == TableKind::Stored && !key.is_empty());
         let takes_updates =
             connector.unwritable(true).is_none() && (upserts || sink.kind != TableKind::Stored);
         let needs = SinkNeeds {
@@ -108,6 +109,8 @@ impl Engine {
             takes_updates,
             discards: matches!(connector.kind, Kind::Blackhole),
             upserts,
+            key: upserts_remotely.then(|| key.clone()),
+            keeps_order: connector.remote().is_some_and(|remote| remote.topic().is_some()),
             timing,
         };
         let plan = Lowering::flow(&self.planner, &settings::semantics(options)?, &targets, needs)?;
@@ -254,7 +257,7 @@ impl Engine {
         for &source in sources {
             let source = self.catalog.tables.get(source)?;
             if source.kind == TableKind::Connector
-                && Connector::of(&source)?.reads_files_of(&sink, &self.config.base_dir)
+                && Connector::of(&source)?.reads_output_of(&sink, &self.config.base_dir)
             {
                 return Ok(true);
             }
@@ -287,7 +290,7 @@ impl Engine {
                     flow.label(),
                     reader.label(),
                     sink.label(),
-                    if sink.kind == TableKind::Connector { "folder" } else { "table" }
+                    if sink.kind == TableKind::Connector { "folder or topic" } else { "table" }
                 );
             }
             for (written, writer) in std::mem::take(&mut unseen) {
@@ -398,7 +401,7 @@ impl Session {
                 continue;
             }
             if draft.defines_sink && draft.sink.kind == TableKind::Connector {
-                Connector::of(&draft.sink)?.warn_of_ignored_options();
+                self.check_new_table(&draft.sink)?;
             }
             draft.sink.id = stored_sink.as_ref().map_or(0, |sink| sink.id);
             let checked = check_against_stored(&draft, stored_sink.as_ref(), stored_flow.as_ref());

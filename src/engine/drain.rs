@@ -46,6 +46,12 @@ impl Engine {
         SINK_OF.get() == Arc::as_ptr(&self.store)
     }
 
+    /// Where a flow's output waits for its sink.
+    pub(super) fn sink_log(&self, flow: &FlowInfo) -> SharedTable {
+        let id = StateTableId { owner: flow.id, number: SINK_STATE };
+        SharedTable { store: Arc::clone(&self.store), id, keeping: Keeping::Nothing }
+    }
+
     /// The drain of a flow, if its sink needs one.
     pub(super) fn drain(&self, flow: &FlowInfo, sink: &TableInfo) -> crate::Result<Option<Drain>> {
         let target = match Connector::of(sink)?.kind {
@@ -58,11 +64,7 @@ impl Engine {
             _ => return Ok(None),
         };
         Ok(Some(Drain {
-            log: SharedTable {
-                store: Arc::clone(&self.store),
-                id: StateTableId { owner: flow.id, number: SINK_STATE },
-                keeping: Keeping::Nothing,
-            },
+            log: self.sink_log(flow),
             target,
             codec: RowCodec::for_values(&sink.physical_types())?,
             batch_rows: self.config.batch_rows,
@@ -72,10 +74,11 @@ impl Engine {
 }
 
 impl Audience for Drain {
-    fn on_commit(&self) -> Result<()> {
+    fn on_commit(&self, epoch: Epoch, _: bool) -> Result<()> {
         let (mut trimmer, SharedTable { store, id, .. }) = (self.trimmer.lock(), &self.log);
         let mut position = record::get(store, *id, DRAINED)?.unwrap_or(Position::after(Epoch::default()));
-        let head = Some(self.log.head()?);
+        // A later epoch may be written and not yet synced.
+        let head = self.log.last_sealed(position.epoch.unwrap_or_default(), epoch)?.map(|(head, _)| head);
         if position.whole_epoch() >= head {
             return Ok(());
         }

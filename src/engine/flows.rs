@@ -12,6 +12,7 @@ use tidegate_actors::runtime::{FlowHandle, FlowSpec, FlowState};
 use tidegate_actors::side_input::SideInputSpec;
 use tidegate_actors::state::StateTableId;
 
+use super::drain::Drain;
 use super::{Access, Engine, settings};
 use crate::catalog::{FlowInfo, LOCAL_NODE, TableInfo, TableKind};
 use crate::connector::scan::Progress;
@@ -89,6 +90,20 @@ impl Engine {
         Running { id, name, handle, plan, progress, follows }
     }
 
+    fn connector_sink(&self, flow: &FlowInfo, table: &TableInfo) -> Result<Sink> {
+        let (connector, is_test) = (Connector::of(table)?, self.config.instruments.is_some());
+        if !is_test || connector.remote().is_none() {
+            connector.check_variables()?;
+        }
+        Ok(match connector.remote().filter(|_| !is_test) {
+            Some(remote) => {
+                let outbox = self.outbox(flow, table, remote)?;
+                Sink::Remote(Arc::clone(remote), outbox.log.clone(), Arc::new(outbox))
+            }
+            None => Sink::Connector { connector: Box::new(connector), token: flow.token.clone() },
+        })
+    }
+
     fn start(&self, mut flow: FlowInfo, started: &BTreeMap<u32, Slot>) -> Slot {
         if flow.is_stale {
             self.refit(self.plan_stale(flow.clone())?)?;
@@ -99,9 +114,7 @@ impl Engine {
         let sink = match (self.drain(&flow, &table)?, table.shared(&self.store)) {
             (Some(drain), _) => Sink::Table(drain.log.clone(), Some(Arc::new(drain))),
             (None, Some(rows)) => Sink::Table(rows, Some(self.tables.channel(table.id))),
-            (None, None) => {
-                Sink::Connector { connector: Box::new(Connector::of(&table)?), token: flow.token.clone() }
-            }
+            (None, None) => self.connector_sink(&flow, &table)?,
         };
         let side_inputs = self.side_inputs_of(&plan, &flow.label(), started)?;
         let running = self.launch(
@@ -270,7 +283,11 @@ impl Engine {
 
     /// Fails if a flow that `tables` depend on has failed for good. Else returns the running ones' handles.
     pub(crate) fn check_upstream(&self, tables: &[u32]) -> Result<Vec<FlowHandle>> {
-        let (upstream, flows) = (self.all_upstream_of(tables)?, self.flows.lock());
+        let upstream = self.all_upstream_of(tables)?;
+        for table in tables.iter().chain(upstream.iter().flat_map(|flow| &flow.sources)) {
+            self.check_replayed(*table)?;
+        }
+        let flows = self.flows.lock();
         let check = |slot: &Slot| {
             let running = slot.as_ref().map_err(Error::clone)?;
             if let FlowState::Failed(error) = running.handle.status().state {
@@ -308,17 +325,15 @@ impl Engine {
     pub(crate) async fn checkpoint(&self) -> Vec<Error> {
         self.side_inputs.close();
         self.indexes.close();
-        let commits = self.running().into_iter().map(|flow| async move {
-            let committed = match flow.handle.status().state {
-                // Its next attempt may be far off, and it has nothing new to commit.
-                FlowState::Restarting(error) => Err(error),
-                _ => flow.handle.commit(true).await,
-            };
-            committed.err().map(|error| flow.explain_failure(error))
+        let commits = self.running().into_iter().chain(self.running_mirrors()).map(|flow| async move {
+            flow.handle.last_commit().await.err().map(|error| flow.explain_failure(error))
         });
+        let logged = self.logged_tables();
+        let ship = move || Vec::from_iter(logged.iter().filter_map(|table| table.ship_at_close().err()).map(Error::from));
+        let unshipped = if self.tables.logged.lock().is_empty() { Ok(Vec::new()) } else { tokio::task::spawn_blocking(ship).await };
         let refusals: Vec<_> =
             self.flows.lock().values().filter_map(|slot| slot.as_ref().err().cloned()).collect();
-        join_all(commits).await.into_iter().flatten().chain(refusals).collect()
+        join_all(commits).await.into_iter().flatten().chain(refusals).chain(unshipped.into_iter().flatten()).collect()
     }
 
     /// Stops a flow at its last commit. The next [`Self::settle`] starts it again, as it is then defined.
@@ -349,9 +364,9 @@ impl Engine {
     /// Shows what a stopped flow has committed to its sink, before it leaves that for good.
     pub(super) fn release_sink(&self, flow: &FlowInfo) -> Result<()> {
         let sink = self.catalog.tables.get(flow.sink)?;
-        if let Err(error) = self
-            .drain(flow, &sink)
-            .and_then(|drain| Ok(drain.map_or(Ok(()), |drain| catch_panic(|| drain.on_commit()))?))
+        let drain = |drain: Drain| catch_panic(|| drain.on_commit(Epoch(u64::MAX), true));
+        if let Err(error) =
+            self.drain(flow, &sink).and_then(|own| Ok(own.map_or(Ok(()), drain)?)).and_then(|()| self.release_outbox(flow, &sink))
         {
             tracing::warn!(
                 "flow `{}` may have committed rows that `{}` did not get: {error}",

@@ -81,6 +81,8 @@ impl Engine {
         for flow in self.running() {
             reports.push(FlowReport::of(&flow, self.open_windows(&flow)?));
         }
+        let mirrors = self.running_mirrors().into_iter().map(|mirror| FlowReport::of(&mirror, 0));
+        reports.extend(mirrors.filter(|report| report.status.totals.rejects.total() > 0));
         Ok(reports)
     }
 

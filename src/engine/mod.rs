@@ -3,6 +3,10 @@
 //! A [`Session`] runs statements. Defining a flow only stores it; flows start when a statement reads
 //! results or the script ends, so every definition of a script is checked before a row is read.
 
+mod backup;
+mod mirror;
+mod outbox;
+mod wal;
 mod create;
 mod define;
 mod drain;
@@ -142,6 +146,8 @@ pub(crate) struct Engine {
     watchers: Mutex<side_inputs::Watchers>,
     runtime: Runtime,
     flows: Mutex<BTreeMap<u32, flows::Slot>>,
+    /// By the ids of their tables.
+    mirrors: Mutex<BTreeMap<u32, flows::Running>>,
     past: Mutex<inspect::Past>,
     queries: query::Queries,
     /// A statement that changes definitions holds it alone, and a flow starts under it.
@@ -221,13 +227,14 @@ impl Engine {
             checkpoint_interval: config.checkpoint_interval,
             commit_hook: config.commit_hook.clone(),
         })?;
-        Ok(Arc::new(Self {
+        let engine = Arc::new(Self {
             watchers: Mutex::default(),
             runtime,
             schedule: Arc::new(Schedule::new(&indexes)),
             indexes,
             side_inputs,
             flows: Mutex::default(),
+            mirrors: Mutex::default(),
             past: Mutex::default(),
             queries: Default::default(),
             catalog,
@@ -239,7 +246,8 @@ impl Engine {
             prometheus,
             config,
             _folder: folder,
-        }))
+        });
+        engine.attach_logs().map(|()| engine)
     }
 
     /// A number that moves when a definition does.
@@ -276,6 +284,9 @@ fn copy_catalog(from: Arc<Store>, to: &Arc<Store>) -> Result<()> {
 
 fn pass_stored_epochs(catalog: &Catalog, store: &Arc<Store>, epochs: &Epochs) -> Result<()> {
     epochs.pass(tables::last_removed_epoch(store)?);
+    for (_, table) in catalog.topics.all()? {
+        epochs.pass(wal::last_queued(store, table)?);
+    }
     for flow in catalog.flows.all()? {
         epochs.pass(Ledger::read(store, flow.id)?.epoch);
     }

@@ -187,11 +187,16 @@ impl Session {
             engine.stop_flow(flow.id).await;
             engine.release_sink(flow)?;
         }
+        for &table in doomed.tables.keys() {
+            engine.stop_mirror(table).await;
+        }
+        let topics = Vec::from_iter(doomed.tables.values().filter_map(|table| Some((table.options.get("wal.topic")?, table.id))));
         engine.indexes.stop(|name| doomed.indexes.values().any(|head| head.name == *name));
         catalog.change(|transaction: &mut Transaction| {
             doomed.indexes.values().try_for_each(|head| catalog.indexes.drop(transaction, &head.name))?;
             doomed.flows.keys().try_for_each(|&id| catalog.flows.drop(transaction, id))?;
             doomed.tables.keys().try_for_each(|&id| catalog.tables.drop(transaction, id))?;
+            topics.iter().for_each(|&(topic, table)| catalog.topics.drop(transaction, topic, table));
             match &object {
                 Object::Catalog(name) => catalog.tables.drop_catalog(transaction, name)?,
                 Object::Schema(parent, name) => catalog.tables.drop_schema(transaction, parent, name),
@@ -202,6 +207,9 @@ impl Session {
         doomed.flows.keys().try_for_each(|&flow| engine.tables.remove_state(flow))?;
         doomed.tables.keys().try_for_each(|&table| engine.tables.remove(table))?;
         engine.indexes.remove_orphans()?;
+        for (topic, _) in topics.iter().filter(|_| engine.config.access == super::Access::Owner) {
+            tracing::warn!("the topic `{topic}` stays, and a new table with it as its 'wal.topic' gets these rows back; delete it to start empty");
+        }
         self.changes.extend(doomed.names(None).iter().map(|name| format!("drops {name}")));
         self.changes.extend(match object {
             Object::Catalog(name) => Some(format!("drops catalog `{name}`")),

@@ -186,11 +186,11 @@ impl Session {
     ) -> Result<()> {
         let (engine, wanted) = (std::sync::Arc::clone(&self.engine), TableInfo { id: stored.id, ..wanted });
         let rows = |table: &TableInfo| {
-            (table.physical_columns(), table.physical_key(), table.options.contains_key("retention"))
+            (table.physical_columns(), table.physical_key(), table.options.contains_key("retention"), table.options.get("wal.topic").cloned())
         };
         if stored.kind != wanted.kind || (stored.kind == TableKind::Stored && rows(stored) != rows(&wanted)) {
             refuse!(
-                "`{0}` is a {1}, and OR REPLACE cannot change its kind, or a stored table's columns, key or having a 'retention'. Nothing was changed; make a new table, or DROP {2} {0}",
+                "`{0}` is a {1}, and OR REPLACE cannot change its kind, or a stored table's columns, key, 'wal.topic' or having a 'retention'. Nothing was changed; make a new table, or DROP {2} {0}",
                 stored.label(),
                 if stored.kind == TableKind::Stored { "stored table" } else { stored.kind.name() },
                 stored.kind.name().to_uppercase()

@@ -5,6 +5,7 @@ use super::indexes::INDEXES;
 use super::system::{self, Columns, Row, TEXT};
 use super::{Answer, Session};
 use crate::catalog::{FlowInfo, IndexHead, Options, SqlType, TableInfo, TableKind, quoted};
+use crate::connector::secrets;
 use crate::error::{Error, Result, refuse};
 use crate::plan::IndexView;
 use crate::sql::{Action, Name, ObjectKind, SYSTEM_SCHEMA};
@@ -47,7 +48,7 @@ fn create_table(table: &TableInfo) -> String {
 fn with_options(options: &Options) -> String {
     let text = |text: &str| format!("'{}'", text.replace('\'', "''"));
     let options: Vec<_> =
-        options.iter().map(|(name, value)| format!("{} = {}", text(name), text(value))).collect();
+        options.iter().map(|(name, value)| format!("{} = {}", text(name), text(&secrets::shown(name, value)))).collect();
     if options.is_empty() { String::new() } else { format!(" WITH (\n  {}\n)", options.join(",\n  ")) }
 }
 

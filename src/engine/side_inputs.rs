@@ -23,6 +23,7 @@ use crate::side_input::{FileSideInput, Shape, StoredSideInput, Ticker};
 pub(super) struct Watchers {
     files: Option<Ticker>,
     indexes: Option<Ticker>,
+    pub(super) logs: Option<Ticker>,
 }
 
 /// A side input that flows write. Its first version is complete once they have caught up.
@@ -30,6 +31,8 @@ struct Written {
     input: Arc<dyn SideInput>,
     /// Each after those whose output it reads, with its name and whether it writes files.
     writers: Vec<(FlowHandle, String, bool)>,
+    /// Whether they are its mirror, which nothing else waits for or watches.
+    is_mirrored: bool,
 }
 
 impl SideInput for Written {
@@ -39,7 +42,7 @@ impl SideInput for Written {
         is_cancelled: &dyn Fn() -> bool,
     ) -> tidegate_actors::Result<Arc<dyn Snapshot>> {
         use tidegate_actors::Error::{Stopped, Unavailable};
-        for (writer, name, flush) in self.writers.iter().filter(|_| checkpointed.is_none()) {
+        for (writer, name, flush) in self.writers.iter().filter(|_| checkpointed.is_none() || self.is_mirrored) {
             let mut caught_up = writer.catch_up(*flush).boxed();
             loop {
                 match (&mut caught_up).now_or_never() {
@@ -59,6 +62,11 @@ impl SideInput for Written {
     }
 
     fn newest(&self) -> tidegate_actors::Result<Arc<dyn Snapshot>> {
+        for (writer, name, _) in self.writers.iter().filter(|_| self.is_mirrored) {
+            if let FlowState::Failed(error) = writer.status().state {
+                return Err(tidegate_actors::Error::Input(format!("flow `{name}` failed: {error}")));
+            }
+        }
         self.input.newest()
     }
 
@@ -73,6 +81,11 @@ impl Engine {
         if let Some(rows) = table.shared(&self.store) {
             let commits = Arc::clone(&self.tables.channel(table.id).changes);
             return Ok(Arc::new(StoredSideInput::new(&self.side_inputs, shape, rows, commits)?));
+        }
+        if shape.connector.is_mirrored(table) {
+            let ((rows, mirror), commits) = (self.mirror(table)?, Arc::clone(&self.tables.channel(table.id).changes));
+            let input = Arc::new(StoredSideInput::new(&self.side_inputs, shape, rows, commits)?);
+            return Ok(Arc::new(Written { input, writers: vec![(mirror.handle, mirror.name, false)], is_mirrored: true }));
         }
         let files = FileTable::of(table, &shape.connector, &self.config.base_dir);
         let files = files.ok_or_else(|| Error::internal("a side input has neither rows nor files"))?;
@@ -103,7 +116,7 @@ impl Engine {
                 id: format!("{}/{place}", shape.table.id),
                 table: shape.table.label(),
                 is_cached: shape.connector.caches_lookups,
-                input: Arc::new(Written { input: self.side_input(shape, flow)?, writers }),
+                input: Arc::new(Written { input: self.side_input(shape, flow)?, writers, is_mirrored: false }),
             })
         };
         let specs: Vec<_> = plan.side_inputs().enumerate().map(spec).collect::<Result<_>>()?;
@@ -115,7 +128,7 @@ impl Engine {
         if self.config.instruments.is_some() {
             return Ok(());
         }
-        let Watchers { files, indexes } = &mut *self.watchers.lock();
+        let Watchers { files, indexes, .. } = &mut *self.watchers.lock();
         [&*files, &*indexes].into_iter().flatten().for_each(Ticker::wake);
         if files.is_none() && self.side_inputs.has_files() {
             let side_inputs = Arc::clone(&self.side_inputs);
@@ -152,6 +165,10 @@ impl Engine {
 
     /// Brings the side inputs among some tables up to date.
     pub(super) async fn refresh_side_inputs(&self, tables: Vec<u32>) -> Result<()> {
+        for mirror in self.running_mirrors().iter().filter(|mirror| tables.contains(&mirror.id)) {
+            // Its failure shows in the flows that read it.
+            drop(mirror.handle.catch_up(false).await);
+        }
         if !self.side_inputs.has_files() && self.schedule.scheduled()?.is_empty() {
             return Ok(());
         }

@@ -16,6 +16,7 @@ use super::indexes::{INDEX_LOG, INDEXES};
 use super::query::QUERY_FLOW;
 use crate::catalog::{FlowInfo, SqlType};
 use crate::connector::scan::stored_watermarks;
+use crate::connector::secrets::shown_json;
 use crate::error::{Error, Result};
 use crate::sql::from_datafusion;
 
@@ -95,7 +96,7 @@ const TABLES: &[SystemTable] = &[
                 .catalog
                 .dump()?
                 .into_iter()
-                .map(|(key, value)| vec![key.into(), String::from_utf8_lossy(&value).as_ref().into()])
+                .map(|(key, value)| vec![key.into(), shown_json(&String::from_utf8_lossy(&value)).into()])
                 .collect())
         },
     },
@@ -239,6 +240,9 @@ impl Engine {
                     .iter()
                     .map(|rejected| row(&flow.label(), rejected)),
             );
+        }
+        for mirror in self.running_mirrors() {
+            rows.extend(Ledger::rejected_rows(&self.scratch, mirror.id)?.iter().map(|rejected| row(&mirror.name, rejected)));
         }
         rows.extend(
             self.rejected_by_indexes()?

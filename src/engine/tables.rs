@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::array::{Array, BinaryArray};
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use tidegate_actors::state::{RowCodec, StateTableId, Store, record};
 use tidegate_actors::{Error, Result};
 use tokio::sync::{RwLock, broadcast, watch};
 
+use super::wal::Wal;
 use crate::catalog::TableInfo;
 
 /// How many chunks an uncommitted subscriber may be behind.
@@ -46,6 +47,7 @@ pub(crate) struct Channel {
     pub(super) fresh_through: AtomicU64,
     unread_bytes: AtomicUsize,
     pub(crate) is_dropped: AtomicBool,
+    pub(super) wal: OnceLock<Wal>,
 }
 
 impl Default for Channel {
@@ -60,6 +62,7 @@ impl Default for Channel {
             fresh_through: AtomicU64::default(),
             unread_bytes: AtomicUsize::default(),
             is_dropped: AtomicBool::default(),
+            wal: OnceLock::new(),
         }
     }
 }
@@ -80,7 +83,7 @@ impl Audience for Channel {
         }
     }
 
-    fn on_commit(&self) -> Result<()> {
+    fn on_commit(&self, _: Epoch, _: bool) -> Result<()> {
         self.announce(true);
         Ok(())
     }
@@ -95,6 +98,8 @@ pub(crate) struct Tables {
     channels: Mutex<HashMap<u32, Arc<Channel>>>,
     /// The writers that a program has asked for. It holds them weakly, so that they keep no store open.
     writers: Mutex<HashMap<u32, Arc<StoredTable>>>,
+    /// A writer of each table that has a write-ahead log.
+    pub(super) logged: Arc<Mutex<BTreeMap<u32, Arc<StoredTable>>>>,
     /// How many subscribers want uncommitted changes of a result that only a barrier brings out.
     pub(crate) impatient: Arc<AtomicUsize>,
 }
@@ -108,6 +113,7 @@ impl Tables {
             writing: Arc::default(),
             channels: Mutex::default(),
             writers: Mutex::default(),
+            logged: Arc::default(),
             impatient: Arc::default(),
         }
     }
@@ -129,6 +135,7 @@ impl Tables {
         let (_writing, channel) =
             (self.writing.lock(), self.channels.lock().remove(&table).unwrap_or_default());
         self.writers.lock().remove(&table);
+        self.logged.lock().remove(&table);
         channel.is_dropped.store(true, SeqCst);
         channel.announce(false);
         self.remove_state(table)
@@ -185,16 +192,16 @@ impl Tables {
 /// Writes one stored table. Its chunks have the table's physical columns.
 pub(crate) struct StoredTable {
     clock: Clock,
-    epochs: Epochs,
+    pub(super) epochs: Epochs,
     writing: Arc<Mutex<()>>,
     impatient: Arc<AtomicUsize>,
-    shared: SharedTable,
+    pub(super) shared: SharedTable,
     pub(super) channel: Arc<Channel>,
-    values: RowCodec,
+    pub(super) values: RowCodec,
     keys: RowCodec,
     key: Vec<usize>,
     ages: bool,
-    name: String,
+    pub(super) name: String,
 }
 
 impl StoredTable {
@@ -203,18 +210,24 @@ impl StoredTable {
         Ok((self.keys.encode(&key, rows.len())?, self.values.encode(rows.columns(), rows.len())?))
     }
 
-    /// Makes one write, with no sync. Returns the table's last epoch that changed it.
-    fn write(&self, commit: bool, stage: impl FnOnce(&mut Transaction<'_>) -> Result<()>) -> Result<Epoch> {
-        let writing = self.writing.lock();
+    /// Runs `work` while no other write is under way.
+    pub(super) fn unless_dropped<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _writing = self.writing.lock();
         if self.channel.is_dropped.load(SeqCst) {
             return Err(Error::Input(format!("table `{}` was dropped", self.name)));
         }
-        self.shared.store.ensure_open()?;
-        let mut transaction = self.shared.begin(self.epochs.next());
-        stage(&mut transaction)?;
-        transaction.commit(self.clock.now(), self.ages)?;
-        let head = self.shared.head()?;
-        drop(writing);
+        work()
+    }
+
+    /// Makes one write, with no sync. Returns the table's last epoch that changed it.
+    fn write(&self, commit: bool, stage: impl FnOnce(&mut Transaction<'_>) -> Result<()>) -> Result<Epoch> {
+        let head = self.unless_dropped(|| {
+            self.shared.store.ensure_open()?;
+            let mut transaction = self.shared.begin(self.epochs.next());
+            stage(&mut transaction)?;
+            transaction.commit(self.clock.now(), self.ages)?;
+            self.shared.head()
+        })?;
         self.channel.announce(commit || self.impatient.load(SeqCst) > 0);
         Ok(head)
     }
@@ -253,7 +266,7 @@ impl StoredTable {
             .try_read()
             .ok()
             .filter(|_| self.channel.unread_bytes.load(SeqCst) <= MAX_UNREAD_BYTES)?;
-        Some(self.apply(rows, false, |_| Ok(true)))
+        Some(self.apply(rows, false, |transaction| self.log(transaction, (None, Some(rows)), None).map(|()| true)))
     }
 
     /// Adds rows once there is room, unless the `producer` has sent that sequence number or a later one.
@@ -271,23 +284,34 @@ impl StoredTable {
         }
         let _no_statement = self.channel.statements.read().await;
         self.apply(rows, commit, |transaction| {
-            let Some((producer, sequence)) = producer else { return Ok(true) };
-            let name = [b"producer/", producer.as_bytes()].concat();
-            let is_new = record::get::<u64>(&self.shared.store, self.shared.id, &name)?
-                .is_none_or(|last| sequence > last);
-            if is_new {
-                transaction.put_record(self.shared.id, &name, &sequence).map(|()| true)
-            } else {
-                Ok(false)
-            }
+            Ok(self.is_new(transaction, producer)? && self.log(transaction, (None, Some(rows)), producer).map(|()| true)?)
         })
+    }
+
+    /// Whether a `producer` has sent neither this sequence number nor a later one. If so, it now has.
+    pub(super) fn is_new(&self, transaction: &mut Transaction<'_>, producer: Option<(&str, u64)>) -> Result<bool> {
+        let Some((producer, sequence)) = producer else { return Ok(true) };
+        let name = [b"producer/", producer.as_bytes()].concat();
+        let is_new = record::get::<u64>(&self.shared.store, self.shared.id, &name)?.is_none_or(|last| sequence > last);
+        if is_new { transaction.put_record(self.shared.id, &name, &sequence).map(|()| true) } else { Ok(false) }
     }
 
     /// Replaces each row of `before` with the same row of `after`, or deletes it.
     pub(super) fn replace(&self, before: &Chunk, after: Option<&Chunk>) -> Result<Epoch> {
+        self.replace_and(before, after, |transaction| self.log(transaction, (Some(before), after), None))
+    }
+
+    /// That, with what `add` adds to the write.
+    pub(super) fn replace_and(
+        &self,
+        before: &Chunk,
+        after: Option<&Chunk>,
+        add: impl FnOnce(&mut Transaction<'_>) -> Result<()>,
+    ) -> Result<Epoch> {
         let ((old_keys, old_values), new) =
             (self.encode(before)?, after.map(|after| self.encode(after)).transpose()?);
         self.write(true, |transaction| {
+            add(transaction)?;
             if self.key.is_empty() {
                 return transaction.replace_rows((0..before.len()).map(|row| (old_values.value(row), new.as_ref().map(|(_, values)| values.value(row)))));
             }
@@ -302,8 +326,8 @@ impl StoredTable {
         })
     }
 
-    /// Makes all that was written durable.
+    /// Makes all that was written durable, also in its write-ahead log.
     pub(crate) fn sync(&self) -> Result<()> {
-        self.shared.store.sync()
+        self.shared.store.sync().and_then(|()| self.ship())
     }
 }

@@ -13,6 +13,7 @@ use tidegate_actors::{Error, Result};
 
 use super::{Node, SINK_STATE, ScanNode, Step, StreamPlan};
 use crate::connector::manual::{Instruments, Tapped};
+use crate::connector::remote::{Encode, Remote};
 use crate::connector::scan::{Pace, Progress, Scan, ScanSetup};
 use crate::connector::{
     Blackhole, ChannelSink, Connector, CustomConnectors, FileSinkFolder, Kind, PrintSink, Reading,
@@ -35,6 +36,8 @@ pub(crate) enum Until {
 pub(crate) enum Sink {
     /// To a table that others read, and who hears of its changes.
     Table(SharedTable, Option<Arc<dyn Audience>>),
+    /// To a log of records for a server, and who delivers those.
+    Remote(Arc<dyn Remote>, SharedTable, Arc<dyn Audience>),
     /// To a connector. The token is in the names of the flow's files.
     Connector { connector: Box<Connector>, token: String },
     /// To a running query.
@@ -191,6 +194,14 @@ impl Builder<'_> {
                     )?))
                 })
             }
+            Sink::Remote(remote, log, outbox) => {
+                log.recover(start)?;
+                Box::new(|actor| {
+                    let (vnodes, types, outbox) = (actor.vnodes.clone(), remote.record_types(), Some(Arc::clone(outbox)));
+                    let log = Materialize::new(actor.environment, vnodes, log.clone(), &types, None, outbox, false)?;
+                    Ok(Box::new(Encode { remote: Arc::clone(remote), log }))
+                })
+            }
             Sink::Channel(channel) => Box::new(|actor| Ok(Box::new(ChannelSink::new(channel, actor.waker)))),
             Sink::Connector { connector, token } => match &connector.kind {
                 Kind::Filesystem(options) => {
@@ -207,7 +218,8 @@ impl Builder<'_> {
                 Kind::Print(identifier) => {
                     Box::new(|_| Ok(Box::new(PrintSink::new(names.clone(), identifier.clone()))))
                 }
-                Kind::Blackhole => Box::new(|_| Ok(Box::new(Blackhole))),
+                // In a test, no server is written.
+                Kind::Blackhole | Kind::Remote(_) => Box::new(|_| Ok(Box::new(Blackhole))),
                 Kind::Datagen(_) | Kind::Table(_) | Kind::Custom(_) => {
                     return Err(Error::Internal("the sink has no writer of its own".to_owned()));
                 }

@@ -157,6 +157,11 @@ impl Node {
         }
     }
 
+    /// Whether its rows are still on the workers that read them.
+    pub(crate) fn has_no_shuffle(&self) -> bool {
+        self.all().iter().all(|node| !matches!(node.step, Step::Shuffle(_)))
+    }
+
     /// Makes the scans below give their rows in order.
     pub(crate) fn keep_order(&mut self) {
         self.each_mut(&mut |node| {

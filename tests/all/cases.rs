@@ -5,7 +5,7 @@
 //! | `== case NAME` | Starts a case in an empty folder. |
 //! | `== table T (COLUMNS) [OPTIONS]` | Declares a CSV table on the folder `T/`. The body becomes `T/0.txt`. |
 //! | `== changes T (COLUMNS)` | The same in `debezium-json`, from lines such as `+a,1` and `-a,1`. |
-//! | `== file PATH [utf-8-sig]`, `== append PATH`, `== move OLD NEW`, `== remove PATH` | Changes files. |
+//! | `== file PATH [utf-8-sig\|utf-16]`, `== append PATH`, `== move OLD NEW`, `== remove PATH` | Changes files. |
 //! | `== parquet PATH` | Writes the rows of the body, a `SELECT`, as a Parquet file. |
 //! | `== query` | Runs the body on fresh state, its last statement as a materialized view, and reads that. |
 //! | `== run [FLAGS]` | Runs the tables and the body on the case's lasting state; by default `--until end`. |
@@ -25,6 +25,7 @@ use regex::{Captures, Regex};
 use serde_json::json;
 
 use crate::process::{Ended, Folder, parquet, sorted, written};
+use crate::saved_files::utf_16;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Mode {
@@ -197,6 +198,7 @@ impl Case {
             ("table", _) => self.declare(rest, "csv", body),
             ("changes", _) => self.declare(rest, "debezium-json", &debezium(rest, body)),
             ("file", Some((name, "utf-8-sig"))) => self.folder.write(name, format!("\u{feff}{body}")),
+            ("file", Some((name, "utf-16"))) => self.folder.write(name, utf_16(&format!("\u{feff}{body}"), u16::to_le_bytes)),
             ("file", None) => self.folder.write(rest, body),
             ("parquet", None) => self.folder.write(rest, parquet(body)),
             ("append", None) => self.folder.append(rest, body),

@@ -109,12 +109,12 @@ impl Ended {
     }
 }
 
-/// A job's folder.
-pub struct Folder(TempDir);
+/// A job's folder, and the environment variables of its processes.
+pub struct Folder(TempDir, pub Vec<(&'static str, &'static str)>);
 
 impl Folder {
     pub fn new() -> Self {
-        Self(TempDir::new().unwrap())
+        Self(TempDir::new().unwrap(), Vec::new())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -142,12 +142,13 @@ impl Folder {
         assert!(Command::new("cp").arg("-R").arg(from).arg(self.path(name)).status().unwrap().success());
     }
 
-    fn command(&self, arguments: &str) -> Command {
+    pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
         command
             .args(arguments.split_whitespace())
             .current_dir(self.0.path())
             .env("TMPDIR", self.0.path())
+            .envs(self.1.clone())
             .stdin(Stdio::null());
         command
     }
@@ -157,9 +158,9 @@ impl Folder {
     }
 
     /// With `input` on its standard input.
-    pub fn piped(&self, arguments: &str, input: &str) -> Ended {
+    pub fn piped(&self, arguments: &str, input: impl AsRef<[u8]>) -> Ended {
         let (reader, mut writer) = std::io::pipe().unwrap();
-        writer.write_all(input.as_bytes()).unwrap();
+        writer.write_all(input.as_ref()).unwrap();
         drop(writer);
         let Output { status, stdout, stderr } = self.command(arguments).stdin(reader).output().unwrap();
         Ended {
@@ -254,6 +255,10 @@ impl Running {
 
     pub fn wait_for_metric(&self, prefix: &str, least: f64) {
         wait_for(prefix, || (self.metric(prefix) >= least).then_some(()));
+    }
+
+    pub fn wait_until_it_says(&self, part: &str) {
+        wait_for(part, || self.stderr.so_far().contains(part).then_some(()));
     }
 
     pub fn stop_with(self, signal: Signal) -> Ended {

@@ -78,3 +78,20 @@ pub fn list<T: DeserializeOwned>(
     )?;
     Ok(found)
 }
+
+/// The write that stores a record whose body is not JSON.
+pub fn put_bytes(table: StateTableId, key: &[u8], body: &[u8]) -> Write {
+    Write::Put(table.key(VirtualNode::RECORDS, key), wrap(body))
+}
+
+/// Visits the keys and the bodies of such records from the key `from` on, until `visit` returns false.
+pub fn scan_bytes(
+    store: &Store,
+    table: StateTableId,
+    from: &[u8],
+    mut visit: impl FnMut(&[u8], &[u8]) -> Result<bool>,
+) -> Result<()> {
+    let records = VirtualNode::RECORDS;
+    let keys = table.key(records, from)..table.key(VirtualNode(records.0 + 1), &[]);
+    store.scan(Family::State, keys, |key, value| visit(&key[PREFIX_BYTES..], unwrap(value)?))
+}

@@ -102,7 +102,7 @@ impl Lowering<'_> {
                 Ok(side)
             }
             _ => refuse!(
-                "a side input is a file table, a stored table, a materialized view, or a view that only filters and computes columns of one; \
+                "a side input is a file table, a keyed changelog, a stored table, a materialized view, or a view that only filters and computes columns of one; \
                  make this a materialized view"
             ),
         }
@@ -113,9 +113,9 @@ impl Lowering<'_> {
         let (Steps { table, wanted, mut steps, origins, meaning }, schema) =
             (self.side_steps(plan)?, plan.schema());
         let connector = Connector::of(&table)?;
-        if table.kind == TableKind::Connector && !connector.is_file_table() {
+        if table.kind == TableKind::Connector && !connector.is_file_table() && !connector.is_mirrored(&table) {
             refuse!(
-                "`{0}` cannot be a side input, as it is not a table of Parquet, CSV or JSON files; \
+                "`{0}` cannot be a side input, as it is neither a table of files nor a changelog with a PRIMARY KEY of plain columns; \
                  look rows up in CREATE MATERIALIZED VIEW ... AS SELECT * FROM {0}",
                 table.label()
             );

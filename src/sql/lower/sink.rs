@@ -33,6 +33,10 @@ pub(crate) struct SinkNeeds {
     pub(crate) discards: bool,
     /// Whether a row replaces an earlier one with its key.
     pub(crate) upserts: bool,
+    /// The key that it goes by, if it takes that on trust.
+    pub(crate) key: Option<Vec<usize>>,
+    /// Whether its readers expect rows that only pass through to keep their order.
+    pub(crate) keeps_order: bool,
     /// What those who read it need of the watermark.
     pub(crate) timing: Timing,
 }
@@ -40,7 +44,7 @@ pub(crate) struct SinkNeeds {
 impl SinkNeeds {
     /// A sink that takes anything.
     pub(crate) fn any(columns: Vec<Column>) -> Self {
-        Self { columns, takes_updates: true, discards: false, upserts: false, timing: Timing::Drops }
+        Self { columns, takes_updates: true, discards: false, upserts: false, key: None, keeps_order: false, timing: Timing::Drops }
     }
 }
 
@@ -58,11 +62,17 @@ impl<'a> Lowering<'a> {
                 targets.iter().map(|target| lowering.target(target, &sink.columns)).collect::<Result<_>>()?;
             Ok((union(streams), lowering.warnings))
         };
-        let (mut stream, warnings) = match attempt(false) {
+        let (mut stream, mut warnings) = match attempt(false) {
             Ok((stream, warnings)) if sink.takes_updates || !stream.updating() => (stream, warnings),
             first => attempt(true).or(first)?,
         };
-        let key = stream.key.clone().filter(|_| stream.updating());
+        let mut key = stream.key.clone().filter(|_| stream.updating());
+        if let Some(declared) = sink.key.filter(|_| stream.updating())
+            && !key.as_ref().is_some_and(|own| own.iter().all(|column| declared.contains(column)))
+        {
+            warnings.push("the sink's PRIMARY KEY is not known to tell the query's rows apart. If two rows have one key at a checkpoint, the sink keeps either, and loses it when either goes".to_owned());
+            (key, stream.ordered) = (Some(declared), false);
+        }
         let mut encoded_key = None;
         if stream.updating() && !sink.discards {
             let by = |stream: &Stream| {
@@ -87,7 +97,7 @@ impl<'a> Lowering<'a> {
                 false => shuffled.becomes(net.waiting_for_barrier(true), columns, true),
             };
             encoded_key = Some(by(&stream)?.expression());
-        } else if sink.upserts {
+        } else if sink.upserts || (sink.keeps_order && stream.node.has_no_shuffle()) {
             stream = stream.in_order();
         }
         let time = stream.columns.iter().position(|column| column.role.as_time() == Role::EventTime);

@@ -1,0 +1,63 @@
+//! A keyed changelog as a side input. A **mirror** is a flow that keeps its rows, by key, for all lookups in it.
+//!
+//! It is in no catalog entry: its state is under its table's id, and so goes with that. It starts with the first flow that
+//! needs it, and is made afresh if what it would hold has changed.
+
+use std::sync::Arc;
+
+use tidegate_actors::state::shared::{Keeping, SharedTable};
+use tidegate_actors::state::{Family, StateTableId, record};
+
+use super::flows::Running;
+use super::{Engine, settings};
+use crate::catalog::{Options, StoredQuery, TableInfo, quoted};
+use crate::connector::options::may_change;
+use crate::error::{Error, Result};
+use crate::plan::{SINK_STATE, Sink};
+use crate::sql::{Lowering, SinkNeeds, Target};
+
+const DEFINITION: &[u8] = b"definition";
+
+impl Engine {
+    /// The rows of a table's mirror, and its flow, which is started if need be.
+    pub(super) fn mirror(&self, table: &TableInfo) -> Result<(SharedTable, Running)> {
+        let id = StateTableId { owner: table.id, number: SINK_STATE };
+        let rows = SharedTable { store: Arc::clone(&self.scratch), id, keeping: Keeping::Keyed };
+        let mut mirrors = self.mirrors.lock();
+        if let Some(running) = mirrors.get(&table.id) {
+            return Ok((rows, running.clone()));
+        }
+        let (columns, settings) = (table.physical_columns(), Options::new());
+        let names = Vec::from_iter(columns.iter().map(|column| quoted(&column.name)));
+        let query = StoredQuery { sql: format!("SELECT {} FROM t", names.join(", ")), tables: [("t".to_owned(), table.id)].into() };
+        let semantics = settings::semantics(&settings)?;
+        let bound = self.planner.bind_stored(&self.catalog, &query, &semantics)?;
+        let plan = Lowering::flow(&self.planner, &semantics, &[Target::in_order(&bound.plan)], SinkNeeds::any(columns))?;
+        if plan.key != Some(table.physical_key()) {
+            return Err(Error::internal("a mirror is not keyed as its table is"));
+        }
+
+        let options = Vec::from_iter(table.options.iter().filter(|(name, _)| !may_change(name)));
+        let layouts = Vec::from_iter(plan.slots().into_iter().map(|slot| slot.layout));
+        let definition = serde_json::json!([plan.columns, options, layouts]);
+        if record::get::<serde_json::Value>(&rows.store, id, DEFINITION)?.as_ref() != Some(&definition) {
+            rows.store.remove_owner(table.id)?;
+            rows.store.write(Family::State, &[record::put(id, DEFINITION, &definition)?])?;
+        }
+        let (name, sink) = (format!("(side input {})", table.label()), Sink::Table(rows.clone(), Some(self.tables.channel(table.id))));
+        let running = self.launch(table.id, name, (Arc::new(plan), Vec::new()), sink, settings::max_rejected_rows(&settings)?);
+        mirrors.insert(table.id, running.clone());
+        Ok((rows, running))
+    }
+
+    pub(super) fn running_mirrors(&self) -> Vec<Running> {
+        self.mirrors.lock().values().cloned().collect()
+    }
+
+    pub(super) async fn stop_mirror(&self, table: u32) {
+        let running = self.mirrors.lock().remove(&table);
+        if let Some(running) = running {
+            running.handle.stop().await;
+        }
+    }
+}

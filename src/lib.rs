@@ -7,7 +7,10 @@
 // Dependencies point one way: cli -> testing -> api -> engine -> sql -> plan -> side_input -> index -> connector
 // -> format -> catalog.
 // Without a feature, the parts of the engine that only it calls are unused.
-#![cfg_attr(not(all(feature = "cli", feature = "kafka", feature = "postgres")), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(all(feature = "cli", feature = "kafka", feature = "postgres")),
+    allow(dead_code, unused_imports)
+)]
 
 mod api;
 mod catalog;

@@ -38,11 +38,13 @@ def files(path: str, form: str) -> str:
 def check(folder: Path, form: str) -> bool:
     source = f"CREATE TABLE source ({COLUMNS}) {files('in.json', 'json')});"
     sink = f"CREATE TABLE sink ({COLUMNS}) PARTITIONED BY (city, `day`) {files(form, form)}"
-    tidegate(folder, f"{source} {sink}, 'sink.rolling-policy.file-size' = '8KiB'); INSERT INTO sink SELECT * FROM source")
+    tidegate(
+        folder, f"{source} {sink}, 'sink.rolling-policy.file-size' = '8KiB'); INSERT INTO sink SELECT * FROM source"
+    )
     values = ", ".join(f"{name}::{kind} AS {name}" for name, kind in TYPES.items())
     query = f"SELECT {values}, city, day FROM {READERS[form].format(folder / form / '*/*/*')} ORDER BY n"
     has_rolled = len(list((folder / form).glob("*/*/*"))) > 6
-    is_read = duckdb.sql(query).fetchall() == ROWS
+    is_read = duckdb.execute(query).fetchall() == ROWS
 
     duckdb.sql(f"COPY ({query}) TO '{folder}/duck-{form}' (FORMAT {form}, PARTITION_BY (city, day), COMPRESSION gzip)")
     same = "t.n = s.n AND t.note = s.note AND t.ts = s.ts AND t.`day` = s.`day` AND t.city IS NOT DISTINCT FROM s.city"

@@ -143,7 +143,9 @@ impl Engine {
     pub async fn backup(&self, folder: impl Into<PathBuf>) -> Result<()> {
         let folder = folder.into();
         let copy = |shared: Arc<host::Shared>| async {
-            tokio::task::spawn_blocking(move || shared.engine.backup(&folder)).await.map_err(|_| host::cut_off())?
+            tokio::task::spawn_blocking(move || shared.engine.backup(&folder))
+                .await
+                .map_err(|_| host::cut_off())?
         };
         self.0.link().run(copy).await
     }

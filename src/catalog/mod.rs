@@ -27,8 +27,8 @@ pub(crate) use tables::TableMetadataManager;
 pub(crate) use topics::TopicMetadataManager;
 pub(crate) use types::SqlType;
 pub(crate) use values::{
-    Column, FlowInfo, Insert, Metadata, Options, StateSlot, StoredQuery, TableInfo, TableKind, ViewInfo, WatermarkSpec,
-    quoted,
+    Column, FlowInfo, Insert, Metadata, Options, StateSlot, StoredQuery, TableInfo, TableKind, ViewInfo,
+    WatermarkSpec, quoted,
 };
 
 use self::keys::SequenceKey;

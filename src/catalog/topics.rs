@@ -38,7 +38,12 @@ impl TopicMetadataManager {
 
     /// Each topic, and the table that logs to it.
     pub(crate) fn all(&self) -> Result<Vec<(String, u32)>> {
-        Ok(self.regions.list(&[])?.into_iter().map(|(key, _)| (key.topic, (key.region_id >> 32) as u32)).collect())
+        Ok(self
+            .regions
+            .list(&[])?
+            .into_iter()
+            .map(|(key, _)| (key.topic, (key.region_id >> 32) as u32))
+            .collect())
     }
 
     pub(crate) fn pruned_entry_id(&self, topic: &str) -> Result<Option<i64>> {

@@ -11,8 +11,8 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::Script;
-use crate::engine::Engine;
 use crate::connector::secrets::shown_sql;
+use crate::engine::Engine;
 use crate::error::{Error, Place, Result};
 
 /// The most characters of a script's line that an error shows on each side of its place.

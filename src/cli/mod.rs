@@ -103,7 +103,8 @@ pub fn main() -> ExitCode {
                 .map(|()| Vec::new()),
             Command::Backup { state, target } => {
                 Engine::check_has_state(state)?;
-                let engine = Engine::open(Config { state_dir: Some(state.clone()), ..Config::new(base_dir) })?;
+                let engine =
+                    Engine::open(Config { state_dir: Some(state.clone()), ..Config::new(base_dir) })?;
                 engine.backup(target).map(|()| Vec::new())
             }
             Command::Test { .. } => Ok(Vec::new()),

@@ -24,7 +24,11 @@ const NAMES: [(&str, Format); 5] = [
 ];
 
 /// The format whose options start with `prefix`, if there is one. It must be `allowed`.
-pub(super) fn read(options: &Reader<'_>, prefix: &str, allowed: impl Fn(Format) -> bool) -> Result<Option<FormatOptions>> {
+pub(super) fn read(
+    options: &Reader<'_>,
+    prefix: &str,
+    allowed: impl Fn(Format) -> bool,
+) -> Result<Option<FormatOptions>> {
     let name = |name: &str| format!("{prefix}{name}");
     let formats: Vec<_> = NAMES.into_iter().filter(|&(_, format)| allowed(format)).collect();
     let format = options.parsed(&name("format"), |given| {
@@ -45,7 +49,10 @@ pub(super) fn read(options: &Reader<'_>, prefix: &str, allowed: impl Fn(Format) 
     Ok(Some(FormatOptions {
         format,
         delimiter,
-        null_literal: options.text(&name("csv.null-literal")).filter(|_| format == Format::Csv).map(str::to_owned),
+        null_literal: options
+            .text(&name("csv.null-literal"))
+            .filter(|_| format == Format::Csv)
+            .map(str::to_owned),
         time_format: options.parsed(TIMESTAMP_FORMAT, TimeFormat::parse)?.unwrap_or(TimeFormat::YearFirst),
         json_root: options.parsed(&name("json.root"), parse_root)?.unwrap_or_default(),
     }))

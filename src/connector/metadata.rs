@@ -17,7 +17,10 @@ pub(super) fn check(table: &TableInfo, known: &[Known]) -> Result<()> {
         let keys = Vec::from_iter(known.iter().map(|(key, _)| *key));
         let Some((_, own)) = known.iter().find(|(known, _)| known == key) else {
             let keys_are = if keys.is_empty() { "none".to_owned() } else { keys.join(", ") };
-            refuse!("column `{name}`: there is no METADATA '{key}'; this table has {keys_are}{}", did_you_mean(key, keys))
+            refuse!(
+                "column `{name}`: there is no METADATA '{key}'; this table has {keys_are}{}",
+                did_you_mean(key, keys)
+            )
         };
         let fits = match (own, sql_type) {
             (SqlType::Int, SqlType::BigInt) => true,

@@ -15,9 +15,9 @@ pub(crate) mod options;
 #[cfg(feature = "postgres")]
 mod postgres;
 pub(crate) mod remote;
-pub(crate) mod secrets;
 mod rows;
 pub(crate) mod scan;
+pub(crate) mod secrets;
 mod sinks;
 mod table;
 
@@ -48,7 +48,8 @@ use crate::catalog::{TableInfo, TableKind};
 use crate::error::{Error, Result, did_you_mean, refuse};
 use crate::format::{Decoder, Format, FormatOptions};
 
-const CONNECTORS: [&str; 7] = ["filesystem", "kafka", "upsert-kafka", "jdbc", "datagen", "print", "blackhole"];
+const CONNECTORS: [&str; 7] =
+    ["filesystem", "kafka", "upsert-kafka", "jdbc", "datagen", "print", "blackhole"];
 
 const ONLY_ADDS_ROWS: &str = "the query updates rows that it has written, and this format can only add rows. Group by a window's window_start and window_end, \
      or use a sink that takes updates: a materialized view, 'upsert-kafka', 'jdbc' or a stored table with a PRIMARY KEY, 'format' = 'debezium-json', 'print' or 'blackhole'";
@@ -150,7 +151,8 @@ impl Connector {
                 kind = Kind::Custom(CustomOptions { name: name.to_owned(), monitor_interval });
             }
             "filesystem" => {
-                ignored = options.check_names(&[&options::SOURCE[..], &file::OPTIONS, &formats::OPTIONS].concat())?;
+                ignored = options
+                    .check_names(&[&options::SOURCE[..], &file::OPTIONS, &formats::OPTIONS].concat())?;
                 kind = Kind::Filesystem(FileOptions::read(&options, table)?);
             }
             #[cfg(feature = "kafka")]
@@ -218,7 +220,9 @@ impl Connector {
 
     /// Fails if an option names an environment variable that is not set.
     pub(crate) fn check_variables(&self) -> Result<()> {
-        self.unset.as_ref().map_or(Ok(()), |why| Err(Error::invalid(format!("table `{}`: {why}", self.source.policy.name))))
+        self.unset
+            .as_ref()
+            .map_or(Ok(()), |why| Err(Error::invalid(format!("table `{}`: {why}", self.source.policy.name))))
     }
 
     pub(crate) fn remote(&self) -> Option<&Arc<dyn Remote>> {
@@ -240,7 +244,9 @@ impl Connector {
     pub(crate) fn reads_output_of(&self, sink: &Self, base_dir: &Path) -> bool {
         match (&self.kind, &sink.kind) {
             (Kind::Filesystem(source), Kind::Filesystem(sink)) => source.reads_files_of(sink, base_dir),
-            (Kind::Remote(source), Kind::Remote(sink)) => sink.topic().is_some_and(|topic| source.reads_topic(topic)),
+            (Kind::Remote(source), Kind::Remote(sink)) => {
+                sink.topic().is_some_and(|topic| source.reads_topic(topic))
+            }
             _ => false,
         }
     }
@@ -271,14 +277,18 @@ impl Connector {
     /// Whether lookups in its `table` go to a copy that a flow keeps by key.
     pub(crate) fn is_mirrored(&self, table: &TableInfo) -> bool {
         let key = &table.primary_key;
-        self.is_changelog() && !key.is_empty() && key.iter().all(|&column| table.columns[column].computed.is_none())
+        self.is_changelog()
+            && !key.is_empty()
+            && key.iter().all(|&column| table.columns[column].computed.is_none())
     }
 
     /// Why a flow cannot write the table, if it cannot.
     pub(crate) fn unwritable(&self, updating: bool) -> Option<&'static str> {
         match &self.kind {
             Kind::Datagen(_) => Some("its connector is a source"),
-            Kind::Filesystem(file) => file.unwritable().or((updating && !self.is_changelog()).then_some(ONLY_ADDS_ROWS)),
+            Kind::Filesystem(file) => {
+                file.unwritable().or((updating && !self.is_changelog()).then_some(ONLY_ADDS_ROWS))
+            }
             Kind::Remote(remote) => remote.unwritable(updating),
             _ if self.wal.is_some() => Some(
                 "it has a 'wal.topic', and after the loss of a disk it would get a flow's rows both from there and from the flow; use a table without one",
@@ -329,8 +339,12 @@ impl Connector {
                     Some(gate),
                 )
             }
-            (Kind::Filesystem(file), None) => file.add_source(graph, (base_dir, skips), decoder(file.format.clone()), setup),
-            (Kind::Remote(remote), None) => Arc::clone(remote).add_source(graph, base_dir, wanted, &self.source.policy, setup),
+            (Kind::Filesystem(file), None) => {
+                file.add_source(graph, (base_dir, skips), decoder(file.format.clone()), setup)
+            }
+            (Kind::Remote(remote), None) => {
+                Arc::clone(remote).add_source(graph, base_dir, wanted, &self.source.policy, setup)
+            }
             (Kind::Datagen(datagen), None) => Scan::add_to(
                 graph,
                 datagen.input(wanted, Arc::clone(&self.source.policy), batch_rows),

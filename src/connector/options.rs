@@ -95,7 +95,9 @@ impl Reader<'_> {
     pub(super) fn check_names(&self, known: &[&str]) -> Result<Vec<String>> {
         let mut ignored = Vec::new();
         let is_known = |name: &str| {
-            let covers = |known: &&str| known.strip_suffix('*').map_or(*known == name, |start| name.starts_with(start));
+            let covers = |known: &&str| {
+                known.strip_suffix('*').map_or(*known == name, |start| name.starts_with(start))
+            };
             ["connector", LOOKUP_CACHE].iter().chain(known).any(covers)
         };
         for (name, value) in self.0.iter().filter(|(name, _)| !is_known(name)) {
@@ -128,10 +130,13 @@ impl Reader<'_> {
         name: &str,
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Result<Option<T>> {
-        let invalid = |value, why| Error::invalid(format!("'{name}' = '{}': {why}", secrets::shown(name, value)));
+        let invalid =
+            |value, why| Error::invalid(format!("'{name}' = '{}': {why}", secrets::shown(name, value)));
         match self.text(name).map(|value| (value, parse(value))) {
             // Its variable is not set, which is reported when the table is used.
-            Some((value, Err(_))) if secrets::has_variable(value) && self.0.contains_key("connector") => Ok(None),
+            Some((value, Err(_))) if secrets::has_variable(value) && self.0.contains_key("connector") => {
+                Ok(None)
+            }
             parsed => parsed.map(|(value, parsed)| parsed.map_err(|why| invalid(value, why))).transpose(),
         }
     }

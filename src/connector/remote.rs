@@ -124,7 +124,12 @@ pub(crate) trait RemoteLog: Debug + Send + Sync {
     fn topic(&self) -> &str;
 
     /// Becomes its only writer, and then hands each entry from the id `from` on to `take`, with its id.
-    fn open(&self, base_dir: &Path, from: i64, take: &mut dyn FnMut(&[u8], i64) -> Result<()>) -> Result<Box<dyn LogWriter>>;
+    fn open(
+        &self,
+        base_dir: &Path,
+        from: i64,
+        take: &mut dyn FnMut(&[u8], i64) -> Result<()>,
+    ) -> Result<Box<dyn LogWriter>>;
 
     /// Removes the entries up to the id `last`.
     fn prune(&self, base_dir: &Path, last: i64) -> Result<()>;

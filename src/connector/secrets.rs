@@ -8,8 +8,17 @@ use crate::catalog::Options;
 
 const MASK: &str = "******";
 /// An option whose name has one of these is a secret as a whole.
-const SECRET_WORDS: [&str; 9] =
-    ["passw", "pwd", "secret", "jaas", "token", "credential", "key.pem", "keystore.key", "oauthbearer.config"];
+const SECRET_WORDS: [&str; 9] = [
+    "passw",
+    "pwd",
+    "secret",
+    "jaas",
+    "token",
+    "credential",
+    "key.pem",
+    "keystore.key",
+    "oauthbearer.config",
+];
 
 fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("the pattern is valid")
@@ -20,9 +29,8 @@ static VARIABLE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{env:(\w+)\}"))
 static IN_URL: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"(?is)://(?:\$\{env:\w+\}|[^:/@$])*:(.+)@|passw\w*=([^&]+)"));
 /// An option in SQL, also one that lacks a quote or its `=`.
-static IN_SQL: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r#"['"]([\w.-]+)['"]\s*[=:]?\s*(?:'((?:[^']|'')*)|"([^"]*)|([^\s,)']+))"#)
-});
+static IN_SQL: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r#"['"]([\w.-]+)['"]\s*[=:]?\s*(?:'((?:[^']|'')*)|"([^"]*)|([^\s,)']+))"#));
 
 /// The options with their variables' values, and what is wrong if one is not set. That one stays as it is written.
 pub(super) fn expanded(options: &Options) -> (Options, Option<String>) {
@@ -50,7 +58,10 @@ fn secret_parts(name: &str, value: &str) -> Vec<std::ops::Range<usize>> {
     let name = name.to_lowercase();
     let mut parts: Vec<_> = match SECRET_WORDS.iter().any(|word| name.contains(word)) {
         true => std::iter::once(0..value.len()).collect(),
-        false => IN_URL.captures_iter(value).filter_map(|found| Some(found.get(1).or(found.get(2))?.range())).collect(),
+        false => IN_URL
+            .captures_iter(value)
+            .filter_map(|found| Some(found.get(1).or(found.get(2))?.range()))
+            .collect(),
     };
     parts.retain(|part| !VARIABLE.replace_all(&value[part.clone()], "").is_empty());
     parts
@@ -81,7 +92,9 @@ pub(crate) fn shown_sql(sql: &str) -> String {
 pub(crate) fn shown_json(json: &str) -> String {
     let Ok(mut value) = serde_json::from_str::<serde_json::Value>(json) else { return json.to_owned() };
     let mut has_secret = false;
-    for (name, option) in value.get_mut("options").and_then(|options| options.as_object_mut()).into_iter().flatten() {
+    for (name, option) in
+        value.get_mut("options").and_then(|options| options.as_object_mut()).into_iter().flatten()
+    {
         if let serde_json::Value::String(option) = option {
             has_secret |= !secret_parts(name, option).is_empty();
             *option = shown(name, option);
@@ -102,7 +115,11 @@ mod tests {
             ("properties.sasl.jaas.config", "m required password=\"a${env:PW}\";", MASK),
             ("url", "jdbc:postgresql://u:p@ss/x@h:5432/d", "jdbc:postgresql://u:******@h:5432/d"),
             ("url", "jdbc:postgresql://${env:U}:${env:PW}@h/d", "jdbc:postgresql://${env:U}:${env:PW}@h/d"),
-            ("url", "jdbc:postgresql://h:5432/d?Password=x&user=u", "jdbc:postgresql://h:5432/d?Password=******&user=u"),
+            (
+                "url",
+                "jdbc:postgresql://h:5432/d?Password=x&user=u",
+                "jdbc:postgresql://h:5432/d?Password=******&user=u",
+            ),
             ("key.fields", "id", "id"),
         ] {
             assert_eq!(shown(name, value), expected);

@@ -21,8 +21,15 @@ use crate::error::refuse;
 
 /// The options of both kinds of table, and then of stored ones.
 pub(super) const LOG_OPTIONS: [&str; 2] = ["log.retention", "log.max-size"];
-pub(super) const STORED_OPTIONS: [&str; 7] =
-    ["retention", "wal.topic", "wal.properties.*", "on-error", "on-late", "watermark.max-future", "scan.watermark.idle-timeout"];
+pub(super) const STORED_OPTIONS: [&str; 7] = [
+    "retention",
+    "wal.topic",
+    "wal.properties.*",
+    "on-error",
+    "on-late",
+    "watermark.max-future",
+    "scan.watermark.idle-timeout",
+];
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct TableOptions {
@@ -44,7 +51,11 @@ impl TableOptions {
 }
 
 /// The write-ahead log that a stored table's options ask for. Those that have no effect are added to `ignored`.
-pub(super) fn read_wal(options: &Reader<'_>, table: &TableInfo, ignored: &mut Vec<String>) -> crate::Result<Option<Arc<dyn RemoteLog>>> {
+pub(super) fn read_wal(
+    options: &Reader<'_>,
+    table: &TableInfo,
+    ignored: &mut Vec<String>,
+) -> crate::Result<Option<Arc<dyn RemoteLog>>> {
     match options.text("wal.topic") {
         // The catalog knows it by its name.
         Some(_) if table.options.get("wal.topic").is_some_and(|written| has_variable(written)) => {

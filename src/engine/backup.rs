@@ -26,7 +26,9 @@ fn copy_folder(from: &Path, to: &Path) -> Result<()> {
 impl Engine {
     /// Refuses a folder in which opening would make new state.
     pub(crate) fn check_has_state(folder: &Path) -> Result<()> {
-        let Some(_) = StateFolder::existing_store(folder)? else { refuse!("{} holds no state; name a state folder", folder.display()) };
+        let Some(_) = StateFolder::existing_store(folder)? else {
+            refuse!("{} holds no state; name a state folder", folder.display())
+        };
         Ok(())
     }
 
@@ -39,18 +41,23 @@ impl Engine {
         for table in self.logged_tables() {
             held.extend(table.applied_entry_id()?.map(|last| (table, last)));
         }
-        let (version, folder, indexes) = (self.catalog.version(), StateFolder::claim(target)?, &self.indexes.setup.root);
+        let (version, folder, indexes) =
+            (self.catalog.version(), StateFolder::claim(target)?, &self.indexes.setup.root);
         self.store.copy_to(&folder.store_path())?;
         if indexes.exists() {
             copy_folder(indexes, &folder.indexes_path(None))?;
             if self.catalog.version() != version {
-                let why = format!("an index may have changed during the backup; remove {}, and try again", target.display());
+                let why = format!(
+                    "an index may have changed during the backup; remove {}, and try again",
+                    target.display()
+                );
                 return Err(Error::new(ErrorKind::Unavailable, why));
             }
         }
         folder.mark_created()?;
         for (table, last) in held {
-            self.prune_log(&table, last).unwrap_or_else(|error| tracing::warn!("the backup is whole, but {error}"));
+            self.prune_log(&table, last)
+                .unwrap_or_else(|error| tracing::warn!("the backup is whole, but {error}"));
         }
         Ok(())
     }

@@ -6,8 +6,8 @@ use tidegate_actors::state::shared::Keeping;
 
 use super::{Access, Session};
 use crate::catalog::{Column, Options, StoredQuery, TableInfo, TableKind, TableName, ViewInfo};
-use crate::connector::{Connector, Kind, secrets};
 use crate::connector::options::may_change;
+use crate::connector::{Connector, Kind, secrets};
 use crate::error::{Error, Result, refuse};
 use crate::sql::{Conflict, Name, Query, SYSTEM_SCHEMA, TableDefinition, same_sql};
 
@@ -34,7 +34,10 @@ fn same_column(a: &Column, b: &Column) -> bool {
 /// The first way in which two definitions differ, options that may change aside.
 pub(super) fn table_difference(stored: &TableInfo, wanted: &TableInfo) -> Option<String> {
     let option = |table: &TableInfo, name: &str| {
-        table.options.get(name).map_or_else(|| "not set".to_owned(), |value| format!("'{}'", secrets::shown(name, value)))
+        table
+            .options
+            .get(name)
+            .map_or_else(|| "not set".to_owned(), |value| format!("'{}'", secrets::shown(name, value)))
     };
     let mut options = stored.options.keys().chain(wanted.options.keys());
     Some(if stored.kind != wanted.kind {
@@ -136,7 +139,8 @@ impl Session {
         options: &Options,
         conflict: Conflict,
     ) -> Result<()> {
-        let (draft, stored) = (self.draft_table(name, TableKind::Connector, Vec::new(), options)?, self.new_table_name(name)?);
+        let (draft, stored) =
+            (self.draft_table(name, TableKind::Connector, Vec::new(), options)?, self.new_table_name(name)?);
         let stored = self.engine.catalog.tables.find(&stored)?;
         let mut wanted = match &stored {
             _ if !definition.columns.is_empty() => TableInfo {
@@ -147,7 +151,9 @@ impl Session {
                 ..draft
             },
             // Its files may have changed since, and its flows' state has not.
-            Some(stored) if conflict != Conflict::Replace => TableInfo { options: draft.options, kind: draft.kind, ..stored.clone() },
+            Some(stored) if conflict != Conflict::Replace => {
+                TableInfo { options: draft.options, kind: draft.kind, ..stored.clone() }
+            }
             _ => self.inferred(draft)?,
         };
         for &key in wanted.primary_key.iter().filter(|_| wanted.kind == TableKind::Stored) {
@@ -161,7 +167,8 @@ impl Session {
             column.nullable = false;
         }
         self.check_new_table(&wanted)?;
-        let (name, is_same) = (wanted.name.clone(), stored.as_ref().is_some_and(|stored| stored.options == *options));
+        let (name, is_same) =
+            (wanted.name.clone(), stored.as_ref().is_some_and(|stored| stored.options == *options));
         match stored {
             None => self.store_table(wanted, None)?,
             Some(_) if conflict == Conflict::Ignore => return Ok(()),
@@ -181,14 +188,22 @@ impl Session {
     pub(super) fn check_new_table(&self, table: &TableInfo) -> Result<()> {
         let (connector, config) = (Connector::of(table)?, &self.engine.config);
         connector.warn_of_ignored_options();
-        if config.access == Access::Owner && config.instruments.is_none() { connector.check_variables() } else { Ok(()) }
+        if config.access == Access::Owner && config.instruments.is_none() {
+            connector.check_variables()
+        } else {
+            Ok(())
+        }
     }
 
     /// A table with the columns of its files.
     fn inferred(&self, draft: TableInfo) -> Result<TableInfo> {
         let is_of_files = draft.options.get("connector").is_some_and(|name| name == "filesystem");
-        let Some(Connector { kind: Kind::Filesystem(files), .. }) = is_of_files.then(|| Connector::of(&draft)).transpose()? else {
-            refuse!("the table has no columns, and only those of files are inferred; list them in parentheses after its name")
+        let Some(Connector { kind: Kind::Filesystem(files), .. }) =
+            is_of_files.then(|| Connector::of(&draft)).transpose()?
+        else {
+            refuse!(
+                "the table has no columns, and only those of files are inferred; list them in parentheses after its name"
+            )
         };
         self.check_new_table(&draft)?;
         let (columns, partitioned_by) = files.infer(&self.engine.config.base_dir)?;
@@ -199,7 +214,10 @@ impl Session {
         let catalog = &self.engine.catalog;
         let table = TableInfo { id: catalog.next_id()?, ..draft };
         catalog.change(|transaction| {
-            table.options.get("wal.topic").map_or(Ok(()), |topic| catalog.topics.create(transaction, topic, table.id))?;
+            table
+                .options
+                .get("wal.topic")
+                .map_or(Ok(()), |topic| catalog.topics.create(transaction, topic, table.id))?;
             catalog.tables.create(transaction, &table, view)
         })?;
         self.changes.push(format!("creates {} `{}`", table.kind.name(), table.label()));
@@ -214,7 +232,8 @@ impl Session {
             engine.stop_flow(flow.id).await;
         }
         engine.stop_mirror(stored.id).await;
-        let [from, to] = [Connector::of(stored)?, Connector::of(changed)?].map(|own| own.remote().map(|remote| remote.record_types()));
+        let [from, to] = [Connector::of(stored)?, Connector::of(changed)?]
+            .map(|own| own.remote().map(|remote| remote.record_types()));
         if from.is_some() || to.is_some() {
             // Records that wait go wherever the table now points, if they are of its kind.
             if from != to && !writers.is_empty() {

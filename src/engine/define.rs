@@ -43,7 +43,8 @@ pub(super) fn name_after(sink: &TableInfo) -> String {
 
 pub(super) fn target<'a>(sink: &TableInfo, (listed, bound): &'a Part) -> Result<Target<'a>> {
     let columns = sink.physical_columns();
-    let all: Vec<_> = columns.iter().filter(|column| column.is_written()).map(|column| column.folded_name()).collect();
+    let all: Vec<_> =
+        columns.iter().filter(|column| column.is_written()).map(|column| column.folded_name()).collect();
     let filled =
         if listed.is_empty() { all.clone() } else { listed.iter().map(|name| name.to_lowercase()).collect() };
     if filled.len() != bound.names.len() {
@@ -74,7 +75,10 @@ pub(super) fn target<'a>(sink: &TableInfo, (listed, bound): &'a Part) -> Result<
     }
     Ok(Target {
         plan: &bound.plan,
-        sources: columns.iter().map(|column| filled.iter().position(|name| *name == column.folded_name())).collect(),
+        sources: columns
+            .iter()
+            .map(|column| filled.iter().position(|name| *name == column.folded_name()))
+            .collect(),
     })
 }
 

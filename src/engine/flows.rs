@@ -329,11 +329,23 @@ impl Engine {
             flow.handle.last_commit().await.err().map(|error| flow.explain_failure(error))
         });
         let logged = self.logged_tables();
-        let ship = move || Vec::from_iter(logged.iter().filter_map(|table| table.ship_at_close().err()).map(Error::from));
-        let unshipped = if self.tables.logged.lock().is_empty() { Ok(Vec::new()) } else { tokio::task::spawn_blocking(ship).await };
+        let ship = move || {
+            Vec::from_iter(logged.iter().filter_map(|table| table.ship_at_close().err()).map(Error::from))
+        };
+        let unshipped = if self.tables.logged.lock().is_empty() {
+            Ok(Vec::new())
+        } else {
+            tokio::task::spawn_blocking(ship).await
+        };
         let refusals: Vec<_> =
             self.flows.lock().values().filter_map(|slot| slot.as_ref().err().cloned()).collect();
-        join_all(commits).await.into_iter().flatten().chain(refusals).chain(unshipped.into_iter().flatten()).collect()
+        join_all(commits)
+            .await
+            .into_iter()
+            .flatten()
+            .chain(refusals)
+            .chain(unshipped.into_iter().flatten())
+            .collect()
     }
 
     /// Stops a flow at its last commit. The next [`Self::settle`] starts it again, as it is then defined.
@@ -365,8 +377,10 @@ impl Engine {
     pub(super) fn release_sink(&self, flow: &FlowInfo) -> Result<()> {
         let sink = self.catalog.tables.get(flow.sink)?;
         let drain = |drain: Drain| catch_panic(|| drain.on_commit(Epoch(u64::MAX), true));
-        if let Err(error) =
-            self.drain(flow, &sink).and_then(|own| Ok(own.map_or(Ok(()), drain)?)).and_then(|()| self.release_outbox(flow, &sink))
+        if let Err(error) = self
+            .drain(flow, &sink)
+            .and_then(|own| Ok(own.map_or(Ok(()), drain)?))
+            .and_then(|()| self.release_outbox(flow, &sink))
         {
             tracing::warn!(
                 "flow `{}` may have committed rows that `{}` did not get: {error}",

@@ -29,10 +29,18 @@ impl Engine {
         }
         let (columns, settings) = (table.physical_columns(), Options::new());
         let names = Vec::from_iter(columns.iter().map(|column| quoted(&column.name)));
-        let query = StoredQuery { sql: format!("SELECT {} FROM t", names.join(", ")), tables: [("t".to_owned(), table.id)].into() };
+        let query = StoredQuery {
+            sql: format!("SELECT {} FROM t", names.join(", ")),
+            tables: [("t".to_owned(), table.id)].into(),
+        };
         let semantics = settings::semantics(&settings)?;
         let bound = self.planner.bind_stored(&self.catalog, &query, &semantics)?;
-        let plan = Lowering::flow(&self.planner, &semantics, &[Target::in_order(&bound.plan)], SinkNeeds::any(columns))?;
+        let plan = Lowering::flow(
+            &self.planner,
+            &semantics,
+            &[Target::in_order(&bound.plan)],
+            SinkNeeds::any(columns),
+        )?;
         if plan.key != Some(table.physical_key()) {
             return Err(Error::internal("a mirror is not keyed as its table is"));
         }
@@ -44,8 +52,17 @@ impl Engine {
             rows.store.remove_owner(table.id)?;
             rows.store.write(Family::State, &[record::put(id, DEFINITION, &definition)?])?;
         }
-        let (name, sink) = (format!("(side input {})", table.label()), Sink::Table(rows.clone(), Some(self.tables.channel(table.id))));
-        let running = self.launch(table.id, name, (Arc::new(plan), Vec::new()), sink, settings::max_rejected_rows(&settings)?);
+        let (name, sink) = (
+            format!("(side input {})", table.label()),
+            Sink::Table(rows.clone(), Some(self.tables.channel(table.id))),
+        );
+        let running = self.launch(
+            table.id,
+            name,
+            (Arc::new(plan), Vec::new()),
+            sink,
+            settings::max_rejected_rows(&settings)?,
+        );
         mirrors.insert(table.id, running.clone());
         Ok((rows, running))
     }

@@ -4,9 +4,6 @@
 //! results or the script ends, so every definition of a script is checked before a row is read.
 
 mod backup;
-mod mirror;
-mod outbox;
-mod wal;
 mod create;
 mod define;
 mod drain;
@@ -14,6 +11,8 @@ mod flows;
 mod folder;
 mod indexes;
 mod inspect;
+mod mirror;
+mod outbox;
 mod query;
 mod remove;
 mod replace;
@@ -24,6 +23,7 @@ mod side_inputs;
 mod system;
 mod tables;
 mod upkeep;
+mod wal;
 mod write;
 
 use std::collections::{BTreeMap, HashSet};

@@ -44,7 +44,12 @@ pub(super) struct Outbox {
 }
 
 impl Engine {
-    pub(super) fn outbox(&self, flow: &FlowInfo, sink: &TableInfo, remote: &Arc<dyn Remote>) -> Result<Outbox> {
+    pub(super) fn outbox(
+        &self,
+        flow: &FlowInfo,
+        sink: &TableInfo,
+        remote: &Arc<dyn Remote>,
+    ) -> Result<Outbox> {
         Ok(Outbox {
             log: self.sink_log(flow),
             remote: Arc::clone(remote),
@@ -52,7 +57,12 @@ impl Engine {
             sender: Sender { token: flow.token.clone(), name: flow.label() },
             base_dir: self.config.base_dir.clone(),
             codec: RowCodec::for_values(&remote.record_types())?,
-            transactions: self.indexes.setup.metrics.labelled("flow", &flow.label()).counter(SINK_TRANSACTIONS),
+            transactions: self
+                .indexes
+                .setup
+                .metrics
+                .labelled("flow", &flow.label())
+                .counter(SINK_TRANSACTIONS),
             state: Mutex::default(),
         })
     }
@@ -62,7 +72,8 @@ impl Engine {
         let connector = Connector::of(sink)?;
         let Some(remote) = connector.remote() else { return Ok(()) };
         let outbox = self.outbox(flow, sink, remote)?;
-        let (done, head) = (outbox.delivered()?.map(|mark| mark.epoch).unwrap_or_default(), outbox.log.head()?);
+        let (done, head) =
+            (outbox.delivered()?.map(|mark| mark.epoch).unwrap_or_default(), outbox.log.head()?);
         if head <= done {
             return Ok(());
         }
@@ -89,8 +100,10 @@ impl Outbox {
     }
 
     fn connect(&self, trimmer: &mut Trimmer) -> Result<Box<dyn Connection>> {
-        let ((connection, theirs), ours) = (self.remote.connect(&self.base_dir, &self.sender)?, self.delivered()?);
-        let (table, flow, done) = (&self.table, &self.sender.name, ours.map(|mark| mark.epoch).unwrap_or_default());
+        let ((connection, theirs), ours) =
+            (self.remote.connect(&self.base_dir, &self.sender)?, self.delivered()?);
+        let (table, flow, done) =
+            (&self.table, &self.sender.name, ours.map(|mark| mark.epoch).unwrap_or_default());
         match theirs {
             _ if theirs == ours || !self.remote.is_exact() => {}
             Some(mark) if self.mark(done, mark.epoch)? == theirs => self.remember(mark, trimmer)?,

@@ -190,7 +190,9 @@ impl Session {
         for &table in doomed.tables.keys() {
             engine.stop_mirror(table).await;
         }
-        let topics = Vec::from_iter(doomed.tables.values().filter_map(|table| Some((table.options.get("wal.topic")?, table.id))));
+        let topics = Vec::from_iter(
+            doomed.tables.values().filter_map(|table| Some((table.options.get("wal.topic")?, table.id))),
+        );
         engine.indexes.stop(|name| doomed.indexes.values().any(|head| head.name == *name));
         catalog.change(|transaction: &mut Transaction| {
             doomed.indexes.values().try_for_each(|head| catalog.indexes.drop(transaction, &head.name))?;
@@ -208,7 +210,9 @@ impl Session {
         doomed.tables.keys().try_for_each(|&table| engine.tables.remove(table))?;
         engine.indexes.remove_orphans()?;
         for (topic, _) in topics.iter().filter(|_| engine.config.access == super::Access::Owner) {
-            tracing::warn!("the topic `{topic}` stays, and a new table with it as its 'wal.topic' gets these rows back; delete it to start empty");
+            tracing::warn!(
+                "the topic `{topic}` stays, and a new table with it as its 'wal.topic' gets these rows back; delete it to start empty"
+            );
         }
         self.changes.extend(doomed.names(None).iter().map(|name| format!("drops {name}")));
         self.changes.extend(match object {

@@ -186,7 +186,12 @@ impl Session {
     ) -> Result<()> {
         let (engine, wanted) = (std::sync::Arc::clone(&self.engine), TableInfo { id: stored.id, ..wanted });
         let rows = |table: &TableInfo| {
-            (table.physical_columns(), table.physical_key(), table.options.contains_key("retention"), table.options.get("wal.topic").cloned())
+            (
+                table.physical_columns(),
+                table.physical_key(),
+                table.options.contains_key("retention"),
+                table.options.get("wal.topic").cloned(),
+            )
         };
         if stored.kind != wanted.kind || (stored.kind == TableKind::Stored && rows(stored) != rows(&wanted)) {
             refuse!(

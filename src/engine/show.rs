@@ -47,8 +47,10 @@ fn create_table(table: &TableInfo) -> String {
 
 fn with_options(options: &Options) -> String {
     let text = |text: &str| format!("'{}'", text.replace('\'', "''"));
-    let options: Vec<_> =
-        options.iter().map(|(name, value)| format!("{} = {}", text(name), text(&secrets::shown(name, value)))).collect();
+    let options: Vec<_> = options
+        .iter()
+        .map(|(name, value)| format!("{} = {}", text(name), text(&secrets::shown(name, value))))
+        .collect();
     if options.is_empty() { String::new() } else { format!(" WITH (\n  {}\n)", options.join(",\n  ")) }
 }
 

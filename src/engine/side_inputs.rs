@@ -42,7 +42,9 @@ impl SideInput for Written {
         is_cancelled: &dyn Fn() -> bool,
     ) -> tidegate_actors::Result<Arc<dyn Snapshot>> {
         use tidegate_actors::Error::{Stopped, Unavailable};
-        for (writer, name, flush) in self.writers.iter().filter(|_| checkpointed.is_none() || self.is_mirrored) {
+        for (writer, name, flush) in
+            self.writers.iter().filter(|_| checkpointed.is_none() || self.is_mirrored)
+        {
             let mut caught_up = writer.catch_up(*flush).boxed();
             loop {
                 match (&mut caught_up).now_or_never() {
@@ -83,9 +85,14 @@ impl Engine {
             return Ok(Arc::new(StoredSideInput::new(&self.side_inputs, shape, rows, commits)?));
         }
         if shape.connector.is_mirrored(table) {
-            let ((rows, mirror), commits) = (self.mirror(table)?, Arc::clone(&self.tables.channel(table.id).changes));
+            let ((rows, mirror), commits) =
+                (self.mirror(table)?, Arc::clone(&self.tables.channel(table.id).changes));
             let input = Arc::new(StoredSideInput::new(&self.side_inputs, shape, rows, commits)?);
-            return Ok(Arc::new(Written { input, writers: vec![(mirror.handle, mirror.name, false)], is_mirrored: true }));
+            return Ok(Arc::new(Written {
+                input,
+                writers: vec![(mirror.handle, mirror.name, false)],
+                is_mirrored: true,
+            }));
         }
         let files = FileTable::of(table, &shape.connector, &self.config.base_dir);
         let files = files.ok_or_else(|| Error::internal("a side input has neither rows nor files"))?;
@@ -116,7 +123,11 @@ impl Engine {
                 id: format!("{}/{place}", shape.table.id),
                 table: shape.table.label(),
                 is_cached: shape.connector.caches_lookups,
-                input: Arc::new(Written { input: self.side_input(shape, flow)?, writers, is_mirrored: false }),
+                input: Arc::new(Written {
+                    input: self.side_input(shape, flow)?,
+                    writers,
+                    is_mirrored: false,
+                }),
             })
         };
         let specs: Vec<_> = plan.side_inputs().enumerate().map(spec).collect::<Result<_>>()?;

@@ -242,7 +242,11 @@ impl Engine {
             );
         }
         for mirror in self.running_mirrors() {
-            rows.extend(Ledger::rejected_rows(&self.scratch, mirror.id)?.iter().map(|rejected| row(&mirror.name, rejected)));
+            rows.extend(
+                Ledger::rejected_rows(&self.scratch, mirror.id)?
+                    .iter()
+                    .map(|rejected| row(&mirror.name, rejected)),
+            );
         }
         rows.extend(
             self.rejected_by_indexes()?

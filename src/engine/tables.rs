@@ -266,7 +266,11 @@ impl StoredTable {
             .try_read()
             .ok()
             .filter(|_| self.channel.unread_bytes.load(SeqCst) <= MAX_UNREAD_BYTES)?;
-        Some(self.apply(rows, false, |transaction| self.log(transaction, (None, Some(rows)), None).map(|()| true)))
+        Some(
+            self.apply(rows, false, |transaction| {
+                self.log(transaction, (None, Some(rows)), None).map(|()| true)
+            }),
+        )
     }
 
     /// Adds rows once there is room, unless the `producer` has sent that sequence number or a later one.
@@ -284,16 +288,26 @@ impl StoredTable {
         }
         let _no_statement = self.channel.statements.read().await;
         self.apply(rows, commit, |transaction| {
-            Ok(self.is_new(transaction, producer)? && self.log(transaction, (None, Some(rows)), producer).map(|()| true)?)
+            Ok(self.is_new(transaction, producer)?
+                && self.log(transaction, (None, Some(rows)), producer).map(|()| true)?)
         })
     }
 
     /// Whether a `producer` has sent neither this sequence number nor a later one. If so, it now has.
-    pub(super) fn is_new(&self, transaction: &mut Transaction<'_>, producer: Option<(&str, u64)>) -> Result<bool> {
+    pub(super) fn is_new(
+        &self,
+        transaction: &mut Transaction<'_>,
+        producer: Option<(&str, u64)>,
+    ) -> Result<bool> {
         let Some((producer, sequence)) = producer else { return Ok(true) };
         let name = [b"producer/", producer.as_bytes()].concat();
-        let is_new = record::get::<u64>(&self.shared.store, self.shared.id, &name)?.is_none_or(|last| sequence > last);
-        if is_new { transaction.put_record(self.shared.id, &name, &sequence).map(|()| true) } else { Ok(false) }
+        let is_new =
+            record::get::<u64>(&self.shared.store, self.shared.id, &name)?.is_none_or(|last| sequence > last);
+        if is_new {
+            transaction.put_record(self.shared.id, &name, &sequence).map(|()| true)
+        } else {
+            Ok(false)
+        }
     }
 
     /// Replaces each row of `before` with the same row of `after`, or deletes it.

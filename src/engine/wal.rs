@@ -21,8 +21,8 @@ use tidegate_actors::{Error, Result, catch_panic};
 use super::tables::StoredTable;
 use super::{Access, Engine};
 use crate::catalog::TableInfo;
-use crate::connector::remote::{LogWriter, RemoteLog};
 use crate::connector::Connector;
+use crate::connector::remote::{LogWriter, RemoteLog};
 use crate::side_input::Ticker;
 
 const FORMAT: u8 = 1;
@@ -55,7 +55,9 @@ fn parse(entry: &[u8]) -> Result<(Header, Vec<&[u8]>)> {
         let header: Header = serde_json::from_slice(header).ok()?;
         [0, rows.len(), rows.len() / 2].contains(&header.replaced).then_some((header, rows))
     };
-    parts().ok_or_else(|| Error::Corrupt(format!("a log entry is not in format {FORMAT}; use the Tidegate that wrote it")))
+    parts().ok_or_else(|| {
+        Error::Corrupt(format!("a log entry is not in format {FORMAT}; use the Tidegate that wrote it"))
+    })
 }
 
 /// Its records are a table's entries, by their epochs.
@@ -64,9 +66,21 @@ fn queue_of(table: u32) -> StateTableId {
 }
 
 /// Visits the entries of a `queue` after `epoch`, until `visit` returns false.
-fn queued(store: &Store, queue: StateTableId, epoch: Epoch, mut visit: impl FnMut(Epoch, &[u8]) -> Result<bool>) -> Result<()> {
+fn queued(
+    store: &Store,
+    queue: StateTableId,
+    epoch: Epoch,
+    mut visit: impl FnMut(Epoch, &[u8]) -> Result<bool>,
+) -> Result<()> {
     record::scan_bytes(store, queue, &(epoch.0 + 1).to_be_bytes(), |key, entry| {
-        visit(Epoch(key.try_into().map(u64::from_be_bytes).map_err(|_| Error::Corrupt("an entry has no epoch".to_owned()))?), entry)
+        visit(
+            Epoch(
+                key.try_into()
+                    .map(u64::from_be_bytes)
+                    .map_err(|_| Error::Corrupt("an entry has no epoch".to_owned()))?,
+            ),
+            entry,
+        )
     })
 }
 
@@ -158,12 +172,17 @@ impl StoredTable {
         let decode = |rows: &[&[u8]]| Chunk::new(self.values.decode(rows.iter().copied())?, rows.len());
         let (replaced, rows) = rows.split_at(header.replaced);
         let note = |transaction: &mut Transaction<'_>| {
-            self.is_new(transaction, header.producer.as_ref().map(|(name, sequence)| (&name[..], *sequence)))?;
+            self.is_new(
+                transaction,
+                header.producer.as_ref().map(|(name, sequence)| (&name[..], *sequence)),
+            )?;
             transaction.put_record(self.shared.id, APPLIED, &id)
         };
         match (replaced.is_empty(), decode(rows)?) {
             (true, rows) => self.apply(&rows, true, |transaction| note(transaction).map(|()| true)),
-            (false, rows) => self.replace_and(&decode(replaced)?, Some(&rows).filter(|rows| !rows.is_empty()), note),
+            (false, rows) => {
+                self.replace_and(&decode(replaced)?, Some(&rows).filter(|rows| !rows.is_empty()), note)
+            }
         }
         .map(drop)
     }
@@ -171,7 +190,9 @@ impl StoredTable {
     /// Becomes the log's writer, and reads what this state does not know of it.
     fn take_over(&self, wal: &Wal, shipper: &Shipper) -> Result<Box<dyn LogWriter>> {
         let (mut own, mut replayed, may_replay) = (HashMap::new(), 0, wal.check_replayed().is_err());
-        queued(&self.shared.store, wal.queue, shipper.shipped, |epoch, entry| parse(entry).map(|(header, _)| own.insert(header.nonce, epoch)).map(|_| true))?;
+        queued(&self.shared.store, wal.queue, shipper.shipped, |epoch, entry| {
+            parse(entry).map(|(header, _)| own.insert(header.nonce, epoch)).map(|_| true)
+        })?;
         let from = self.applied_entry_id()?.max(wal.pruned_entry_id).map_or(0, |last| last + 1);
         let writer = shipper.remote.open(&wal.base_dir, from, &mut |entry, id| {
             let (header, rows) = parse(entry)?;
@@ -182,7 +203,11 @@ impl StoredTable {
             }
         })?;
         if replayed > 0 {
-            tracing::info!("table `{}` replayed {replayed} writes from the topic `{}`", self.name, shipper.remote.topic());
+            tracing::info!(
+                "table `{}` replayed {replayed} writes from the topic `{}`",
+                self.name,
+                shipper.remote.topic()
+            );
         }
         *wal.unreplayed.lock() = None;
         Ok(writer)
@@ -209,7 +234,11 @@ impl StoredTable {
 
     /// Ships what is queued, if anything is.
     pub(super) fn ship_at_close(&self) -> Result<()> {
-        if last_queued(&self.shared.store, self.shared.id.owner)? == Epoch::default() { Ok(()) } else { self.ship() }
+        if last_queued(&self.shared.store, self.shared.id.owner)? == Epoch::default() {
+            Ok(())
+        } else {
+            self.ship()
+        }
     }
 
     /// Waits until the server has all that was written, if the table has a log. Callers that wait together share one transaction.
@@ -218,15 +247,21 @@ impl StoredTable {
         let (called, last) = (Instant::now(), self.unless_dropped(|| Ok(self.epochs.last()))?);
         let shipper = &mut *wal.shipper.lock();
         // To try again would shut out the other writer, or fail as the attempt that the caller waited for did.
-        if let Some((error, _)) = shipper.failure.as_ref().filter(|(error, ended)| !error.is_transient() || *ended > called) {
+        if let Some((error, _)) =
+            shipper.failure.as_ref().filter(|(error, ended)| !error.is_transient() || *ended > called)
+        {
             wal.unreplayed.lock().iter_mut().for_each(|why| *why = error.clone());
             return Err(error.clone());
         }
         let about = |why| format!("table `{}`: {why}", self.name);
         let shipped = catch_panic(|| self.ship_up_to(wal, shipper, last)).map_err(|error| match error {
             Error::Input(why) => Error::Input(about(why)),
-            Error::Unavailable(why) if wal.check_replayed().is_err() => Error::Unavailable(about(format!("it cannot be used until its log is read, and {why}"))),
-            Error::Unavailable(why) => Error::Unavailable(about(format!("its last writes are only on the local disk so far, since {why}"))),
+            Error::Unavailable(why) if wal.check_replayed().is_err() => {
+                Error::Unavailable(about(format!("it cannot be used until its log is read, and {why}")))
+            }
+            Error::Unavailable(why) => Error::Unavailable(about(format!(
+                "its last writes are only on the local disk so far, since {why}"
+            ))),
             error => error,
         });
         shipper.failure = shipped.clone().err().map(|error| (error, Instant::now()));
@@ -252,21 +287,32 @@ impl Engine {
     /// Replays the log of a table that has one, unless that is done, and ships its writes from now on.
     pub(super) fn attach_log(&self, table: &TableInfo) -> crate::Result<()> {
         // In a test, no server is written.
-        if !table.options.contains_key("wal.topic") || self.config.access != Access::Owner || self.config.instruments.is_some() {
+        if !table.options.contains_key("wal.topic")
+            || self.config.access != Access::Owner
+            || self.config.instruments.is_some()
+        {
             return Ok(());
         }
         let (connector, stored) = (Connector::of(table)?, Arc::new(self.tables.stored(table)?));
         let Some(remote) = connector.wal.clone() else { return Ok(()) };
         let pruned_entry_id = self.catalog.topics.pruned_entry_id(remote.topic())?;
         let types = Vec::from_iter(table.physical_columns().iter().map(|column| column.sql_type.to_string()));
-        let shipper = || Shipper { remote: Arc::clone(&remote), writer: None, shipped: Epoch::default(), failure: None };
+        let shipper = || Shipper {
+            remote: Arc::clone(&remote),
+            writer: None,
+            shipped: Epoch::default(),
+            failure: None,
+        };
         let wal = stored.channel.wal.get_or_init(|| Wal {
             base_dir: self.config.base_dir.clone(),
             layout: format!("({}) with the key {:?}", types.join(", "), table.physical_key()),
             queue: queue_of(table.id),
             pruned_entry_id,
             shipper: Mutex::new(shipper()),
-            unreplayed: Mutex::new(Some(Error::Unavailable(format!("table `{}` cannot be used until its log is read", table.label())))),
+            unreplayed: Mutex::new(Some(Error::Unavailable(format!(
+                "table `{}` cannot be used until its log is read",
+                table.label()
+            )))),
         });
         let failure = connector.check_variables().err().map(|error| (error.into_runtime(), Instant::now()));
         *wal.shipper.lock() = Shipper { failure, ..shipper() };
@@ -274,10 +320,15 @@ impl Engine {
         let shipped = stored.ship();
         let watcher = &mut self.watchers.lock().logs;
         if watcher.is_none() {
-            let (logged, mut told) = (Arc::clone(&self.tables.logged), shipped.clone().err().map(|error| error.to_string()));
+            let (logged, mut told) =
+                (Arc::clone(&self.tables.logged), shipped.clone().err().map(|error| error.to_string()));
             let tick = move || {
                 let tables = Vec::from_iter(logged.lock().values().cloned());
-                let failure = tables.iter().filter_map(|table| table.ship().err()).last().map(|error| error.to_string());
+                let failure = tables
+                    .iter()
+                    .filter_map(|table| table.ship().err())
+                    .last()
+                    .map(|error| error.to_string());
                 failure.iter().filter(|_| told.is_none()).for_each(|failure| tracing::warn!("{failure}"));
                 told = failure;
                 Ok(SHIP_INTERVAL)
@@ -290,7 +341,8 @@ impl Engine {
     /// Attaches every table's log. One that cannot be read must not keep its table's options from being corrected.
     pub(super) fn attach_logs(&self) -> crate::Result<()> {
         for (_, table) in self.catalog.topics.all()? {
-            self.attach_log(&self.catalog.tables.get(table)?).unwrap_or_else(|error| tracing::warn!("{error}"));
+            self.attach_log(&self.catalog.tables.get(table)?)
+                .unwrap_or_else(|error| tracing::warn!("{error}"));
         }
         Ok(())
     }

@@ -182,11 +182,13 @@ pub(super) fn split_messages(text: &Buffer, messages: Vec<Span>, layout: &Layout
     if let Some(split) = split_in_place(text, layout).filter(|split| split.spans == messages) {
         return split;
     }
-    let (mut cells, mut faults) = (CellsBuilder::with_capacity(text.len()), std::collections::BTreeMap::new());
+    let (mut cells, mut faults) =
+        (CellsBuilder::with_capacity(text.len()), std::collections::BTreeMap::new());
     for (row, &(start, end)) in messages.iter().enumerate() {
         let (first, message) = (cells.len(), &text[start as usize..end as usize]);
         let (end, fault) = read_record(message, 0, layout.delimiter, &mut cells);
-        let fault = fault.or((!message[end..].trim_ascii().is_empty()).then_some("it has more than one line"));
+        let fault =
+            fault.or((!message[end..].trim_ascii().is_empty()).then_some("it has more than one line"));
         let found = cells.len() - first;
         let wrong_width = || format!("it has {found} fields, and should have {}", layout.width);
         if let Some(fault) = fault.map(str::to_owned).or_else(|| (found != layout.width).then(wrong_width)) {

@@ -63,7 +63,9 @@ impl Envelope {
             source: Option<Box<Envelope>>,
             ts_ms: Option<i64>,
         }
-        let Ok(Outer { payload, source, ts_ms }) = serde_json::from_slice(event) else { return Self::default() };
+        let Ok(Outer { payload, source, ts_ms }) = serde_json::from_slice(event) else {
+            return Self::default();
+        };
         payload.unwrap_or(Self { source, ts_ms, ..Self::default() })
     }
 }

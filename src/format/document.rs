@@ -87,7 +87,9 @@ fn find_root(text: &[u8], mut at: usize, root: &[String]) -> Option<Result<usize
                 }
                 Err(()) => {
                     let keys = if keys.is_empty() { "none".to_owned() } else { keys.join(", ") };
-                    return Some(Err(format!("it has no key {wanted:?} for 'json.root'; the keys there are {keys}")));
+                    return Some(Err(format!(
+                        "it has no key {wanted:?} for 'json.root'; the keys there are {keys}"
+                    )));
                 }
             }
         };
@@ -100,7 +102,11 @@ fn find_root(text: &[u8], mut at: usize, root: &[String]) -> Option<Result<usize
 }
 
 /// How a file that starts with `text` is framed, and where its records start. `None` if that takes more of it.
-pub(super) fn inspect(text: &[u8], root: &[String], is_whole: bool) -> Result<Option<(Framing, usize)>, String> {
+pub(super) fn inspect(
+    text: &[u8],
+    root: &[String],
+    is_whole: bool,
+) -> Result<Option<(Framing, usize)>, String> {
     let Some((_, first)) = next(text, 0) else { return Ok(None) };
     if first == b'[' || !root.is_empty() {
         return match find_root(text, 0, root) {
@@ -110,13 +116,16 @@ pub(super) fn inspect(text: &[u8], root: &[String], is_whole: bool) -> Result<Op
     }
     let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
     Ok(match values.next() {
-        Some(Ok(_)) if text[..values.byte_offset()].trim_ascii().contains(&b'\n') => Some((Framing::Values, 0)),
+        Some(Ok(_)) if text[..values.byte_offset()].trim_ascii().contains(&b'\n') => {
+            Some((Framing::Values, 0))
+        }
         Some(Err(cause)) if cause.is_eof() && !is_whole => None,
         _ => (is_whole || text.contains(&b'\n')).then_some((Framing::Lines, 0)),
     })
 }
 
-pub(super) const CUT_OFF: &str = "it ends in the middle of a JSON document; wait until it is written, or mend its end";
+pub(super) const CUT_OFF: &str =
+    "it ends in the middle of a JSON document; wait until it is written, or mend its end";
 
 /// Hands each whole record of `text`, which starts between two, to `take`. Tells whether the text ends where a file may.
 pub(super) fn records(
@@ -152,7 +161,8 @@ pub(super) fn likely_root(text: &[u8], depth: usize) -> Option<String> {
     loop {
         let (key, value) = member(text, at)?.ok()?;
         let holds_objects = text[value] == b'[' && next(text, value + 1)?.1 == b'{';
-        if let Some(rest) = holds_objects.then(String::new).or_else(|| likely_root(&text[value..], depth - 1)) {
+        if let Some(rest) = holds_objects.then(String::new).or_else(|| likely_root(&text[value..], depth - 1))
+        {
             return Some(format!("/{}{rest}", key.replace('~', "~0").replace('/', "~1")));
         }
         at = value_end(text, value)?;

@@ -42,7 +42,14 @@ pub(crate) struct Sample<'a> {
 impl Layout {
     /// `width` columns in their declared order.
     pub(crate) fn by_position(delimiter: u8, width: usize) -> Self {
-        Self { delimiter, width, fields: (0..width).collect(), has_header: false, has_empty_lines: false, framing: Framing::Lines }
+        Self {
+            delimiter,
+            width,
+            fields: (0..width).collect(),
+            has_header: false,
+            has_empty_lines: false,
+            framing: Framing::Lines,
+        }
     }
 
     /// Whether a line break ends each record.
@@ -73,7 +80,9 @@ pub(super) fn readable(sample: &[u8]) -> Result<&[u8], String> {
         [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
             "is a spreadsheet or a zip archive; export it as CSV, unpack it, or leave it out with a glob in 'path'"
         }
-        [0xfd, b'7', b'z', b'X', b'Z', ..] | [b'B', b'Z', b'h', _, 0x31, 0x41, 0x59, ..] | [4, 0x22, 0x4d, 0x18, ..] => {
+        [0xfd, b'7', b'z', b'X', b'Z', ..]
+        | [b'B', b'Z', b'h', _, 0x31, 0x41, 0x59, ..]
+        | [4, 0x22, 0x4d, 0x18, ..] => {
             "is compressed, and not with gzip or zstd; unpack it, or leave it out with a glob in 'path'"
         }
         [b'P', b'A', b'R', b'1', 0x15, ..] => "is Parquet; set 'format' = 'parquet'",
@@ -174,8 +183,10 @@ fn inspect_csv(
     Sample { text, is_whole, is_sink_file }: Sample<'_>,
 ) -> Result<Option<(Layout, usize)>, String> {
     let delimiters = delimiters(options);
-    let readings: Vec<_> =
-        delimiters.iter().map(|&delimiter| (delimiter, rows(text, delimiter, is_whole, MAX_HEADER_ROW))).collect();
+    let readings: Vec<_> = delimiters
+        .iter()
+        .map(|&delimiter| (delimiter, rows(text, delimiter, is_whole, MAX_HEADER_ROW)))
+        .collect();
     let by_position = |delimiter| {
         Some((Layout { has_empty_lines: is_sink_file, ..Layout::by_position(delimiter, columns.len()) }, 0))
     };

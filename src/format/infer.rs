@@ -39,7 +39,9 @@ impl Guess {
             (Self::Row(own), Self::Row(others)) if own.len() <= MAX_FIELDS => {
                 for (place, (name, other)) in others.into_iter().enumerate() {
                     let same = own.get(place).filter(|(own, _)| *own == name).map(|_| place);
-                    match same.or_else(|| own.iter().position(|(own, _)| own.to_lowercase() == name.to_lowercase())) {
+                    match same
+                        .or_else(|| own.iter().position(|(own, _)| own.to_lowercase() == name.to_lowercase()))
+                    {
                         Some(place) => own[place].1.add(other),
                         None => own.push((name, other)),
                     }
@@ -51,7 +53,9 @@ impl Guess {
                     (BigInt | LONG_INTEGER, BigInt | LONG_INTEGER) => LONG_INTEGER,
                     (BigInt | Double, BigInt | Double) => Double,
                     (Timestamp(a), Timestamp(b)) => Timestamp(a.max(b)),
-                    (Timestamp(a) | TimestampLtz(a), Timestamp(b) | TimestampLtz(b)) => TimestampLtz(a.max(b)),
+                    (Timestamp(a) | TimestampLtz(a), Timestamp(b) | TimestampLtz(b)) => {
+                        TimestampLtz(a.max(b))
+                    }
                     (Date, time) | (time, Date) if time.is_timestamp() => time,
                     _ => String,
                 }
@@ -95,8 +99,18 @@ fn time(text: &str, format: &TimeFormat) -> Option<SqlType> {
         return parse_time_of_day(cell).map(|_| SqlType::Time);
     };
     let has_nanos = parser.ticks::<1_000_000_000>(cell).is_some_and(|nanos| nanos % 1000 != 0);
-    let digits = if has_nanos { 9 } else if micros % 1000 != 0 { 6 } else { 3 };
-    Some(if clock.contains(['+', '-', 'Z', 'z', 'U', 'G']) { SqlType::TimestampLtz(digits) } else { SqlType::Timestamp(digits) })
+    let digits = if has_nanos {
+        9
+    } else if micros % 1000 != 0 {
+        6
+    } else {
+        3
+    };
+    Some(if clock.contains(['+', '-', 'Z', 'z', 'U', 'G']) {
+        SqlType::TimestampLtz(digits)
+    } else {
+        SqlType::Timestamp(digits)
+    })
 }
 
 /// An object's members, in their order.
@@ -136,7 +150,8 @@ impl<'a> Inference<'a> {
 
     fn cell(&self, cell: &str, decimal_comma: bool) -> Guess {
         let is = |word: &str| cell.eq_ignore_ascii_case(word);
-        if cell.is_empty() || cell == "NA" || is("null") || self.options.null_literal.as_deref() == Some(cell) {
+        if cell.is_empty() || cell == "NA" || is("null") || self.options.null_literal.as_deref() == Some(cell)
+        {
             return Guess::Null;
         }
         let found = (is("true") || is("false")).then_some(SqlType::Boolean);
@@ -170,7 +185,8 @@ impl<'a> Inference<'a> {
                 }
                 Guess::Array(Box::new(guess))
             }
-            Some(b'"') => time(&serde_json::from_str::<String>(json)?, &self.options.time_format).map_or(TEXT, Guess::Plain),
+            Some(b'"') => time(&serde_json::from_str::<String>(json)?, &self.options.time_format)
+                .map_or(TEXT, Guess::Plain),
             Some(b't' | b'f') => Guess::Plain(SqlType::Boolean),
             Some(b'n') | None => Guess::Null,
             _ => number(json, false).map_or(TEXT, Guess::Plain),
@@ -194,10 +210,15 @@ impl<'a> Inference<'a> {
         let root = &self.options.json_root;
         let Some((framing, start)) = document::inspect(text, root, is_whole)? else { return Ok(()) };
         let text = &text[start..];
-        let spans = if framing == Framing::Lines { json::lines(text) } else { json::elements(text, framing, root) };
-        for record in spans.iter().flat_map(|&(start, end)| str::from_utf8(&text[start as usize..end as usize])) {
+        let spans =
+            if framing == Framing::Lines { json::lines(text) } else { json::elements(text, framing, root) };
+        for record in
+            spans.iter().flat_map(|&(start, end)| str::from_utf8(&text[start as usize..end as usize]))
+        {
             let rows = match self.options.format {
-                Format::DebeziumJson => debezium::changes(record, true).into_iter().flatten().map(|(_, row)| row).collect(),
+                Format::DebeziumJson => {
+                    debezium::changes(record, true).into_iter().flatten().map(|(_, row)| row).collect()
+                }
                 _ => vec![record],
             };
             for row in rows {
@@ -219,7 +240,9 @@ impl<'a> Inference<'a> {
             (if width > 1 { count } else { 0 }, width, delimiter)
         };
         let readings = header::delimiters(self.options).into_iter().rev().map(reading);
-        let Some((_, width, delimiter)) = readings.max_by_key(|&(count, width, _)| (count, width)) else { return Ok(()) };
+        let Some((_, width, delimiter)) = readings.max_by_key(|&(count, width, _)| (count, width)) else {
+            return Ok(());
+        };
         let text = if is_whole { text } else { &text[..csv::frame(text, delimiter)] };
         let mut rows = header::rows(text, delimiter, true, usize::MAX);
         rows.retain(|row| row.cells.len() == width);
@@ -238,7 +261,8 @@ impl<'a> Inference<'a> {
         let (top, below) = (guesses(&rows[first..=first]), guesses(&rows[first + 1..]));
         let is_text = |guess: &Guess| *guess == TEXT || *guess == Guess::Null;
         let has_header = !is_sink_file
-            && (top.iter().all(is_text) || top.iter().zip(&below).any(|(top, below)| *top == TEXT && !is_text(below)));
+            && (top.iter().all(is_text)
+                || top.iter().zip(&below).any(|(top, below)| *top == TEXT && !is_text(below)));
         let fields: Vec<_> = match has_header {
             true => rows[first].cells.iter().cloned().zip(below).collect(),
             false => (0..).map(|place| format!("column{place}")).zip(guesses(&rows)).collect(),
@@ -247,8 +271,12 @@ impl<'a> Inference<'a> {
             return Err(format!("its header is not UTF-8 {}", super::NOT_UTF8_HINT));
         }
         // A column is found by its name, so of two with one name only the first is.
-        let is_first = |place: usize| fields[..place].iter().all(|(name, _)| name.to_lowercase() != fields[place].0.to_lowercase());
-        self.row.add(Guess::Row((0..width).filter(|&place| is_first(place)).map(|place| fields[place].clone()).collect()));
+        let is_first = |place: usize| {
+            fields[..place].iter().all(|(name, _)| name.to_lowercase() != fields[place].0.to_lowercase())
+        };
+        self.row.add(Guess::Row(
+            (0..width).filter(|&place| is_first(place)).map(|place| fields[place].clone()).collect(),
+        ));
         Ok(())
     }
 

@@ -99,7 +99,8 @@ fn read_record<'text>(
     read_object(text, &decoder.columns, values).map_err(not_json)?;
     if values.iter().all(Option::is_none) {
         let root = document::likely_root(text.as_bytes(), 3).filter(|_| decoder.options.json_root.is_empty());
-        let hint = root.map(|root| format!(" (if a file's records are within it, set 'json.root' = '{root}')"));
+        let hint =
+            root.map(|root| format!(" (if a file's records are within it, set 'json.root' = '{root}')"));
         return Err(format!("it has none of the declared columns{}", hint.unwrap_or_default()));
     }
     decoder.wanted.iter().try_for_each(|&index| add_cell(values[index], cells)).map_err(not_json)
@@ -116,14 +117,18 @@ pub(super) fn all_lines(text: &[u8]) -> impl Iterator<Item = Span> {
 
 /// The lines that are not blank.
 pub(super) fn lines(text: &[u8]) -> Vec<Span> {
-    all_lines(text).filter(|&(start, end)| !text[start as usize..end as usize].trim_ascii().is_empty()).collect()
+    all_lines(text)
+        .filter(|&(start, end)| !text[start as usize..end as usize].trim_ascii().is_empty())
+        .collect()
 }
 
 /// The records of a part of a document.
 pub(super) fn elements(text: &[u8], framing: Framing, root: &[String]) -> Vec<Span> {
     let mut spans = Vec::new();
     // Framing has reported what is wrong between records. A last one that is a bare number has no end to be found by.
-    drop(document::records(text, framing, root, |record| spans.push((record.start as u32, record.end as u32))));
+    drop(document::records(text, framing, root, |record| {
+        spans.push((record.start as u32, record.end as u32))
+    }));
     let end = spans.last().map_or(0, |&(_, end)| end);
     spans.extend(((end as usize) < text.len()).then_some((end, text.len() as u32)));
     spans
@@ -156,7 +161,8 @@ pub(super) fn split(text: &[u8], records: Vec<Span>, decoder: &Decoder) -> Split
             let record = simdutf8::basic::from_utf8(&text[start as usize..end as usize])
                 .map_err(|_| format!("it is not UTF-8 {NOT_UTF8_HINT}"))?;
             if decoder.options.format != Format::DebeziumJson {
-                return read_record(record, decoder, &mut values, &mut cells).map(|()| kinds.push(ChangeKind::Insert));
+                return read_record(record, decoder, &mut values, &mut cells)
+                    .map(|()| kinds.push(ChangeKind::Insert));
             }
             let changes = debezium::changes(record, !decoder.key.is_empty())?;
             changes.iter().try_for_each(|(_, row)| read_record(row, decoder, &mut values, &mut cells))?;

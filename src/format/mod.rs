@@ -26,8 +26,8 @@ use arrow::array::{ArrayRef, BooleanArray};
 use arrow::buffer::Buffer;
 pub(crate) use debezium::Envelope;
 pub(crate) use document::parse_root;
-pub(crate) use infer::Inference;
 pub(crate) use header::{Layout, Sample};
+pub(crate) use infer::Inference;
 pub(crate) use number::parse_decimal;
 pub(crate) use pattern::Pattern;
 use tidegate_actors::message::{ChangeKind, Chunk, Origin, Provenance, SourcePolicy};
@@ -69,7 +69,13 @@ pub(crate) struct FormatOptions {
 
 impl FormatOptions {
     pub(crate) fn plain(format: Format) -> Self {
-        Self { format, delimiter: None, null_literal: None, time_format: TimeFormat::YearFirst, json_root: Vec::new() }
+        Self {
+            format,
+            delimiter: None,
+            null_literal: None,
+            time_format: TimeFormat::YearFirst,
+            json_root: Vec::new(),
+        }
     }
 }
 
@@ -109,7 +115,8 @@ impl Provenance for Records {
     }
 
     fn position(&self, record: usize) -> String {
-        let (TextBlock { text, layout, name, first_line, offset }, start) = (&self.block, self.spans[record].0);
+        let (TextBlock { text, layout, name, first_line, offset }, start) =
+            (&self.block, self.spans[record].0);
         let line = first_line + count_lines(&text[..start as usize]);
         match layout.framing {
             Framing::Array => format!("{name}, line {line}, byte {}", offset + u64::from(start) + 1),
@@ -163,7 +170,8 @@ impl Decoder {
             (Framing::Lines, _) => memchr::memrchr(b'\n', text).map_or(0, |end| end + 1),
             (framing, _) => {
                 let mut length = 0;
-                match document::records(text, framing, &self.options.json_root, |record| length = record.end) {
+                match document::records(text, framing, &self.options.json_root, |record| length = record.end)
+                {
                     Ok(false) if is_whole && length == 0 => return Err(document::CUT_OFF.to_owned()),
                     Err(why) if length == 0 => return Err(why),
                     _ => length,
@@ -184,9 +192,10 @@ impl Decoder {
             (Format::Csv, _) => self.parse(csv::split(text, layout), layout)?,
             (Format::Raw, _) => self.parse_raw(text, json::all_lines(text).collect()),
             (_, Framing::Lines) => self.parse(json::split(text, json::lines(text), self), layout)?,
-            (_, framing) => {
-                self.parse(json::split(text, json::elements(text, framing, &self.options.json_root), self), layout)?
-            }
+            (_, framing) => self.parse(
+                json::split(text, json::elements(text, framing, &self.options.json_root), self),
+                layout,
+            )?,
         };
         let (rows, spans) = (parsed.spans.len(), std::mem::take(&mut parsed.spans));
         let block = Arc::new(Records { block, spans, source: Arc::clone(&self.source) });
@@ -280,9 +289,12 @@ pub(crate) fn repeated(text: Option<&str>, column: &Column, rows: usize) -> Resu
     cells.text.extend_from_slice(text.unwrap_or_default().as_bytes());
     cells.end_cell(text.is_some());
     let (cells, options) = (&cells.finish(1), &FormatOptions::plain(Format::Csv));
-    let value = cells::ColumnReader { cells, field: 0, column, options, decimal_comma: false, faults: &mut faults }.read();
+    let value =
+        cells::ColumnReader { cells, field: 0, column, options, decimal_comma: false, faults: &mut faults }
+            .read();
     faults.pop_first().map_or(Ok(()), |(_, fault)| Err(fault))?;
-    arrow::compute::take(&value, &arrow::array::UInt32Array::from(vec![0; rows]), None).map_err(|cause| cause.to_string())
+    arrow::compute::take(&value, &arrow::array::UInt32Array::from(vec![0; rows]), None)
+        .map_err(|cause| cause.to_string())
 }
 
 #[cfg(test)]

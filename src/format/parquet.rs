@@ -199,7 +199,11 @@ impl Footer {
                 other => SqlType::holding(other),
             };
             if sql_type.is_none() {
-                tracing::warn!("column `{}` is left out, since no type holds a {}", field.name(), field.data_type());
+                tracing::warn!(
+                    "column `{}` is left out, since no type holds a {}",
+                    field.name(),
+                    field.data_type()
+                );
             }
             Some(Column::new(field.name(), sql_type?))
         };

@@ -20,7 +20,12 @@ pub(crate) fn misfit(columns: &[Column], is_file: bool) -> Option<&'static str> 
     }
 }
 
-pub(super) fn read(text: &[u8], spans: &[Span], column: &Column, faults: &mut BTreeMap<usize, String>) -> ArrayRef {
+pub(super) fn read(
+    text: &[u8],
+    spans: &[Span],
+    column: &Column,
+    faults: &mut BTreeMap<usize, String>,
+) -> ArrayRef {
     let records = spans.iter().map(|&(start, end)| &text[start as usize..end as usize]);
     macro_rules! numbers {
         ($type:ty, $native:ty) => {
@@ -30,7 +35,9 @@ pub(super) fn read(text: &[u8], spans: &[Span], column: &Column, faults: &mut BT
         };
     }
     let values: ArrayRef = match column.sql_type {
-        SqlType::String => Arc::new(StringViewArray::from_iter(records.map(|bytes| str::from_utf8(bytes).ok()))),
+        SqlType::String => {
+            Arc::new(StringViewArray::from_iter(records.map(|bytes| str::from_utf8(bytes).ok())))
+        }
         SqlType::SmallInt => numbers!(Int16Type, i16),
         SqlType::Int => numbers!(Int32Type, i32),
         SqlType::BigInt => numbers!(Int64Type, i64),
@@ -42,7 +49,9 @@ pub(super) fn read(text: &[u8], spans: &[Span], column: &Column, faults: &mut BT
         let (Column { name, sql_type, .. }, bytes) = (column, spans[row].1 - spans[row].0);
         let why = match sql_type {
             SqlType::String => "it is not UTF-8 (declare it as BYTES)".to_owned(),
-            _ => format!("{bytes} bytes are not a big-endian {sql_type} (if it is text, declare a STRING and CAST it)"),
+            _ => format!(
+                "{bytes} bytes are not a big-endian {sql_type} (if it is text, declare a STRING and CAST it)"
+            ),
         };
         faults.insert(row, format!("column `{name}`: {why}"));
     }

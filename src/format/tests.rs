@@ -20,7 +20,8 @@ fn decoder(format: Format, types: &[SqlType]) -> Decoder {
 
 fn decode(decoder: &Decoder, text: &[u8], rejects: &mut Rejects) -> Result<Chunk> {
     let layout = Arc::new(Layout::by_position(b',', decoder.columns.len()));
-    decoder.decode(TextBlock { text: text.into(), layout, name: "f".into(), first_line: 1, offset: 0 }, rejects)
+    decoder
+        .decode(TextBlock { text: text.into(), layout, name: "f".into(), first_line: 1, offset: 0 }, rejects)
 }
 
 /// One value, as it is written again; or `None` if it is malformed.

@@ -3,8 +3,8 @@
 use tidegate_actors::Result;
 use tidegate_actors::message::Chunk;
 
-use super::{Format, FormatOptions, raw};
 use super::value::{ColumnText, json_string};
+use super::{Format, FormatOptions, raw};
 
 /// How a row is written. Each takes one line, unless a CSV string holds a line break.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -93,7 +93,12 @@ impl RowWriter {
     }
 
     /// Calls `end_row` after each row, in place of its line break.
-    pub(crate) fn write_each(&self, chunk: &Chunk, out: &mut Vec<u8>, mut end_row: impl FnMut(&mut Vec<u8>)) -> Result<()> {
+    pub(crate) fn write_each(
+        &self,
+        chunk: &Chunk,
+        out: &mut Vec<u8>,
+        mut end_row: impl FnMut(&mut Vec<u8>),
+    ) -> Result<()> {
         let columns = chunk.columns()[..self.names.len()]
             .iter()
             .map(|column| ColumnText::new(column))

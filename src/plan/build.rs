@@ -197,8 +197,17 @@ impl Builder<'_> {
             Sink::Remote(remote, log, outbox) => {
                 log.recover(start)?;
                 Box::new(|actor| {
-                    let (vnodes, types, outbox) = (actor.vnodes.clone(), remote.record_types(), Some(Arc::clone(outbox)));
-                    let log = Materialize::new(actor.environment, vnodes, log.clone(), &types, None, outbox, false)?;
+                    let (vnodes, types, outbox) =
+                        (actor.vnodes.clone(), remote.record_types(), Some(Arc::clone(outbox)));
+                    let log = Materialize::new(
+                        actor.environment,
+                        vnodes,
+                        log.clone(),
+                        &types,
+                        None,
+                        outbox,
+                        false,
+                    )?;
                     Ok(Box::new(Encode { remote: Arc::clone(remote), log }))
                 })
             }

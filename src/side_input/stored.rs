@@ -23,7 +23,8 @@ impl Shape {
     /// Whether its table keeps rows by a primary key that lookups give whole.
     pub(crate) fn has_primary_key(&self) -> bool {
         let key = self.table.physical_key();
-        (matches!(self.table.keeping, Some(Keeping::Keyed | Keeping::Direct)) || self.connector.is_mirrored(&self.table))
+        (matches!(self.table.keeping, Some(Keeping::Keyed | Keeping::Direct))
+            || self.connector.is_mirrored(&self.table))
             && !key.is_empty()
             && self.key_width(&key) == key.len()
     }

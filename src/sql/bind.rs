@@ -353,9 +353,11 @@ impl Planner {
     /// The columns of a `CREATE TABLE`, with the types of the computed ones worked out.
     pub(crate) fn table_columns(&self, definition: &TableDefinition) -> Result<Vec<Column>> {
         let physical = |(name, value): &(String, ColumnValue)| match value {
-            ColumnValue::Physical { sql_type, nullable, metadata } => {
-                Some(Column { nullable: *nullable, metadata: metadata.clone(), ..Column::new(name, sql_type.clone()) })
-            }
+            ColumnValue::Physical { sql_type, nullable, metadata } => Some(Column {
+                nullable: *nullable,
+                metadata: metadata.clone(),
+                ..Column::new(name, sql_type.clone())
+            }),
             ColumnValue::Computed { .. } => None,
         };
         let inputs: Vec<_> = definition.columns.iter().filter_map(physical).collect();

@@ -198,7 +198,9 @@ impl Case {
             ("table", _) => self.declare(rest, "csv", body),
             ("changes", _) => self.declare(rest, "debezium-json", &debezium(rest, body)),
             ("file", Some((name, "utf-8-sig"))) => self.folder.write(name, format!("\u{feff}{body}")),
-            ("file", Some((name, "utf-16"))) => self.folder.write(name, utf_16(&format!("\u{feff}{body}"), u16::to_le_bytes)),
+            ("file", Some((name, "utf-16"))) => {
+                self.folder.write(name, utf_16(&format!("\u{feff}{body}"), u16::to_le_bytes))
+            }
             ("file", None) => self.folder.write(rest, body),
             ("parquet", None) => self.folder.write(rest, parquet(body)),
             ("append", None) => self.folder.append(rest, body),

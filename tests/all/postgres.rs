@@ -47,17 +47,21 @@ fn upserts_and_deletes_leave_the_rows_of_a_naive_model() {
         engine.execute(&script).run().unwrap();
         let mut model = BTreeMap::new();
         for _ in 0..6 {
-            let (rows, gone) = (Vec::from_iter((0..8).map(|_| (random.i32(0..12), random.i32(0..4)))), random.i32(0..4));
+            let (rows, gone) =
+                (Vec::from_iter((0..8).map(|_| (random.i32(0..12), random.i32(0..4)))), random.i32(0..4));
             engine.table("t").unwrap().send(rows.clone()).unwrap();
             engine.execute(&format!("DELETE FROM t WHERE g = {gone}")).run().unwrap();
             engine.flush().unwrap();
             model.extend(rows);
             model.retain(|_, group| *group != gone);
-            let total = |group: &i32| model.iter().filter(|(_, own)| *own == group).map(|(key, _)| key).sum::<i32>();
-            let mut sums = sorted(Vec::from_iter(model.values().map(|group| format!("{group}|{}", total(group)))));
+            let total =
+                |group: &i32| model.iter().filter(|(_, own)| *own == group).map(|(key, _)| key).sum::<i32>();
+            let mut sums =
+                sorted(Vec::from_iter(model.values().map(|group| format!("{group}|{}", total(group)))));
             sums.dedup();
             assert_eq!(sorted(POSTGRES.run(&format!("SELECT * FROM {schema}.sums"))), sums);
-            let joined = sorted(Vec::from_iter(model.iter().map(|(key, group)| format!("{key}|{}", total(group)))));
+            let joined =
+                sorted(Vec::from_iter(model.iter().map(|(key, group)| format!("{key}|{}", total(group)))));
             assert_eq!(sorted(POSTGRES.run(&format!("SELECT * FROM {schema}.joined"))), joined);
         }
     });
@@ -95,7 +99,9 @@ fn the_server_says_whether_a_checkpoint_was_delivered() {
     let (folder, script) = (Folder::new(), copying(&POSTGRES.table("marks.t"), ""));
     let run = |state: &str| folder.run(&script, &format!("--state {state}"));
     folder.write("in.txt", "1\n");
-    folder.run(&script.replace(&POSTGRES.port.to_string(), &free_port().to_string()), "--state state").assert_says(1, &["restarts", "refused"]);
+    folder
+        .run(&script.replace(&POSTGRES.port.to_string(), &free_port().to_string()), "--state state")
+        .assert_says(1, &["restarts", "refused"]);
     // The copy is as a crash would leave it after the server's commit, and before the flow had noted that.
     folder.copy(&folder.path("state"), "crashed");
     run("state").assert_says(0, &[]);
@@ -115,15 +121,35 @@ fn tls_is_checked_as_the_url_says_and_no_password_is_shown() {
     folder.1.push(("PW", PASSWORD));
     let (port, trusted) = (POSTGRES.port, POSTGRES.certificate.display());
     for (url, error) in [
-        (format!("ann:${{env:PW}}@127.0.0.1:{port}/postgres?sslmode=verify-full&sslrootcert={trusted}"), None),
-        (format!("localhost:{port}/postgres?user=ann&password={PASSWORD}&sslmode=verify-ca&sslrootcert={trusted}"), None),
-        (format!("ann:{PASSWORD}@localhost:{port}/postgres?sslmode=verify-full&sslrootcert={trusted}"), Some("hostname mismatch")),
-        (format!("ann:{PASSWORD}@127.0.0.1:{port}/postgres?sslmode=verify-ca&sslrootcert=stranger.crt"), Some("certificate verify failed")),
+        (
+            format!("ann:${{env:PW}}@127.0.0.1:{port}/postgres?sslmode=verify-full&sslrootcert={trusted}"),
+            None,
+        ),
+        (
+            format!(
+                "localhost:{port}/postgres?user=ann&password={PASSWORD}&sslmode=verify-ca&sslrootcert={trusted}"
+            ),
+            None,
+        ),
+        (
+            format!("ann:{PASSWORD}@localhost:{port}/postgres?sslmode=verify-full&sslrootcert={trusted}"),
+            Some("hostname mismatch"),
+        ),
+        (
+            format!("ann:{PASSWORD}@127.0.0.1:{port}/postgres?sslmode=verify-ca&sslrootcert=stranger.crt"),
+            Some("certificate verify failed"),
+        ),
         (format!("ann:sesame-2@127.0.0.1:{port}/postgres"), Some("password authentication failed")),
         (format!("ann:{PASSWORD}@127.0.0.1:{port}/postgres?sslmod=require"), Some("its parameters may be")),
-        (format!("ann:{PASSWORD}@127.0.0.1:{port}/postgres' 'password' '{PASSWORD}"), Some("expected `,` or `)`")),
+        (
+            format!("ann:{PASSWORD}@127.0.0.1:{port}/postgres' 'password' '{PASSWORD}"),
+            Some("expected `,` or `)`"),
+        ),
     ] {
-        let script = copying(&format!("'connector' = 'jdbc', 'table-name' = 'secure', 'url' = 'jdbc:postgresql://{url}'"), "");
+        let script = copying(
+            &format!("'connector' = 'jdbc', 'table-name' = 'secure', 'url' = 'jdbc:postgresql://{url}'"),
+            "",
+        );
         let ended = folder.run(&format!("{script}; SHOW CREATE TABLE b; SELECT * FROM system.metadata"), "");
         ended.assert_says(i32::from(error.is_some()), error.as_slice());
         assert!(!format!("{ended:?}").contains("sesame"), "{ended:?}");

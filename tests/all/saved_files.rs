@@ -28,19 +28,24 @@ fn pick<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {
 
 /// Some rows as text, and the options that reading it needs.
 fn saved(random: &mut fastrand::Rng, rows: &[(usize, String)]) -> (String, &'static str) {
-    let objects = Vec::from_iter(rows.iter().map(|(n, note)| json!({"n": n, "note": note, "other": [{"]": "}"}]})));
-    let each = |write: fn(&serde_json::Value) -> String| objects.iter().map(|object| write(object) + "\n").collect();
+    let objects =
+        Vec::from_iter(rows.iter().map(|(n, note)| json!({"n": n, "note": note, "other": [{"]": "}"}]})));
+    let each =
+        |write: fn(&serde_json::Value) -> String| objects.iter().map(|object| write(object) + "\n").collect();
     match random.u8(..6) {
         0 => (each(|object| object.to_string()), "'format' = 'json'"),
         1 => (each(|object| format!("{object:#}")), "'format' = 'json'"),
         2 => (format!("{:#}", json!(objects)), "'format' = 'json'"),
         3 => {
-            let pages = objects.chunks(random.usize(1..40)).map(|page| json!({"a": {"rows": []}, "data": {"rows": page, "z": "]"}, "z": [1]}));
+            let pages = objects
+                .chunks(random.usize(1..40))
+                .map(|page| json!({"a": {"rows": []}, "data": {"rows": page, "z": "]"}, "z": [1]}));
             (pages.map(|page| format!("{page}\n")).collect(), "'format' = 'json', 'json.root' = '/data/rows'")
         }
         _ => {
             let (delimiter, end) = (pick(random, &[",", ";", "\t"]), pick(random, &["\n", "\r\n"]));
-            let lines = rows.iter().map(|(n, note)| format!("\"{}\"{delimiter}{n}{end}", note.replace('"', "\"\"")));
+            let lines =
+                rows.iter().map(|(n, note)| format!("\"{}\"{delimiter}{n}{end}", note.replace('"', "\"\"")));
             (format!("Note{delimiter}N{end}{}", lines.collect::<String>()), "'format' = 'csv'")
         }
     }
@@ -49,7 +54,11 @@ fn saved(random: &mut fastrand::Rng, rows: &[(usize, String)]) -> (String, &'sta
 #[test]
 fn rows_are_read_once_however_they_are_saved_and_wherever_their_copying_is_cut() {
     for_seeds(40, |mut random| {
-        let note = |random: &mut fastrand::Rng| (0..random.u8(1..9)).map(|_| pick(random, &['a', 'é', '€', '"', '\\', ',', ']', '{', '\n'])).collect();
+        let note = |random: &mut fastrand::Rng| {
+            (0..random.u8(1..9))
+                .map(|_| pick(random, &['a', 'é', '€', '"', '\\', ',', ']', '{', '\n']))
+                .collect()
+        };
         let rows = Vec::from_iter((0..random.usize(1..200)).map(|n| (n, note(&mut random))));
         let (text, options) = saved(&mut random, &rows);
         let (bytes, encoding) = match random.u8(..6) {
@@ -68,16 +77,26 @@ fn rows_are_read_once_however_they_are_saved_and_wherever_their_copying_is_cut()
         };
         let (folder, (start, rest)) = (Folder::new(), bytes.split_at(random.usize(..bytes.len())));
         let source = format!("WITH ('connector' = 'filesystem', 'path' = 'in', {options}{encoding})");
-        let script = format!("CREATE TABLE t (n BIGINT, note STRING) {source}; CREATE MATERIALIZED VIEW v AS SELECT * FROM t;");
+        let script = format!(
+            "CREATE TABLE t (n BIGINT, note STRING) {source}; CREATE MATERIALIZED VIEW v AS SELECT * FROM t;"
+        );
         let flags = format!("--state state --batch-rows {}", random.u8(1..9));
         folder.write(name, start);
         folder.run(&script, &flags).assert_says(0, &[]);
         folder.append(name, rest);
-        let queries = format!("CREATE TABLE inferred {source}; SELECT * FROM v ORDER BY n; SELECT n, note FROM inferred ORDER BY n");
+        let queries = format!(
+            "CREATE TABLE inferred {source}; SELECT * FROM v ORDER BY n; SELECT n, note FROM inferred ORDER BY n"
+        );
         folder.write("job.sql", script + &queries);
         let ended = folder.tidegate(&format!("run job.sql --format json --until end {flags}"));
-        let read = ended.lines().into_iter().map(|line| serde_json::from_str::<serde_json::Value>(&line.to_lowercase()).unwrap());
-        assert_eq!(Vec::from_iter(read), Vec::from_iter(rows.iter().chain(&rows).map(|(n, note)| json!({"n": n, "note": note}))));
+        let read = ended
+            .lines()
+            .into_iter()
+            .map(|line| serde_json::from_str::<serde_json::Value>(&line.to_lowercase()).unwrap());
+        assert_eq!(
+            Vec::from_iter(read),
+            Vec::from_iter(rows.iter().chain(&rows).map(|(n, note)| json!({"n": n, "note": note})))
+        );
     });
 }
 
@@ -106,7 +125,9 @@ fn a_compressed_file_gives_no_row_until_it_is_whole_and_sound() {
 #[test]
 fn a_log_that_rotation_compresses_is_read_once() {
     let folder = Folder::new();
-    let expect = |last: usize| assert_eq!(numbers(&folder, "").lines()[1..], Vec::from_iter((1..=last).map(|n| n.to_string())));
+    let expect = |last: usize| {
+        assert_eq!(numbers(&folder, "").lines()[1..], Vec::from_iter((1..=last).map(|n| n.to_string())))
+    };
     folder.write("in/app.log", "1\n2\n");
     expect(2);
     folder.write("in/app.log.1.gz", gzip("1\n2\n3\n"));
@@ -140,8 +161,16 @@ fn standard_input_is_a_file_that_each_run_reads_anew() {
 fn rows_of_a_pipe_come_out_before_it_ends() {
     let folder = Folder::new();
     folder.write("job.sql", "CREATE TABLE t (s STRING) WITH ('connector' = 'filesystem', 'path' = '-', 'format' = 'raw'); SELECT * FROM t");
-    let mut process = Killed(folder.command("run job.sql --format csv").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
-    let (mut input, output) = (process.0.stdin.take().unwrap(), Collected::from(process.0.stdout.take().unwrap()));
+    let mut process = Killed(
+        folder
+            .command("run job.sql --format csv")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap(),
+    );
+    let (mut input, output) =
+        (process.0.stdin.take().unwrap(), Collected::from(process.0.stdout.take().unwrap()));
     input.write_all(b"one\ntw").unwrap();
     wait_for("the first row", || (output.so_far() == "s\none\n").then_some(()));
     input.write_all(b"o").unwrap();
@@ -162,12 +191,24 @@ fn a_parquet_sink_shows_each_row_once_across_kills() {
     };
     folder.write("in.csv", "");
     for round in 0..8 {
-        folder.append("in.csv", (round * 2000..(round + 1) * 2000).map(|n| format!("{n}\n")).collect::<String>());
-        let process = folder.spawn(&script(", 'source.monitor-interval' = '5ms'"), "--state state --checkpoint-interval 3ms --batch-rows 16");
+        folder.append(
+            "in.csv",
+            (round * 2000..(round + 1) * 2000).map(|n| format!("{n}\n")).collect::<String>(),
+        );
+        let process = folder.spawn(
+            &script(", 'source.monitor-interval' = '5ms'"),
+            "--state state --checkpoint-interval 3ms --batch-rows 16",
+        );
         process.wait_for_metric("tidegate_rows_out_total", f64::from(random.u16(1..2000)));
         process.stop_with(rustix::process::Signal::KILL);
     }
-    let ended = folder.run(&format!("{} SELECT COUNT(*) AS a, COUNT(DISTINCT n) AS b, SUM(ABS(n % 3 - k)) AS c FROM p", script("")), "--state state");
+    let ended = folder.run(
+        &format!(
+            "{} SELECT COUNT(*) AS a, COUNT(DISTINCT n) AS b, SUM(ABS(n % 3 - k)) AS c FROM p",
+            script("")
+        ),
+        "--state state",
+    );
     assert_eq!(ended.lines(), ["a,b,c", "16000,16000,0"]);
     let names = fs::read_dir(folder.path("out")).unwrap().map(|entry| entry.unwrap().file_name());
     assert_eq!(sorted(names.collect()), ["k=0", "k=1", "k=2"]);

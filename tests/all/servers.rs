@@ -29,7 +29,9 @@ pub const PASSWORD: &str = "open-sesame";
 /// A port that nothing listens on, from below those that the system hands out.
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(20_000..30_000).into());
-    std::iter::repeat_with(|| NEXT.fetch_add(1, SeqCst)).find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
+    std::iter::repeat_with(|| NEXT.fetch_add(1, SeqCst))
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .unwrap()
 }
 
 /// A server's process. A shell ends it and removes its folder when this one goes, however that happens.
@@ -48,7 +50,9 @@ impl Server {
         if let Some(user) = user {
             command.uid(user).gid(user);
         }
-        Self { shell: command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap() }
+        Self {
+            shell: command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(),
+        }
     }
 
     fn restart(&self) {
@@ -64,7 +68,9 @@ impl Drop for Server {
 }
 
 fn succeed(command: &mut Command) {
-    let output = command.output().unwrap_or_else(|cause| panic!("{command:?}: {cause}; `make test` installs what tests need"));
+    let output = command
+        .output()
+        .unwrap_or_else(|cause| panic!("{command:?}: {cause}; `make test` installs what tests need"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
 }
 
@@ -96,12 +102,16 @@ impl Kafka {
             concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/kafka.sh").to_owned(),
             folder.display().to_string(),
             port.to_string(),
-            format!("listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller},SASL_SSL://127.0.0.1:{secure}"),
+            format!(
+                "listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller},SASL_SSL://127.0.0.1:{secure}"
+            ),
             format!("controller.quorum.voters=1@127.0.0.1:{controller}"),
             "ssl.keystore.type=PEM".to_owned(),
             format!("ssl.keystore.location={}/server.pem", folder.display()),
             "sasl.enabled.mechanisms=PLAIN".to_owned(),
-            format!("listener.name.sasl_ssl.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required user_ann=\"{PASSWORD}\";"),
+            format!(
+                "listener.name.sasl_ssl.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required user_ann=\"{PASSWORD}\";"
+            ),
             "broker.session.timeout.ms=4000".to_owned(),
             "broker.heartbeat.interval.ms=500".to_owned(),
         ];
@@ -118,7 +128,9 @@ impl Kafka {
     pub fn wait_until_up(&self) {
         wait_for("Kafka", || std::net::TcpStream::connect(&self.address).ok());
         let consumer = self.consumer(&[]);
-        wait_for("Kafka", || consumer.fetch_metadata(None, PATIENCE).ok().filter(|found| !found.brokers().is_empty()));
+        wait_for("Kafka", || {
+            consumer.fetch_metadata(None, PATIENCE).ok().filter(|found| !found.brokers().is_empty())
+        });
     }
 
     /// Kills it, and starts it again with no wait.
@@ -128,7 +140,10 @@ impl Kafka {
 
     fn client<C: rdkafka::config::FromClientConfig>(&self, settings: &[(&str, &str)]) -> C {
         let mut config = ClientConfig::new();
-        for (name, value) in [("bootstrap.servers", &self.address[..]), ("reconnect.backoff.max.ms", "200")].iter().chain(settings) {
+        for (name, value) in [("bootstrap.servers", &self.address[..]), ("reconnect.backoff.max.ms", "200")]
+            .iter()
+            .chain(settings)
+        {
             config.set(*name, *value);
         }
         config.create().unwrap()
@@ -148,7 +163,10 @@ impl Kafka {
 
     /// The options of a table on a topic.
     pub fn table(&self, connector: &str, topic: &str) -> String {
-        format!("'connector' = '{connector}', 'topic' = '{topic}', 'properties.bootstrap.servers' = '{}'", self.address)
+        format!(
+            "'connector' = '{connector}', 'topic' = '{topic}', 'properties.bootstrap.servers' = '{}'",
+            self.address
+        )
     }
 
     pub fn create(&self, topic: &str, partitions: i32) {
@@ -170,7 +188,10 @@ impl Kafka {
 
     /// The committed records, by partition and offset.
     pub fn records(&self, topic: &str) -> Vec<OwnedMessage> {
-        let (consumer, mut list) = (self.consumer(&[("group.id", "reader"), ("enable.auto.commit", "false")]), TopicPartitionList::new());
+        let (consumer, mut list) = (
+            self.consumer(&[("group.id", "reader"), ("enable.auto.commit", "false")]),
+            TopicPartitionList::new(),
+        );
         for partition in consumer.fetch_metadata(Some(topic), PATIENCE).unwrap().topics()[0].partitions() {
             list.add_partition_offset(topic, partition.id(), Offset::Beginning).unwrap();
         }
@@ -219,22 +240,30 @@ pub static POSTGRES: LazyLock<Postgres> = LazyLock::new(|| {
         chown(folder.join(name), user, user).unwrap();
     }
     let mut initdb = Command::new("initdb");
-    initdb.args("-D data -U ann --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync".split(' ')).current_dir(&folder);
+    initdb
+        .args("-D data -U ann --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync".split(' '))
+        .current_dir(&folder);
     if let Some(user) = user {
         initdb.uid(user).gid(user);
     }
     succeed(&mut initdb);
-    let command = format!("postgres -D data -h 127.0.0.1 -p {port} -F -l -c unix_socket_directories= -c ssl_cert_file=../server.crt -c ssl_key_file=../server.key");
+    let command = format!(
+        "postgres -D data -h 127.0.0.1 -p {port} -F -l -c unix_socket_directories= -c ssl_cert_file=../server.crt -c ssl_key_file=../server.key"
+    );
     let server = Server::start(&folder, "QUIT", &Vec::from_iter(command.split(' ').map(str::to_owned)), user);
     let postgres = Postgres { _server: server, port, certificate: folder.join("server.crt") };
-    wait_for("PostgreSQL", || postgres.psql().args(["-c", ""]).output().unwrap().status.success().then_some(()));
+    wait_for("PostgreSQL", || {
+        postgres.psql().args(["-c", ""]).output().unwrap().status.success().then_some(())
+    });
     postgres
 });
 
 impl Postgres {
     pub fn psql(&self) -> Command {
         let mut psql = Command::new("psql");
-        psql.args(["-XqAt", "-v", "ON_ERROR_STOP=1", "-P", "null=NULL"]).env("PGTZ", "UTC").env("PGCLIENTENCODING", "UTF8");
+        psql.args(["-XqAt", "-v", "ON_ERROR_STOP=1", "-P", "null=NULL"])
+            .env("PGTZ", "UTC")
+            .env("PGCLIENTENCODING", "UTF8");
         psql.arg(format!("postgresql://ann:{PASSWORD}@127.0.0.1:{}/postgres", self.port));
         psql
     }
@@ -248,6 +277,9 @@ impl Postgres {
 
     /// The options of a sink.
     pub fn table(&self, name: &str) -> String {
-        format!("'connector' = 'jdbc', 'url' = 'jdbc:postgresql://127.0.0.1:{}/postgres', 'username' = 'ann', 'password' = '{PASSWORD}', 'table-name' = '{name}'", self.port)
+        format!(
+            "'connector' = 'jdbc', 'url' = 'jdbc:postgresql://127.0.0.1:{}/postgres', 'username' = 'ann', 'password' = '{PASSWORD}', 'table-name' = '{name}'",
+            self.port
+        )
     }
 }

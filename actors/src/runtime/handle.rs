@@ -3,9 +3,9 @@
 use std::future::poll_fn;
 use std::path::Path;
 use std::pin::pin;
-use std::task::Poll;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::task::Poll;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 

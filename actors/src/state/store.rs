@@ -306,7 +306,9 @@ impl Store {
 
     /// Makes a store at `path`, which must not exist, with all that was written so far.
     pub fn copy_to(&self, path: &Path) -> Result<()> {
-        self.with(Family::State, |db, _| Ok(rocksdb::checkpoint::Checkpoint::new(db)?.create_checkpoint(path)?))
+        self.with(Family::State, |db, _| {
+            Ok(rocksdb::checkpoint::Checkpoint::new(db)?.create_checkpoint(path)?)
+        })
     }
 
     /// Writes `checkpoints` in order, each atomically. Small ones share a batch. One thread at a time may call it.

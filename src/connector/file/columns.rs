@@ -41,12 +41,18 @@ impl PathColumns {
     pub(super) fn take_from(decoder: &mut Decoder, options: &FileOptions) -> Self {
         let all = std::mem::take(&mut decoder.columns);
         let is_in_folder = |index: usize| options.partitions.iter().any(|(own, _)| *own == index);
-        let held: Vec<_> = (0..all.len()).filter(|&index| all[index].metadata.is_none() && !is_in_folder(index)).collect();
+        let held: Vec<_> =
+            (0..all.len()).filter(|&index| all[index].metadata.is_none() && !is_in_folder(index)).collect();
         let place = |index: &usize| held.iter().position(|own| own == index);
         let mut decoded = 0..;
-        let wanted = decoder.wanted.iter().map(|index| (all[*index].clone(), place(index).and_then(|_| decoded.next()))).collect();
+        let wanted = decoder
+            .wanted
+            .iter()
+            .map(|index| (all[*index].clone(), place(index).and_then(|_| decoded.next())))
+            .collect();
         decoder.columns = held.iter().map(|&index| all[index].clone()).collect();
-        (decoder.wanted, decoder.key) = [&decoder.wanted, &decoder.key].map(|list| list.iter().filter_map(place).collect()).into();
+        (decoder.wanted, decoder.key) =
+            [&decoder.wanted, &decoder.key].map(|list| list.iter().filter_map(place).collect()).into();
         Self { wanted, records_are_named: matches!(decoder.options.format, Format::Json | Format::Parquet) }
     }
 
@@ -57,7 +63,8 @@ impl PathColumns {
             return Ok(chunk);
         }
         let constant = |text: Option<&str>, column: &Column| {
-            repeated(text, column, rows).map_err(|why| Error::Input(format!("the path {}, {why}; rename its folder", file.shown)))
+            repeated(text, column, rows)
+                .map_err(|why| Error::Input(format!("the path {}, {why}; rename its folder", file.shown)))
         };
         let values = |(column, decoded): &(Column, Option<usize>)| -> Result<ArrayRef> {
             let folder = folders.iter().rfind(|(name, _)| name.to_lowercase() == column.folded_name());
@@ -68,7 +75,9 @@ impl PathColumns {
                 (Some(own), ..) => Ok(Arc::clone(own)),
                 (_, Some("file.path"), _) => constant(Some(&file.path.to_string_lossy()), column),
                 (_, Some("file.name"), _) => constant(file.shown.rsplit('/').next(), column),
-                (_, Some("file.size"), _) => Ok(Arc::new(Int64Array::from_value(file.version.bytes as i64, rows))),
+                (_, Some("file.size"), _) => {
+                    Ok(Arc::new(Int64Array::from_value(file.version.bytes as i64, rows)))
+                }
                 (_, Some(_), _) => {
                     let millis = (file.version.modified_ns / 1_000_000) as i64;
                     Ok(cast(&TimestampMillisecondArray::from_value(millis, rows), &column.sql_type.arrow())?)

@@ -250,7 +250,8 @@ impl Matching<'_> {
                 for (&number, cursor) in self.known.iter().rev() {
                     if let Some((_, fingerprint)) = &cursor.read
                         && before_compression(&cursor.name).is_none()
-                        && (cursor.name == plain || (!found.contains(&number) && family(&cursor.name) == family(plain)))
+                        && (cursor.name == plain
+                            || (!found.contains(&number) && family(&cursor.name) == family(plain)))
                         && fingerprint.starts(text)?
                         && fingerprint.compare(text)? == Content::Same
                     {
@@ -261,14 +262,18 @@ impl Matching<'_> {
             });
             // If it is cut off or damaged, its own read says so.
             let original = original.ok().flatten().flatten();
-            match original.and_then(|(number, text_bytes)| Some((number, text_bytes, self.known.get_mut(&number)?))) {
+            match original
+                .and_then(|(number, text_bytes)| Some((number, text_bytes, self.known.get_mut(&number)?)))
+            {
                 Some((number, text_bytes, cursor)) if found.insert(number) => {
                     cursor.packed = Some(Packed { bytes: file.metadata.len(), text_bytes });
                     cursor.resume(file);
                 }
-                Some((.., cursor)) => {
-                    (self.warn)(format!("{} is a copy of {}, and is not read", self.location.show(&file.path), cursor.name))
-                }
+                Some((.., cursor)) => (self.warn)(format!(
+                    "{} is a copy of {}, and is not read",
+                    self.location.show(&file.path),
+                    cursor.name
+                )),
                 None => others.push(file),
             }
         }
@@ -282,7 +287,9 @@ impl Matching<'_> {
         let by_name: HashMap<_, _> = live.map(|(&number, cursor)| (cursor.name.clone(), number)).collect();
         let mut others = Vec::new();
         for file in files {
-            let number = stems(&file.name).find_map(|stem| by_name.get(stem).copied()).filter(|_| before_compression(&file.name).is_none());
+            let number = stems(&file.name)
+                .find_map(|stem| by_name.get(stem).copied())
+                .filter(|_| before_compression(&file.name).is_none());
             if let Some(number) = number
                 && let Some(log) = self.known.get_mut(&number)
                 && let Some((_, fingerprint)) = &log.read

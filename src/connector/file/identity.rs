@@ -77,10 +77,8 @@ impl Mark {
 
     /// Whether it is within [`CHECKED_BYTES`] of its place, as after an edit further up.
     fn is_near(&self, file: &mut Text) -> std::io::Result<bool> {
-        let text = file.read_at(
-            self.offset.saturating_sub(CHECKED_BYTES as u64),
-            2 * CHECKED_BYTES + ENDING_BYTES.1,
-        )?;
+        let text = file
+            .read_at(self.offset.saturating_sub(CHECKED_BYTES as u64), 2 * CHECKED_BYTES + ENDING_BYTES.1)?;
         Ok(self.bytes >= ENDING_BYTES.0
             && text.windows(self.bytes).any(|window| xxh3_64(window) == self.xxh3))
     }

@@ -28,12 +28,14 @@ impl FileOptions {
         let sample = Vec::from_iter(files.iter().step_by(files.len().div_ceil(MAX_FILES).max(1)));
         let (mut inference, bytes) = (Inference::new(&self.format), SAMPLE_BYTES / sample.len().max(1));
         for listed in sample {
-            let (file, name) = (File::open(&listed.path).during("open", &listed.path)?, location.show(&listed.path));
+            let (file, name) =
+                (File::open(&listed.path).during("open", &listed.path)?, location.show(&listed.path));
             if self.format.format == Format::Parquet {
                 inference.add_declared(Footer::read(&file).map_err(|why| not_whole(&name, &why))?.columns());
                 continue;
             }
-            let text = Text::open(file, listed.metadata.len(), self.encoding).and_then(|mut text| text.read_at(0, bytes));
+            let text = Text::open(file, listed.metadata.len(), self.encoding)
+                .and_then(|mut text| text.read_at(0, bytes));
             let text = &text.during("read", &listed.path)?;
             let is_sink_file = name.rsplit('/').next().is_some_and(is_sink_file);
             let sample = Sample { text, is_whole: text.len() < bytes && !is_open, is_sink_file };
@@ -42,9 +44,13 @@ impl FileOptions {
         let folders: Vec<_> = files.iter().map(|file| partition::values(&file.name)).collect();
         let folder_column = |name: &String| {
             let values = folders.iter().map(|own| Some(own.iter().rfind(|(own, _)| own == name)?.1.clone()));
-            Some(Column::new(name, inference.type_of(values.collect::<Option<Vec<_>>>()?.into_iter().flatten())))
+            Some(Column::new(
+                name,
+                inference.type_of(values.collect::<Option<Vec<_>>>()?.into_iter().flatten()),
+            ))
         };
-        let of_folders: Vec<_> = folders.iter().take(1).flatten().filter_map(|(name, _)| folder_column(name)).collect();
+        let of_folders: Vec<_> =
+            folders.iter().take(1).flatten().filter_map(|(name, _)| folder_column(name)).collect();
         let mut columns = inference.columns();
         let held = columns.len();
         if held == 0 {

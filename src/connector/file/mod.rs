@@ -76,7 +76,9 @@ impl FileOptions {
         if listing::is_stdin(&self.path) {
             Some("its 'path' is standard input; for standard output, use SELECT or 'connector' = 'print'")
         } else if self.encoding.is_some() || !self.format.json_root.is_empty() || self.has_metadata {
-            Some("'encoding', 'json.root' and METADATA columns are only for reading; write to a table without them")
+            Some(
+                "'encoding', 'json.root' and METADATA columns are only for reading; write to a table without them",
+            )
         } else {
             None
         }
@@ -90,12 +92,24 @@ impl FileOptions {
         decoder: Decoder,
         setup: ScanSetup,
     ) -> tidegate_actors::Result<FragmentId> {
-        let (location, reading, batch_rows) = (self.location(base_dir).skipping(skips), setup.reading, graph.environment.batch_rows);
+        let (location, reading, batch_rows) =
+            (self.location(base_dir).skipping(skips), setup.reading, graph.environment.batch_rows);
         if self.format.format == Format::Parquet {
-            let input = ParquetInput::new(self, location, decoder, (reading.is_final, reading.is_lasting), batch_rows);
+            let input = ParquetInput::new(
+                self,
+                location,
+                decoder,
+                (reading.is_final, reading.is_lasting),
+                batch_rows,
+            );
             return Scan::add_to(graph, input, setup, None);
         }
-        Scan::add_to(graph, FileInput::new(self, location, decoder, reading.is_final, batch_rows), setup, None)
+        Scan::add_to(
+            graph,
+            FileInput::new(self, location, decoder, reading.is_final, batch_rows),
+            setup,
+            None,
+        )
     }
 
     pub(super) fn read(options: &Reader<'_>, table: &TableInfo) -> Result<Self> {
@@ -107,7 +121,9 @@ impl FileOptions {
             ))
         };
         let partitions = table.partitioned_by.iter().map(partition).collect::<Option<Vec<_>>>();
-        let Some(partitions) = partitions else { refuse!("PARTITIONED BY takes columns that are not computed") };
+        let Some(partitions) = partitions else {
+            refuse!("PARTITIONED BY takes columns that are not computed")
+        };
         let mut held = partition::without(&physical, &partitions);
         held.retain(|column| column.metadata.is_none());
         // With no columns at all, they are about to be inferred.
@@ -125,19 +141,26 @@ impl FileOptions {
             refuse!("it needs a 'format': 'csv', 'json', 'parquet', 'debezium-json' or 'raw'")
         };
         match format.format {
-            Format::Raw if let Some(why) = raw::misfit(&held, true).filter(|_| !held.is_empty()) => refuse!("{why}"),
-            Format::Parquet if listing::is_stdin(path) => refuse!("Parquet is read from its end, so it cannot be piped; name its file"),
+            Format::Raw if let Some(why) = raw::misfit(&held, true).filter(|_| !held.is_empty()) => {
+                refuse!("{why}")
+            }
+            Format::Parquet if listing::is_stdin(path) => {
+                refuse!("Parquet is read from its end, so it cannot be piped; name its file")
+            }
             _ => {}
         }
         let encoding = options.parsed("encoding", |label| {
-            Encoding::for_label_no_replacement(label.as_bytes())
-                .ok_or_else(|| "expected the name of an encoding, such as 'windows-1252' or 'shift_jis'".to_owned())
+            Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+                "expected the name of an encoding, such as 'windows-1252' or 'shift_jis'".to_owned()
+            })
         });
         Ok(Self {
             path: path.to_owned(),
             format,
             encoding: encoding?.filter(|&encoding| encoding != UTF_8),
-            compression: options.parsed("parquet.compression", staged::parse_compression)?.unwrap_or(Compression::SNAPPY),
+            compression: options
+                .parsed("parquet.compression", staged::parse_compression)?
+                .unwrap_or(Compression::SNAPPY),
             partitions,
             has_metadata: physical.iter().any(|column| column.metadata.is_some()),
             monitor_interval: options

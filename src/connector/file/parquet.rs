@@ -121,8 +121,18 @@ impl ParquetInput {
         (is_final, is_lasting): (bool, bool),
         batch_rows: usize,
     ) -> Self {
-        let (columns, monitor_interval) = (PathColumns::take_from(&mut decoder, options), options.monitor_interval);
-        Self { location, decoder, columns, monitor_interval, is_final, is_lasting, batch_rows, footers: Mutex::default() }
+        let (columns, monitor_interval) =
+            (PathColumns::take_from(&mut decoder, options), options.monitor_interval);
+        Self {
+            location,
+            decoder,
+            columns,
+            monitor_interval,
+            is_final,
+            is_lasting,
+            batch_rows,
+            footers: Mutex::default(),
+        }
     }
 
     /// A cursor at the start of a file, or `None` if that is gone or is left for later.
@@ -254,7 +264,11 @@ impl Input for ParquetInput {
         Ok(Read::Block(Block { file, footer, rows, provider }))
     }
 
-    fn decode(&self, Block { file, footer, rows, provider }: Block, rejects: &mut Rejects) -> Result<Decoded> {
+    fn decode(
+        &self,
+        Block { file, footer, rows, provider }: Block,
+        rejects: &mut Rejects,
+    ) -> Result<Decoded> {
         let (Decoder { columns, wanted, source, .. }, name) = (&self.decoder, provider.shown.clone());
         let (arrays, faults) = footer
             .decode(file, rows.clone(), columns, wanted)

@@ -229,7 +229,8 @@ impl FileSinkFolder {
         let names = partition::without(&columns, &self.options.partitions);
         Box::new(FileSink {
             folder: Arc::clone(self),
-            rows: (self.options.format.format != Format::Parquet).then(|| RowWriter::of(&self.options.format, names.clone())),
+            rows: (self.options.format.format != Format::Parquet)
+                .then(|| RowWriter::of(&self.options.format, names.clone())),
             names,
             stem: format!("{}{:010}-{worker:03}", self.prefix, start.0),
             files_made: 0,

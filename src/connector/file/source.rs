@@ -15,11 +15,11 @@ use tidegate_actors::{Error, IoContext, Result};
 
 use super::columns::{PathColumns, Provider};
 use super::cursor::{FileCursor, Matching, Packed, changed};
-use super::text::{Parked, Text};
-use super::{FileOptions, stdin};
 use super::identity::{CHECKED_BYTES, Fingerprint, Version};
 use super::listing::Location;
 use super::sink::is_sink_file;
+use super::text::{Parked, Text};
+use super::{FileOptions, stdin};
 use crate::connector::scan::{Decoded, Input, Read};
 use crate::format::{Decoder, Layout, Sample, TextBlock, count_lines};
 
@@ -187,7 +187,8 @@ impl FileInput {
         let start = offset - lookback as u64;
         let frame = |text: &[u8], is_whole| {
             let length = self.decoder.frame(&layout, &text[lookback..], is_whole);
-            Ok(Some(length.map_err(|why| Error::Input(format!("{name}, from line {}: {why}", lines + 1)))?).filter(|&length| length > 0))
+            Ok(Some(length.map_err(|why| Error::Input(format!("{name}, from line {}: {why}", lines + 1)))?)
+                .filter(|&length| length > 0))
         };
         let (text, length) = match self.read_until(file, cursor, start, lookback + self.block_bytes, frame)? {
             Attempt::Found(text, length) => (text, length),
@@ -200,7 +201,10 @@ impl FileInput {
         let earlier = cursor.read.as_ref().map(|(_, fingerprint)| fingerprint);
         if earlier.is_some_and(|earlier| !earlier.ends_in(&text[..lookback])) {
             return Ok(Read::Stale);
-        } else if earlier.is_some() && layout.is_lines() && text[lookback - 1] != b'\n' && !matches!(text[lookback], b'\r' | b'\n')
+        } else if earlier.is_some()
+            && layout.is_lines()
+            && text[lookback - 1] != b'\n'
+            && !matches!(text[lookback], b'\r' | b'\n')
         {
             // A last line was taken as whole, and has grown since.
             return Err(changed(&name, lines + 1));
@@ -226,7 +230,8 @@ impl Input for FileInput {
         if self.location.is_stdin() {
             // What is packed is measured whole, and so is read only once it has ended.
             files.retain(|file| {
-                let text = File::open(&file.path).and_then(|opened| Text::open(opened, file.metadata.len(), self.encoding));
+                let text = File::open(&file.path)
+                    .and_then(|opened| Text::open(opened, file.metadata.len(), self.encoding));
                 !(is_open && matches!(text, Ok(Text::Packed(_))))
             });
             if !self.is_final.swap(!is_open, SeqCst) && !is_open {
@@ -267,10 +272,13 @@ impl Input for FileInput {
             cursor.limit = cursor.offset;
             return Ok(Read::End);
         }
-        let is_unchanged = |cursor: &FileCursor| fs::metadata(&cursor.path).is_ok_and(|now| Version::of(&now) == cursor.version);
+        let is_unchanged = |cursor: &FileCursor| {
+            fs::metadata(&cursor.path).is_ok_and(|now| Version::of(&now) == cursor.version)
+        };
         Ok(match self.read_block(name.clone(), &mut text, cursor)? {
             Read::End => {
-                (cursor.exhausted_bytes, cursor.limit) = (self.is_whole(&text).then_some(cursor.version.bytes), cursor.offset);
+                (cursor.exhausted_bytes, cursor.limit) =
+                    (self.is_whole(&text).then_some(cursor.version.bytes), cursor.offset);
                 Read::End
             }
             // Listing again would find nothing new, and lead back here.
@@ -278,9 +286,16 @@ impl Input for FileInput {
             Read::Stale => Read::Stale,
             Read::Block(block) => {
                 if cursor.limit > cursor.offset {
-                    self.parked.keep(text, cursor.version, cursor.offset.saturating_sub(CHECKED_BYTES as u64));
+                    self.parked.keep(
+                        text,
+                        cursor.version,
+                        cursor.offset.saturating_sub(CHECKED_BYTES as u64),
+                    );
                 }
-                Read::Block((block, Provider { shown: name, path: cursor.path.clone(), version: cursor.version }))
+                Read::Block((
+                    block,
+                    Provider { shown: name, path: cursor.path.clone(), version: cursor.version },
+                ))
             }
         })
     }

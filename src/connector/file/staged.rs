@@ -33,10 +33,13 @@ pub(super) fn parse_compression(name: &str) -> Result<Compression, String> {
 
 /// A view would bring its whole buffer along, and Parquet has no type for seconds.
 fn portable(data_type: &DataType) -> DataType {
-    let field = |field: &FieldRef| Arc::new(field.as_ref().clone().with_data_type(portable(field.data_type())));
+    let field =
+        |field: &FieldRef| Arc::new(field.as_ref().clone().with_data_type(portable(field.data_type())));
     match data_type {
         DataType::Utf8View => DataType::Utf8,
-        DataType::Timestamp(TimeUnit::Second, zone) => DataType::Timestamp(TimeUnit::Millisecond, zone.clone()),
+        DataType::Timestamp(TimeUnit::Second, zone) => {
+            DataType::Timestamp(TimeUnit::Millisecond, zone.clone())
+        }
         DataType::List(element) => DataType::List(field(element)),
         DataType::Map(entry, sorted) => DataType::Map(field(entry), *sorted),
         DataType::Struct(fields) => DataType::Struct(fields.iter().map(field).collect()),
@@ -47,7 +50,8 @@ fn portable(data_type: &DataType) -> DataType {
 pub(super) fn append(chunk: &Chunk, names: &[String], out: &mut Vec<u8>) -> Result<()> {
     let columns = chunk.columns().iter().map(|column| cast(column, &portable(column.data_type())));
     let columns = columns.collect::<Result<Vec<_>, _>>()?;
-    let fields = names.iter().zip(&columns).map(|(name, column)| Field::new(name, column.data_type().clone(), true));
+    let fields =
+        names.iter().zip(&columns).map(|(name, column)| Field::new(name, column.data_type().clone(), true));
     let batch = RecordBatch::try_new(Arc::new(Schema::new(Vec::from_iter(fields))), columns)?;
     let mut writer = StreamWriter::try_new(out, &batch.schema())?;
     Ok(writer.write(&batch).and_then(|()| writer.finish())?)
@@ -63,8 +67,9 @@ pub(super) fn convert(path: &Path, compression: Compression) -> Result<()> {
     let write = || -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         let mut staged = BufReader::new(File::open(path)?);
         let schema = StreamReader::try_new(File::open(path)?, None)?.schema();
-        let properties =
-            WriterProperties::builder().set_compression(compression).set_max_row_group_bytes(Some(MAX_ROW_GROUP_BYTES));
+        let properties = WriterProperties::builder()
+            .set_compression(compression)
+            .set_max_row_group_bytes(Some(MAX_ROW_GROUP_BYTES));
         let mut writer = ArrowWriter::try_new(File::create(&draft)?, schema, Some(properties.build()))?;
         while !staged.fill_buf()?.is_empty() {
             for batch in StreamReader::try_new(&mut staged, None)? {

@@ -29,7 +29,8 @@ static SPOOL: LazyLock<Result<Arc<Spool>>> = LazyLock::new(|| {
     let spool = Arc::new(Spool { file, name, copied: OnceLock::new() });
     let own = Arc::clone(&spool);
     let copy = move || {
-        let copied = io::copy(&mut io::stdin().lock(), &mut &own.file).during("copy standard input to", &folder);
+        let copied =
+            io::copy(&mut io::stdin().lock(), &mut &own.file).during("copy standard input to", &folder);
         own.copied.get_or_init(|| copied.map(drop));
     };
     let thread = std::thread::Builder::new().name("tidegate-stdin".to_owned()).spawn(copy);
@@ -55,6 +56,10 @@ impl Spool {
 
     pub(super) fn listed(&self) -> Result<Listed> {
         let path = PathBuf::from(format!("/dev/fd/{}", self.file.as_raw_fd()));
-        Ok(Listed { name: self.name.clone(), metadata: self.file.metadata().during("read", Path::new(NAME))?, path })
+        Ok(Listed {
+            name: self.name.clone(),
+            metadata: self.file.metadata().during("read", Path::new(NAME))?,
+            path,
+        })
     }
 }

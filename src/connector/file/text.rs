@@ -37,7 +37,12 @@ struct Bytes {
 impl Read for Bytes {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let wanted = (self.unread.end - self.unread.start).min(buffer.len() as u64) as usize;
-        let read = self.file.lock().as_ref().ok_or(ErrorKind::NotConnected)?.read_at(&mut buffer[..wanted], self.unread.start)?;
+        let read = self
+            .file
+            .lock()
+            .as_ref()
+            .ok_or(ErrorKind::NotConnected)?
+            .read_at(&mut buffer[..wanted], self.unread.start)?;
         self.unread.start += read as u64;
         Ok(read)
     }
@@ -58,7 +63,10 @@ pub(super) struct Unpacker {
 impl Unpacker {
     fn restart(&mut self) -> io::Result<Box<dyn Read + Send>> {
         (self.reader, self.window, self.start) = (None, Vec::new(), 0);
-        let bytes = BufReader::with_capacity(BUFFER_BYTES, Bytes { file: Arc::clone(&self.file), unread: 0..self.bytes });
+        let bytes = BufReader::with_capacity(
+            BUFFER_BYTES,
+            Bytes { file: Arc::clone(&self.file), unread: 0..self.bytes },
+        );
         let reader: Box<dyn Read + Send> = match self.compression {
             Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(bytes)),
             Some(Compression::Zstd) => {
@@ -71,7 +79,13 @@ impl Unpacker {
         };
         Ok(match self.encoding {
             None => reader,
-            encoding => Box::new(DecodeReaderBytesBuilder::new().encoding(encoding).bom_override(true).strip_bom(true).build(reader)),
+            encoding => Box::new(
+                DecodeReaderBytesBuilder::new()
+                    .encoding(encoding)
+                    .bom_override(true)
+                    .strip_bom(true)
+                    .build(reader),
+            ),
         })
     }
 
@@ -82,7 +96,8 @@ impl Unpacker {
     }
 
     fn read_at(&mut self, offset: u64, bytes: usize) -> io::Result<Vec<u8>> {
-        let mut reader = self.reader.take().filter(|_| offset >= self.start).map_or_else(|| self.restart(), Ok)?;
+        let mut reader =
+            self.reader.take().filter(|_| offset >= self.start).map_or_else(|| self.restart(), Ok)?;
         self.forget_before(offset);
         let mut read = || {
             self.start += io::copy(&mut reader.by_ref().take(offset - self.start), &mut io::sink())?;
@@ -100,8 +115,8 @@ impl Unpacker {
 fn utf_16(start: &[u8]) -> Option<&'static Encoding> {
     match start {
         [0xff, 0xfe, 0, 0, ..] => None,
-        [0xff, 0xfe, ..] | [1.., 0, 1.., 0, ..] => Some(UTF_16LE),
-        [0xfe, 0xff, ..] | [0, 1.., 0, 1.., ..] => Some(UTF_16BE),
+        [0xff, 0xfe, ..] | [1..=255, 0, 1..=255, 0, ..] => Some(UTF_16LE),
+        [0xfe, 0xff, ..] | [0, 1..=255, 0, 1..=255, ..] => Some(UTF_16BE),
         _ => None,
     }
 }
@@ -122,7 +137,8 @@ impl Text {
             _ => None,
         };
         let file = Arc::new(Mutex::new(Some(file)));
-        let mut text = Unpacker { file, bytes, compression, encoding: None, reader: None, window: Vec::new(), start: 0 };
+        let mut text =
+            Unpacker { file, bytes, compression, encoding: None, reader: None, window: Vec::new(), start: 0 };
         text.encoding = utf_16(&text.read_at(0, 4).unwrap_or_default()).or(encoding);
         text.reader = None;
         Ok(Self::Packed(Box::new(text)))
@@ -155,9 +171,15 @@ pub(super) struct Parked(Mutex<VecDeque<(Version, Box<Unpacker>)>>);
 
 impl Parked {
     /// The text of `file`, through its decoder if that is here.
-    pub(super) fn open(&self, file: File, version: Version, encoding: Option<&'static Encoding>) -> io::Result<Text> {
+    pub(super) fn open(
+        &self,
+        file: File,
+        version: Version,
+        encoding: Option<&'static Encoding>,
+    ) -> io::Result<Text> {
         let mut parked = self.0.lock();
-        let found = parked.iter().rposition(|(own, _)| *own == version).and_then(|place| parked.remove(place));
+        let found =
+            parked.iter().rposition(|(own, _)| *own == version).and_then(|place| parked.remove(place));
         drop(parked);
         let Some((_, text)) = found else { return Text::open(file, version.bytes, encoding) };
         *text.file.lock() = Some(file);
@@ -173,7 +195,8 @@ impl Parked {
         let mut parked = self.0.lock();
         parked.push_back((version, text));
         let size = |text: &Unpacker| {
-            text.window.len() + if text.compression == Some(Compression::Zstd) { ZSTD_DECODER_BYTES } else { DECODER_BYTES }
+            text.window.len()
+                + if text.compression == Some(Compression::Zstd) { ZSTD_DECODER_BYTES } else { DECODER_BYTES }
         };
         if parked.iter().map(|(_, text)| size(text)).sum::<usize>() > PARKED_BYTES {
             parked.pop_front();

@@ -132,7 +132,9 @@ fn read_all<I: Input>(
 ) -> Result<bool> {
     // A packed file's text turns out to be longer than it was listed.
     let whole = cursor.remaining().max(1);
-    let bytes_left = |cursor: &I::Cursor| (u128::from(cursor.remaining().min(whole)) * u128::from(bytes) / u128::from(whole)) as u64;
+    let bytes_left = |cursor: &I::Cursor| {
+        (u128::from(cursor.remaining().min(whole)) * u128::from(bytes) / u128::from(whole)) as u64
+    };
     while cursor.remaining() > 0 {
         let before = bytes_left(&cursor);
         match input.read(&mut cursor)? {

@@ -113,14 +113,20 @@ impl Cluster {
         openssl::init();
         let mut values = properties.values.clone();
         values.remove("auto.offset.reset");
-        for (_, path) in values.iter_mut().filter(|(name, path)| name.ends_with(".location") && *path != "probe") {
+        for (_, path) in
+            values.iter_mut().filter(|(name, path)| name.ends_with(".location") && *path != "probe")
+        {
             *path = base_dir.join(&*path).to_string_lossy().into_owned();
         }
         Self { values, servers: properties.servers().to_owned(), timeout: properties.timeout }
     }
 
     /// The user's properties override the `defaults`, and the `fixed` ones override those.
-    pub(super) fn client<C: FromClientConfigAndContext<Context>>(&self, defaults: &[(&str, &str)], fixed: &[(&str, &str)]) -> Result<C> {
+    pub(super) fn client<C: FromClientConfigAndContext<Context>>(
+        &self,
+        defaults: &[(&str, &str)],
+        fixed: &[(&str, &str)],
+    ) -> Result<C> {
         let mut config = ClientConfig::new();
         config.set("client.id", "tidegate").set("enable.metrics.push", "false");
         let own = self.values.iter().map(|(name, value)| (&name[..], &value[..]));
@@ -129,7 +135,9 @@ impl Cluster {
         }
         config.create_with_context(Context::default()).map_err(|error| {
             let (KafkaError::ClientCreation(why) | KafkaError::ClientConfig(_, why, ..)) = error else {
-                return Error::Input("a Kafka client could not be made; check the table's 'properties.*'".to_owned());
+                return Error::Input(
+                    "a Kafka client could not be made; check the table's 'properties.*'".to_owned(),
+                );
             };
             Error::Input(format!("a Kafka client could not be made: {why}; check the table's 'properties.*'"))
         })
@@ -145,7 +153,11 @@ impl Cluster {
             ("fetch.queue.backoff.ms", "5"),
             ("fetch.wait.max.ms", "50"),
         ];
-        let own = [("enable.auto.commit", "false"), ("enable.partition.eof", "true"), ("auto.offset.reset", "error")];
+        let own = [
+            ("enable.auto.commit", "false"),
+            ("enable.partition.eof", "true"),
+            ("auto.offset.reset", "error"),
+        ];
         Ok(Arc::new(Consumer(Some(self.client(&defaults, &[&own, fixed].concat())?))))
     }
 
@@ -165,8 +177,12 @@ impl Cluster {
                 | Code::ClusterAuthorizationFailed
                 | Code::TransactionalIdAuthorizationFailed,
             ) => "grant the table's user that right",
-            Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => "raise the topic's max.message.bytes. The rows are kept",
-            Some(Code::InvalidRecord) => "a compacted topic needs a key, and a timestamp must be in the topic's range. The rows are kept",
+            Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => {
+                "raise the topic's max.message.bytes. The rows are kept"
+            }
+            Some(Code::InvalidRecord) => {
+                "a compacted topic needs a key, and a timestamp must be in the topic's range. The rows are kept"
+            }
             Some(Code::InvalidTransactionTimeout) => "lower 'properties.transaction.timeout.ms'",
             Some(Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch) => {
                 return Error::Unavailable(format!(
@@ -182,7 +198,12 @@ impl Cluster {
     }
 
     /// Makes a request, each time with how long it may wait, until it succeeds or time is up.
-    pub(super) fn ask<T>(&self, client: &dyn Client, what: &str, mut request: impl FnMut(Duration) -> KafkaResult<T>) -> Result<T> {
+    pub(super) fn ask<T>(
+        &self,
+        client: &dyn Client,
+        what: &str,
+        mut request: impl FnMut(Duration) -> KafkaResult<T>,
+    ) -> Result<T> {
         let (started, context) = (Instant::now(), client.inner().context());
         let mut wait = FIRST_WAIT.min(self.timeout);
         loop {
@@ -196,7 +217,10 @@ impl Cluster {
                 Err(error) => self.failure(client, what, &error),
             };
             wait = self.timeout.saturating_sub(started.elapsed());
-            if wait.is_zero() || !error.is_transient() || (context.is_down.load(SeqCst) && started.elapsed() >= FIRST_WAIT) {
+            if wait.is_zero()
+                || !error.is_transient()
+                || (context.is_down.load(SeqCst) && started.elapsed() >= FIRST_WAIT)
+            {
                 return Err(error);
             }
             std::thread::sleep(RETRY_PAUSE);
@@ -205,20 +229,32 @@ impl Cluster {
 
     /// The partitions of one topic, or of all. A topic that does not exist has none.
     pub(super) fn partitions(&self, client: &dyn Client, topic: Option<&str>) -> Result<Vec<PartitionId>> {
-        let what = topic.map_or_else(|| "list its topics".to_owned(), |topic| format!("describe the topic `{topic}`"));
+        let what = topic
+            .map_or_else(|| "list its topics".to_owned(), |topic| format!("describe the topic `{topic}`"));
         let list = |metadata: Metadata| {
-            let error = metadata.topics().iter().filter(|_| topic.is_some()).find_map(|topic| topic.error().map(Code::from));
+            let error = metadata
+                .topics()
+                .iter()
+                .filter(|_| topic.is_some())
+                .find_map(|topic| topic.error().map(Code::from));
             if let Some(code) = error.filter(|&code| code != Code::UnknownTopicOrPartition) {
                 return Err(KafkaError::MetadataFetch(code));
             }
             let topics = metadata.topics().iter();
-            Ok(topics.flat_map(|topic| topic.partitions().iter().map(|partition| (topic.name().to_owned(), partition.id()))).collect())
+            Ok(topics
+                .flat_map(|topic| {
+                    topic.partitions().iter().map(|partition| (topic.name().to_owned(), partition.id()))
+                })
+                .collect())
         };
         self.ask(client, &what, |wait| list(client.inner().fetch_metadata(topic, wait)?))
     }
 
     pub(super) fn missing(&self, topic: &str) -> Error {
-        Error::Unavailable(format!("Kafka at {} has no topic `{topic}`; create it, or correct the table's 'topic'", self.servers))
+        Error::Unavailable(format!(
+            "Kafka at {} has no topic `{topic}`; create it, or correct the table's 'topic'",
+            self.servers
+        ))
     }
 
     /// Waits for a topic that is being created.
@@ -234,22 +270,35 @@ impl Cluster {
     }
 
     /// For each partition, the offset of its start, its end, a time in milliseconds, or with `Stored` its group, if it has one.
-    pub(super) fn offsets(&self, consumer: &Consumer, partitions: &[PartitionId], of: Offset) -> Result<Vec<Option<i64>>> {
+    pub(super) fn offsets(
+        &self,
+        consumer: &Consumer,
+        partitions: &[PartitionId],
+        of: Offset,
+    ) -> Result<Vec<Option<i64>>> {
         if partitions.is_empty() {
             return Ok(Vec::new());
         }
         let request = |wait| {
             let list = list_of(partitions.iter().map(|id| (id, of)))?;
-            let found = if of == Offset::Stored { consumer.committed_offsets(list, wait) } else { consumer.offsets_for_times(list, wait) }?;
+            let found = if of == Offset::Stored {
+                consumer.committed_offsets(list, wait)
+            } else {
+                consumer.offsets_for_times(list, wait)
+            }?;
             found.elements().iter().try_for_each(|element| element.error())?;
             let found = found.to_topic_map();
-            Ok(partitions.iter().map(|id| if let Some(&Offset::Offset(offset)) = found.get(id) { Some(offset) } else { None }).collect())
+            Ok(partitions
+                .iter()
+                .map(|id| if let Some(&Offset::Offset(offset)) = found.get(id) { Some(offset) } else { None })
+                .collect())
         };
         self.ask(consumer, &format!("give the offsets of the topic `{}`", partitions[0].0), request)
     }
 
     fn admin(&self) -> Result<(AdminClient<Context>, AdminOptions)> {
-        let options = AdminOptions::new().request_timeout(Some(self.timeout)).operation_timeout(Some(self.timeout));
+        let options =
+            AdminOptions::new().request_timeout(Some(self.timeout)).operation_timeout(Some(self.timeout));
         Ok((self.client(&[], &[])?, options))
     }
 
@@ -261,22 +310,32 @@ impl Cluster {
         if !exists {
             let mut new = NewTopic::new(topic, 1, TopicReplication::Fixed(-1)).set("cleanup.policy", policy);
             // Each start reads all of a compacted one, and only full segments are compacted.
-            new = if is_compacted { new.set("segment.bytes", "4194304") } else { new.set("retention.ms", "-1").set("retention.bytes", "-1") };
-            let created = block_on(admin.create_topics([&new], &options)).and_then(|mut results| match results.pop() {
-                Some(Err((_, code))) if code != Code::TopicAlreadyExists => Err(KafkaError::Global(code)),
-                _ => Ok(()),
-            });
-            created.map_err(|error| self.failure(consumer, &format!("create the topic `{topic}`"), &error))?;
+            new = if is_compacted {
+                new.set("segment.bytes", "4194304")
+            } else {
+                new.set("retention.ms", "-1").set("retention.bytes", "-1")
+            };
+            let created =
+                block_on(admin.create_topics([&new], &options)).and_then(|mut results| match results.pop() {
+                    Some(Err((_, code))) if code != Code::TopicAlreadyExists => Err(KafkaError::Global(code)),
+                    _ => Ok(()),
+                });
+            created
+                .map_err(|error| self.failure(consumer, &format!("create the topic `{topic}`"), &error))?;
             return self.wait_for_topic(consumer, topic);
         }
         // A user who may not read the settings has to vouch for them.
         let settings = block_on(admin.describe_configs([&ResourceSpecifier::Topic(topic)], &options));
         let Some(Ok(settings)) = settings.ok().and_then(|mut settings| settings.pop()) else { return Ok(()) };
-        let differs = |name, value| settings.get(name).and_then(|entry| entry.value.as_deref()).is_some_and(|own| own != value);
+        let differs = |name, value| {
+            settings.get(name).and_then(|entry| entry.value.as_deref()).is_some_and(|own| own != value)
+        };
         let has_retention = differs("retention.ms", "-1") || differs("retention.bytes", "-1");
         if differs("cleanup.policy", policy) || (!is_compacted && has_retention) {
             let retention = if is_compacted { "" } else { ", retention.ms=-1 and retention.bytes=-1" };
-            return Err(Error::Input(format!("the topic `{topic}` could lose records that recovery needs; give it cleanup.policy={policy}{retention}")));
+            return Err(Error::Input(format!(
+                "the topic `{topic}` could lose records that recovery needs; give it cleanup.policy={policy}{retention}"
+            )));
         }
         Ok(())
     }
@@ -284,14 +343,22 @@ impl Cluster {
     pub(super) fn delete_before(&self, partition: &PartitionId, offset: i64) -> Result<()> {
         let (admin, options) = self.admin()?;
         let delete = || {
-            let done = block_on(admin.delete_records(&list_of([(partition, Offset::Offset(offset))])?, &options))?;
+            let done =
+                block_on(admin.delete_records(&list_of([(partition, Offset::Offset(offset))])?, &options))?;
             done.elements().iter().try_for_each(|element| element.error())
         };
-        delete().map_err(|error| Error::Unavailable(format!("Kafka at {} did not prune the topic `{}`: {error}", self.servers, partition.0)))
+        delete().map_err(|error| {
+            Error::Unavailable(format!(
+                "Kafka at {} did not prune the topic `{}`: {error}",
+                self.servers, partition.0
+            ))
+        })
     }
 }
 
-pub(super) fn list_of<'a>(offsets: impl IntoIterator<Item = (&'a PartitionId, Offset)>) -> KafkaResult<TopicPartitionList> {
+pub(super) fn list_of<'a>(
+    offsets: impl IntoIterator<Item = (&'a PartitionId, Offset)>,
+) -> KafkaResult<TopicPartitionList> {
     let mut list = TopicPartitionList::new();
     for ((topic, partition), offset) in offsets {
         list.add_partition(topic, *partition).set_offset(offset)?;

@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, BinaryBuilder, Int32Array, Int64Array, MapBuilder, MapFieldNames, StringViewArray, StringViewBuilder,
-    TimestampMillisecondArray, UInt32Array,
+    ArrayRef, BinaryBuilder, Int32Array, Int64Array, MapBuilder, MapFieldNames, StringViewArray,
+    StringViewBuilder, TimestampMillisecondArray, UInt32Array,
 };
 use arrow::buffer::Buffer;
 use arrow::compute::{cast, take};
@@ -150,7 +150,12 @@ pub(super) struct RecordDecoder {
 }
 
 impl RecordDecoder {
-    pub(super) fn new(table: &KafkaTable, wanted: &[usize], source: &Arc<SourcePolicy>, is_timed: bool) -> Self {
+    pub(super) fn new(
+        table: &KafkaTable,
+        wanted: &[usize],
+        source: &Arc<SourcePolicy>,
+        is_timed: bool,
+    ) -> Self {
         let place_in = |part: &Part, column: &usize| part.places.iter().position(|place| place == column);
         let decoder = |part: &Part| Decoder {
             options: part.format.clone(),
@@ -168,7 +173,9 @@ impl RecordDecoder {
         let origin = |column: &usize| {
             let in_key = table.key.as_ref().and_then(|key| place_in(key, column)).zip(key.as_mut());
             match (in_key, place_in(&table.value, column)) {
-                (Some((place, key)), in_value) if table.upserts || in_value.is_none() => Wanted::Key(want(key, place)),
+                (Some((place, key)), in_value) if table.upserts || in_value.is_none() => {
+                    Wanted::Key(want(key, place))
+                }
                 (_, Some(place)) => Wanted::Value(want(&mut value, place)),
                 _ => Wanted::Metadata(table.columns[*column].clone()),
             }
@@ -182,7 +189,11 @@ impl RecordDecoder {
         let wants = |start: &str| {
             self.wanted.iter().any(|wanted| matches!(wanted, Wanted::Metadata(column) if key_of(column).is_some_and(|key| key.starts_with(start))))
         };
-        let names = || MapFieldNames { entry: "entries".to_owned(), key: "key".to_owned(), value: "value".to_owned() };
+        let names = || MapFieldNames {
+            entry: "entries".to_owned(),
+            key: "key".to_owned(),
+            value: "value".to_owned(),
+        };
         Messages {
             id,
             offsets: Vec::new(),
@@ -190,23 +201,41 @@ impl RecordDecoder {
             keys: self.key.as_ref().map(|_| Texts::default()),
             timestamps: wants("timestamp").then(Vec::new),
             leader_epochs: wants("leader-epoch").then(Vec::new),
-            headers: wants("headers").then(|| MapBuilder::new(Some(names()), StringViewBuilder::new(), BinaryBuilder::new())),
+            headers: wants("headers")
+                .then(|| MapBuilder::new(Some(names()), StringViewBuilder::new(), BinaryBuilder::new())),
         }
     }
 
     /// Gives each tombstone a row among those of the values: a delete, or for `raw` a NULL. In other formats it is no row.
-    fn with_tombstones(&self, values: Parsed, records: Vec<u32>, block: &Block) -> Result<(Parsed, Vec<u32>)> {
-        let tombstones = (0..).zip(&block.values.spans).filter(|(_, span)| span.is_none()).map(|(record, _)| (record, None));
-        if !(self.upserts || self.value.options.format == Format::Raw) || tombstones.clone().next().is_none() {
+    fn with_tombstones(
+        &self,
+        values: Parsed,
+        records: Vec<u32>,
+        block: &Block,
+    ) -> Result<(Parsed, Vec<u32>)> {
+        let tombstones = (0..)
+            .zip(&block.values.spans)
+            .filter(|(_, span)| span.is_none())
+            .map(|(record, _)| (record, None));
+        if !(self.upserts || self.value.options.format == Format::Raw) || tombstones.clone().next().is_none()
+        {
             return Ok((values, records));
         }
-        let mut rows: Vec<(u32, Option<u32>)> = records.into_iter().zip((0..).map(Some)).chain(tombstones).collect();
+        let mut rows: Vec<(u32, Option<u32>)> =
+            records.into_iter().zip((0..).map(Some)).chain(tombstones).collect();
         rows.sort();
         let old_rows = UInt32Array::from_iter(rows.iter().map(|&(_, row)| row));
-        let kind = |row: Option<u32>| if row.is_none() && self.upserts { ChangeKind::Delete } else { ChangeKind::Insert };
-        let fault = |(row, old): (usize, Option<u32>)| Some((row, values.faults.get(&(old? as usize))?.clone()));
+        let kind = |row: Option<u32>| {
+            if row.is_none() && self.upserts { ChangeKind::Delete } else { ChangeKind::Insert }
+        };
+        let fault =
+            |(row, old): (usize, Option<u32>)| Some((row, values.faults.get(&(old? as usize))?.clone()));
         let parsed = Parsed {
-            columns: values.columns.iter().map(|column| take(column, &old_rows, None)).collect::<Result<_, _>>()?,
+            columns: values
+                .columns
+                .iter()
+                .map(|column| take(column, &old_rows, None))
+                .collect::<Result<_, _>>()?,
             spans: Vec::new(),
             faults: old_rows.iter().enumerate().filter_map(fault).collect(),
             kinds: old_rows.iter().map(kind).collect(),
@@ -215,8 +244,15 @@ impl RecordDecoder {
     }
 
     /// The key's columns for the rows of some `records`. What is wrong with a key is added to `faults`.
-    fn keys(&self, block: &Block, records: &[u32], faults: &mut BTreeMap<usize, String>) -> Result<Vec<ArrayRef>> {
-        let Some((decoder, texts)) = self.key.as_ref().zip(block.keys.as_ref()) else { return Ok(Vec::new()) };
+    fn keys(
+        &self,
+        block: &Block,
+        records: &[u32],
+        faults: &mut BTreeMap<usize, String>,
+    ) -> Result<Vec<ArrayRef>> {
+        let Some((decoder, texts)) = self.key.as_ref().zip(block.keys.as_ref()) else {
+            return Ok(Vec::new());
+        };
         let ((keys, owners), mut by_record) = (texts.parse(decoder)?, vec![None; block.offsets.len()]);
         (0..).zip(owners).for_each(|(row, record)| by_record[record as usize] = Some(row));
         let rows = UInt32Array::from_iter(records.iter().map(|&record| by_record[record as usize]));
@@ -232,27 +268,43 @@ impl RecordDecoder {
 
     pub(super) fn decode(&self, messages: Messages, rejects: &mut Rejects) -> Result<Chunk> {
         let Messages { id, offsets, values, keys, timestamps, leader_epochs, headers } = messages;
-        let (values, keys, source) = (values.finish(), keys.map(Texts::finish), Arc::clone(&self.value.source));
+        let (values, keys, source) =
+            (values.finish(), keys.map(Texts::finish), Arc::clone(&self.value.source));
         let block = Block { id, offsets, values, keys, source };
         let (values, records) = block.values.parse(&self.value)?;
         let (mut rows, records) = self.with_tombstones(values, records, &block)?;
         let keys = self.keys(&block, &records, &mut rows.faults)?;
 
-        let (records, count, headers) = (UInt32Array::from(records), block.offsets.len(), headers.map(|mut headers| headers.finish()));
+        let (records, count, headers) =
+            (UInt32Array::from(records), block.offsets.len(), headers.map(|mut headers| headers.finish()));
         let timestamps = || timestamps.iter().flatten();
-        let envelopes = std::cell::LazyCell::new(|| Vec::from_iter((0..count).map(|record| Envelope::of(block.values.get(record).unwrap_or_default()))));
+        let envelopes = std::cell::LazyCell::new(|| {
+            Vec::from_iter(
+                (0..count).map(|record| Envelope::of(block.values.get(record).unwrap_or_default())),
+            )
+        });
         let sources = || envelopes.iter().map(|envelope| envelope.source.as_deref());
-        let source_text = |field: fn(&Envelope) -> &Option<String>| Arc::new(StringViewArray::from_iter(sources().map(|source| field(source?).as_deref())));
+        let source_text = |field: fn(&Envelope) -> &Option<String>| {
+            Arc::new(StringViewArray::from_iter(sources().map(|source| field(source?).as_deref())))
+        };
         let metadata = |column: &Column| -> Result<ArrayRef> {
             let by_record: ArrayRef = match key_of(column).unwrap_or_default() {
                 "headers" if let Some(headers) = &headers => Arc::new(headers.clone()),
                 "partition" => Arc::new(Int32Array::from_value(block.id.1, count)),
                 "offset" => Arc::new(Int64Array::from(block.offsets.clone())),
                 "leader-epoch" => Arc::new(Int32Array::from_iter(leader_epochs.iter().flatten())),
-                "timestamp" => Arc::new(TimestampMillisecondArray::from_iter(timestamps().map(|&(millis, _)| millis))),
-                "timestamp-type" => Arc::new(StringViewArray::from_iter_values(timestamps().map(|&(_, kind)| kind))),
-                "value.ingestion-timestamp" => Arc::new(TimestampMillisecondArray::from_iter(envelopes.iter().map(|envelope| envelope.ts_ms))),
-                "value.source.timestamp" => Arc::new(TimestampMillisecondArray::from_iter(sources().map(|source| source?.ts_ms))),
+                "timestamp" => {
+                    Arc::new(TimestampMillisecondArray::from_iter(timestamps().map(|&(millis, _)| millis)))
+                }
+                "timestamp-type" => {
+                    Arc::new(StringViewArray::from_iter_values(timestamps().map(|&(_, kind)| kind)))
+                }
+                "value.ingestion-timestamp" => Arc::new(TimestampMillisecondArray::from_iter(
+                    envelopes.iter().map(|envelope| envelope.ts_ms),
+                )),
+                "value.source.timestamp" => {
+                    Arc::new(TimestampMillisecondArray::from_iter(sources().map(|source| source?.ts_ms)))
+                }
                 "value.source.database" => source_text(|source| &source.db),
                 "value.source.schema" => source_text(|source| &source.schema),
                 "value.source.table" => source_text(|source| &source.table),

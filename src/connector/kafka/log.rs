@@ -26,9 +26,16 @@ pub(in crate::connector) struct KafkaLog {
 }
 
 impl KafkaLog {
-    pub(in crate::connector) fn read(options: &Reader<'_>, topic: &str, ignored: &mut Vec<String>) -> crate::Result<Self> {
+    pub(in crate::connector) fn read(
+        options: &Reader<'_>,
+        topic: &str,
+        ignored: &mut Vec<String>,
+    ) -> crate::Result<Self> {
         options.parsed("wal.topic", check_topic)?;
-        Ok(Self { topic: topic.to_owned(), properties: Properties::read(options, "wal.properties.", ignored)? })
+        Ok(Self {
+            topic: topic.to_owned(),
+            properties: Properties::read(options, "wal.properties.", ignored)?,
+        })
     }
 }
 
@@ -37,9 +44,15 @@ impl RemoteLog for KafkaLog {
         &self.topic
     }
 
-    fn open(&self, base_dir: &Path, from: i64, take: &mut dyn FnMut(&[u8], i64) -> Result<()>) -> Result<Box<dyn LogWriter>> {
+    fn open(
+        &self,
+        base_dir: &Path,
+        from: i64,
+        take: &mut dyn FnMut(&[u8], i64) -> Result<()>,
+    ) -> Result<Box<dyn LogWriter>> {
         let (cluster, topic) = (Cluster::new(&self.properties, base_dir), &self.topic);
-        let (consumer, id) = (cluster.consumer(&[("isolation.level", "read_committed")])?, [(topic.clone(), 0)]);
+        let (consumer, id) =
+            (cluster.consumer(&[("isolation.level", "read_committed")])?, [(topic.clone(), 0)]);
         cluster.ensure_topic(&consumer, topic, false)?;
         let settings = [("linger.ms", "0"), ("delivery.report.only.error", "false")];
         let writer = Writer::open(&cluster, topic, Some(&format!("tidegate-wal-{topic}")), &settings)?;
@@ -67,7 +80,11 @@ impl RemoteLog for KafkaLog {
             entry.extend_from_slice(part);
             if *is_last == 1 { take(&std::mem::take(&mut entry), record.offset()) } else { Ok(()) }
         })?;
-        Ok(Box::new(Appender { writer, topic: topic.clone(), part_bytes: PART_BYTES.min(self.properties.max_record_bytes() / 2) }))
+        Ok(Box::new(Appender {
+            writer,
+            topic: topic.clone(),
+            part_bytes: PART_BYTES.min(self.properties.max_record_bytes() / 2),
+        }))
     }
 
     fn prune(&self, base_dir: &Path, last: i64) -> Result<()> {

@@ -41,8 +41,10 @@ const IGNORED: [&str; 10] = [
     "ssl.protocol",
 ];
 
-static LOGIN: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r#"\b(username|password)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s;]+))"#).expect("the pattern is valid"));
+static LOGIN: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"\b(username|password)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s;]+))"#)
+        .expect("the pattern is valid")
+});
 
 #[derive(Clone)]
 pub(super) struct Properties {
@@ -77,29 +79,42 @@ impl Properties {
         let mut values = BTreeMap::new();
         for (option, value) in options.0 {
             let Some(name) = option.strip_prefix(prefix) else { continue };
-            let is_pem = || options.text(&format!("{prefix}ssl.truststore.type")).is_some_and(|kind| kind.eq_ignore_ascii_case("PEM"));
+            let is_pem = || {
+                options
+                    .text(&format!("{prefix}ssl.truststore.type"))
+                    .is_some_and(|kind| kind.eq_ignore_ascii_case("PEM"))
+            };
             let own = match name {
                 TIMEOUT | "ssl.truststore.type" | "ssl.truststore.password" | "ssl.keystore.type" => continue,
                 _ if IGNORED.contains(&name) => {
                     ignored.push(option.clone());
                     continue;
                 }
-                "transactional.id" => refuse!("'{option}' must differ for each flow; set 'sink.transactional-id-prefix' in its place"),
+                "transactional.id" => refuse!(
+                    "'{option}' must differ for each flow; set 'sink.transactional-id-prefix' in its place"
+                ),
                 "ssl.truststore.location" if !is_pem() => refuse!(
                     "'{option}' is a Java key store, which cannot be read; export it with `keytool -exportcert -rfc`, and name that file in '{prefix}ssl.ca.location'"
                 ),
                 "sasl.jaas.config" => match login(value) {
                     login if login.len() == 2 || secrets::has_variable(value) => login,
-                    _ => refuse!("'{option}' has no username and password; only the PLAIN and SCRAM login modules are supported"),
+                    _ => refuse!(
+                        "'{option}' has no username and password; only the PLAIN and SCRAM login modules are supported"
+                    ),
                 },
-                "ssl.endpoint.identification.algorithm" if value.is_empty() => vec![(name.to_owned(), "none".to_owned())],
+                "ssl.endpoint.identification.algorithm" if value.is_empty() => {
+                    vec![(name.to_owned(), "none".to_owned())]
+                }
                 _ => {
                     let renamed = RENAMED.iter().find(|(java, _)| *java == name);
                     vec![(renamed.map_or(name, |(_, own)| own).to_owned(), value.clone())]
                 }
             };
             // Java has a value 'none' for this one, which is read apart.
-            for (name, value) in own.iter().filter(|(name, value)| name != "auto.offset.reset" && !secrets::has_variable(value)) {
+            for (name, value) in own
+                .iter()
+                .filter(|(name, value)| name != "auto.offset.reset" && !secrets::has_variable(value))
+            {
                 match ClientConfig::new().set(name, value).create_native_config() {
                     Ok(_) => {}
                     Err(KafkaError::ClientConfig(_, why, ..)) => {
@@ -128,6 +143,9 @@ impl Properties {
     /// The most bytes that the key, the value and the headers of one record may have.
     pub(super) fn max_record_bytes(&self) -> usize {
         const OVERHEAD_BYTES: usize = 128;
-        self.get("message.max.bytes").and_then(|bytes| bytes.parse().ok()).unwrap_or(1_000_000usize).saturating_sub(OVERHEAD_BYTES)
+        self.get("message.max.bytes")
+            .and_then(|bytes| bytes.parse().ok())
+            .unwrap_or(1_000_000usize)
+            .saturating_sub(OVERHEAD_BYTES)
     }
 }

@@ -86,7 +86,8 @@ impl Record {
         use rd_kafka_timestamp_type_t::*;
         let mut kind = RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;
         // SAFETY: the message is valid.
-        let millis = Some(unsafe { rd_kafka_message_timestamp(self.raw(), &mut kind) }).filter(|&millis| millis >= 0);
+        let millis =
+            Some(unsafe { rd_kafka_message_timestamp(self.raw(), &mut kind) }).filter(|&millis| millis >= 0);
         match kind {
             RD_KAFKA_TIMESTAMP_CREATE_TIME => (millis, "CreateTime"),
             RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME => (millis, "LogAppendTime"),
@@ -105,8 +106,13 @@ impl Record {
         // SAFETY: the message owns its headers, and each call that succeeds fills in a C string and a slice of them.
         unsafe {
             if rd_kafka_message_headers(self.raw(), &mut headers) == Code::RD_KAFKA_RESP_ERR_NO_ERROR {
-                while rd_kafka_header_get_all(headers, all.len(), &mut name, &mut value, &mut length) == Code::RD_KAFKA_RESP_ERR_NO_ERROR {
-                    all.push((CStr::from_ptr(name).to_string_lossy().into_owned(), self.bytes(value, length)));
+                while rd_kafka_header_get_all(headers, all.len(), &mut name, &mut value, &mut length)
+                    == Code::RD_KAFKA_RESP_ERR_NO_ERROR
+                {
+                    all.push((
+                        CStr::from_ptr(name).to_string_lossy().into_owned(),
+                        self.bytes(value, length),
+                    ));
                 }
             }
         }
@@ -146,19 +152,38 @@ impl Drop for Queue {
 
 impl Queue {
     /// Starts to fetch a partition at `offset`. The `signal` is raised whenever the queue stops being empty.
-    pub(super) fn open(consumer: &Arc<Consumer>, id: &PartitionId, offset: i64, signal: &Arc<Signal>) -> Result<Self> {
-        let failed = || Error::Unavailable(format!("partition {} of the topic `{}` could not be opened", id.1, id.0));
+    pub(super) fn open(
+        consumer: &Arc<Consumer>,
+        id: &PartitionId,
+        offset: i64,
+        signal: &Arc<Signal>,
+    ) -> Result<Self> {
+        let failed =
+            || Error::Unavailable(format!("partition {} of the topic `{}` could not be opened", id.1, id.0));
         let topic = CString::new(&id.0[..]).map_err(|_| failed())?;
         // SAFETY: the consumer is valid.
-        let raw = unsafe { rd_kafka_queue_get_partition(consumer.client().native_ptr(), topic.as_ptr(), id.1) };
+        let raw =
+            unsafe { rd_kafka_queue_get_partition(consumer.client().native_ptr(), topic.as_ptr(), id.1) };
         let raw = NonNull::new(raw).ok_or_else(failed)?;
-        let queue = Self { held: VecDeque::new(), raw, id: id.clone(), signal: Arc::clone(signal), consumer: Arc::clone(consumer) };
+        let queue = Self {
+            held: VecDeque::new(),
+            raw,
+            id: id.clone(),
+            signal: Arc::clone(signal),
+            consumer: Arc::clone(consumer),
+        };
         // SAFETY: the queue is valid, and holds the signal. With no forwarding, its records go to no other.
         unsafe {
             rd_kafka_queue_forward(raw.as_ptr(), ptr::null_mut());
-            rd_kafka_queue_cb_event_enable(raw.as_ptr(), Some(on_first_event), Arc::as_ptr(&queue.signal).cast_mut().cast());
+            rd_kafka_queue_cb_event_enable(
+                raw.as_ptr(),
+                Some(on_first_event),
+                Arc::as_ptr(&queue.signal).cast_mut().cast(),
+            );
         }
-        list_of([(id, Offset::Offset(offset))]).and_then(|list| consumer.incremental_assign(&list)).map_err(|_| failed())?;
+        list_of([(id, Offset::Offset(offset))])
+            .and_then(|list| consumer.incremental_assign(&list))
+            .map_err(|_| failed())?;
         Ok(queue)
     }
 
@@ -171,7 +196,15 @@ impl Queue {
     pub(super) fn high_watermark(&self) -> i64 {
         let (topic, mut low, mut high) = (CString::new(&self.id.0[..]).unwrap_or_default(), -1, -1);
         // SAFETY: the consumer is valid.
-        unsafe { rd_kafka_get_watermark_offsets(self.consumer.client().native_ptr(), topic.as_ptr(), self.id.1, &mut low, &mut high) };
+        unsafe {
+            rd_kafka_get_watermark_offsets(
+                self.consumer.client().native_ptr(),
+                topic.as_ptr(),
+                self.id.1,
+                &mut low,
+                &mut high,
+            )
+        };
         high
     }
 
@@ -180,12 +213,25 @@ impl Queue {
         // It would wait for a whole batch.
         let most = if wait.is_zero() { BATCH_RECORDS } else { 1 };
         // SAFETY: the queue is valid, and there is room for `most` messages, which become ours.
-        let count = unsafe { rd_kafka_consume_batch_queue(self.raw.as_ptr(), wait.as_millis() as i32, messages.as_mut_ptr(), most) };
-        self.held.extend(messages[..count.max(0) as usize].iter().filter_map(|&message| NonNull::new(message)).map(Record));
+        let count = unsafe {
+            rd_kafka_consume_batch_queue(
+                self.raw.as_ptr(),
+                wait.as_millis() as i32,
+                messages.as_mut_ptr(),
+                most,
+            )
+        };
+        self.held.extend(
+            messages[..count.max(0) as usize].iter().filter_map(|&message| NonNull::new(message)).map(Record),
+        );
     }
 
     /// Hands what has come to `take`, with no wait. An event at which that breaks is kept for the next call.
-    pub(super) fn take(&mut self, cluster: &Cluster, mut take: impl FnMut(Event<'_>) -> Result<ControlFlow<()>>) -> Result<()> {
+    pub(super) fn take(
+        &mut self,
+        cluster: &Cluster,
+        mut take: impl FnMut(Event<'_>) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
         loop {
             if self.held.is_empty() {
                 self.refill(Duration::ZERO);
@@ -196,11 +242,20 @@ impl Queue {
                 Code::RD_KAFKA_RESP_ERR_NO_ERROR => Event::Record(record),
                 Code::RD_KAFKA_RESP_ERR__PARTITION_EOF => Event::End(record.offset()),
                 Code::RD_KAFKA_RESP_ERR__AUTO_OFFSET_RESET => {
-                    return Err(Error::Unavailable(format!("partition {partition} of the topic `{topic}` no longer has the offset that was next")));
+                    return Err(Error::Unavailable(format!(
+                        "partition {partition} of the topic `{topic}` no longer has the offset that was next"
+                    )));
                 }
                 code => {
-                    let (what, error) = (format!("give partition {partition} of the topic `{topic}`"), RDKafkaErrorCode::from(code));
-                    return Err(cluster.failure(&*self.consumer, &what, &KafkaError::MessageConsumption(error)));
+                    let (what, error) = (
+                        format!("give partition {partition} of the topic `{topic}`"),
+                        RDKafkaErrorCode::from(code),
+                    );
+                    return Err(cluster.failure(
+                        &*self.consumer,
+                        &what,
+                        &KafkaError::MessageConsumption(error),
+                    ));
                 }
             };
             if take(event)?.is_break() {
@@ -211,12 +266,21 @@ impl Queue {
     }
 
     /// Hands `take` each committed record up to the partition's present end. It waits for the transactions that are open there.
-    pub(super) fn take_all(&mut self, cluster: &Cluster, mut take: impl FnMut(&Record) -> Result<()>) -> Result<()> {
+    pub(super) fn take_all(
+        &mut self,
+        cluster: &Cluster,
+        mut take: impl FnMut(&Record) -> Result<()>,
+    ) -> Result<()> {
         let (mut end, mut position, mut moved) = (None, -1, Instant::now());
         while end.is_none_or(|end| position < end) {
             if moved.elapsed() > cluster.timeout {
-                let what = format!("give all of the topic `{}`, in which a transaction may be open", self.id.0);
-                return Err(cluster.failure(&*self.consumer, &what, &KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut)));
+                let what =
+                    format!("give all of the topic `{}`, in which a transaction may be open", self.id.0);
+                return Err(cluster.failure(
+                    &*self.consumer,
+                    &what,
+                    &KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut),
+                ));
             }
             self.refill(Duration::from_millis(100));
             if !self.held.is_empty() {

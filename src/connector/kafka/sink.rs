@@ -33,9 +33,12 @@ pub(super) fn record_types() -> Vec<DataType> {
 impl Part {
     /// Each row's bytes. There are none where `is_present` says so, or for a raw NULL.
     fn encode(&self, changes: &Chunk, is_present: impl Fn(usize) -> bool) -> Result<BinaryArray> {
-        let own = changes.clone().with_columns(self.places.iter().map(|&place| Arc::clone(&changes.columns()[place])).collect())?;
+        let own = changes
+            .clone()
+            .with_columns(self.places.iter().map(|&place| Arc::clone(&changes.columns()[place])).collect())?;
         let (mut bytes, mut ends) = (Vec::new(), vec![0]);
-        let writer = RowWriter::of(&self.format, self.columns.iter().map(|column| column.name.clone()).collect());
+        let writer =
+            RowWriter::of(&self.format, self.columns.iter().map(|column| column.name.clone()).collect());
         writer.write_each(&own, &mut bytes, |bytes| ends.push(bytes.len() as i32))?;
         if i32::try_from(bytes.len()).is_err() {
             return Err(Error::Input("one batch has over 2 GiB of records; lower --batch-rows".to_owned()));
@@ -43,7 +46,11 @@ impl Part {
         let mut nulls = NullBufferBuilder::new(own.len());
         (0..own.len()).for_each(|row| nulls.append(is_present(row)));
         let raw_nulls = own.columns()[0].nulls().filter(|_| self.format.format == Format::Raw);
-        Ok(BinaryArray::new(OffsetBuffer::new(ends.into()), bytes.into(), NullBuffer::union(nulls.finish().as_ref(), raw_nulls)))
+        Ok(BinaryArray::new(
+            OffsetBuffer::new(ends.into()),
+            bytes.into(),
+            NullBuffer::union(nulls.finish().as_ref(), raw_nulls),
+        ))
     }
 }
 
@@ -51,7 +58,11 @@ impl Part {
 fn headers_of(headers: &dyn Array, row: usize) -> impl Iterator<Item = (&str, Option<&[u8]>)> {
     let headers = headers.as_map();
     let (names, values) = (headers.keys().as_string_view(), headers.values().as_binary::<i32>());
-    let entries = if headers.is_valid(row) { headers.offsets()[row] as usize..headers.offsets()[row + 1] as usize } else { 0..0 };
+    let entries = if headers.is_valid(row) {
+        headers.offsets()[row] as usize..headers.offsets()[row + 1] as usize
+    } else {
+        0..0
+    };
     entries.map(|entry| (names.value(entry), values.is_valid(entry).then(|| values.value(entry))))
 }
 
@@ -66,10 +77,16 @@ struct StoredMark {
 impl KafkaTable {
     pub(super) fn records(&self, changes: Chunk, rejects: &mut Rejects) -> Result<Chunk> {
         let rows = changes.len();
-        let keys = self.key.as_ref().map(|key| key.encode(&changes, |_| true)).transpose()?.unwrap_or_else(|| BinaryArray::new_null(rows));
+        let keys = self
+            .key
+            .as_ref()
+            .map(|key| key.encode(&changes, |_| true))
+            .transpose()?
+            .unwrap_or_else(|| BinaryArray::new_null(rows));
         let values = self.value.encode(&changes, |row| !(self.upserts && changes.kind(row).retracts()))?;
         let written = |key| {
-            let place = self.columns.iter().position(|column| column.is_written() && key_of(column) == Some(key));
+            let place =
+                self.columns.iter().position(|column| column.is_written() && key_of(column) == Some(key));
             place.map(|place| &changes.columns()[place])
         };
         let timestamps: ArrayRef = match written("timestamp") {
@@ -80,10 +97,15 @@ impl KafkaTable {
         let headers = headers.unwrap_or_else(|| new_null_array(&headers_type().arrow(), rows));
         let (most, mut keep) = (self.properties.max_record_bytes(), Vec::with_capacity(rows));
         for row in 0..rows {
-            let header_bytes = headers_of(&headers, row).map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len) + 10);
-            let bytes = keys.value(row).len() + if values.is_valid(row) { values.value(row).len() } else { 0 } + header_bytes.sum::<usize>();
+            let header_bytes =
+                headers_of(&headers, row).map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len) + 10);
+            let bytes = keys.value(row).len()
+                + if values.is_valid(row) { values.value(row).len() } else { 0 }
+                + header_bytes.sum::<usize>();
             let fault = if bytes > most {
-                Some(format!("its record has {bytes} bytes, and may have {most} (raise 'properties.message.max.bytes', and the topic's limit)"))
+                Some(format!(
+                    "its record has {bytes} bytes, and may have {most} (raise 'properties.message.max.bytes', and the topic's limit)"
+                ))
             } else if timestamps.is_valid(row) && timestamps.as_primitive::<Int64Type>().value(row) < 0 {
                 Some("its timestamp is before 1970".to_owned())
             } else {
@@ -92,13 +114,21 @@ impl KafkaTable {
             if let Some(fault) = &fault {
                 rejects.error(&changes, row, &format!("table `{}` cannot take a row: {fault}", self.name))?;
             }
-            let is_replaced = self.upserts && changes.kind(row) == ChangeKind::UpdateBefore && keys.value(row) == keys.value(row + 1);
+            let is_replaced = self.upserts
+                && changes.kind(row) == ChangeKind::UpdateBefore
+                && keys.value(row) == keys.value(row + 1);
             keep.push(fault.is_none() && !is_replaced);
         }
-        Chunk::new(vec![Arc::new(keys), Arc::new(values), timestamps, headers], rows)?.filter(&BooleanArray::from(keep))
+        Chunk::new(vec![Arc::new(keys), Arc::new(values), timestamps, headers], rows)?
+            .filter(&BooleanArray::from(keep))
     }
 
-    pub(super) fn open_sink(&self, topic: &str, base_dir: &Path, sender: &Sender) -> Result<(Box<dyn Connection>, Option<Mark>)> {
+    pub(super) fn open_sink(
+        &self,
+        topic: &str,
+        base_dir: &Path,
+        sender: &Sender,
+    ) -> Result<(Box<dyn Connection>, Option<Mark>)> {
         let cluster = Cluster::new(&self.properties, base_dir);
         let id = self.is_exact.then(|| format!("{}-{}", self.id_prefix, sender.token));
         let sink = KafkaSink {
@@ -106,14 +136,17 @@ impl KafkaTable {
             topic: topic.to_owned(),
             // A retraction must not overtake its row.
             partition: (self.key.is_none() && self.value.format.format == Format::DebeziumJson).then_some(0),
-            marks: self.is_exact.then(|| (self.marks_topic.clone(), sender.token.clone(), sender.name.clone())),
+            marks: self
+                .is_exact
+                .then(|| (self.marks_topic.clone(), sender.token.clone(), sender.name.clone())),
         };
         let mark = if self.is_exact { self.read_mark(&cluster, &sender.token)? } else { None };
         Ok((Box::new(sink), mark))
     }
 
     fn read_mark(&self, cluster: &Cluster, token: &str) -> Result<Option<Mark>> {
-        let (consumer, id) = (cluster.consumer(&[("isolation.level", "read_committed")])?, [(self.marks_topic.clone(), 0)]);
+        let (consumer, id) =
+            (cluster.consumer(&[("isolation.level", "read_committed")])?, [(self.marks_topic.clone(), 0)]);
         cluster.ensure_topic(&consumer, &self.marks_topic, true)?;
         let (start, mut last) = (cluster.offsets(&consumer, &id, Offset::Beginning)?[0], None);
         Queue::open(&consumer, &id[0], start.unwrap_or(0), &Arc::default())?.take_all(cluster, |record| {
@@ -148,11 +181,24 @@ impl Connection for KafkaSink {
 
     fn write(&mut self, records: &Chunk) -> Result<()> {
         let columns = records.columns();
-        let (keys, values, timestamps) = (columns[0].as_binary::<i32>(), columns[1].as_binary::<i32>(), columns[2].as_primitive::<Int64Type>());
+        let (keys, values, timestamps) = (
+            columns[0].as_binary::<i32>(),
+            columns[1].as_binary::<i32>(),
+            columns[2].as_primitive::<Int64Type>(),
+        );
         for (row, ((key, payload), timestamp)) in keys.iter().zip(values).zip(timestamps).enumerate() {
-            let add = |headers: Option<OwnedHeaders>, (key, value)| Some(headers.unwrap_or_default().insert(Header { key, value }));
+            let add = |headers: Option<OwnedHeaders>, (key, value)| {
+                Some(headers.unwrap_or_default().insert(Header { key, value }))
+            };
             let headers = headers_of(&columns[3], row).fold(None, add);
-            self.writer.send(NewRecord { key, payload, timestamp, headers, partition: self.partition, ..NewRecord::to(&self.topic) })?;
+            self.writer.send(NewRecord {
+                key,
+                payload,
+                timestamp,
+                headers,
+                partition: self.partition,
+                ..NewRecord::to(&self.topic)
+            })?;
         }
         Ok(())
     }

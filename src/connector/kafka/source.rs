@@ -78,9 +78,16 @@ pub(super) struct KafkaInput {
 }
 
 impl KafkaInput {
-    pub(super) fn new(table: Arc<KafkaTable>, base_dir: &Path, decoder: RecordDecoder, setup: &ScanSetup, environment: &Environment) -> Self {
+    pub(super) fn new(
+        table: Arc<KafkaTable>,
+        base_dir: &Path,
+        decoder: RecordDecoder,
+        setup: &ScanSetup,
+        environment: &Environment,
+    ) -> Self {
         let has_group = setup.reading.is_lasting && table.properties.get("group.id").is_some();
-        let ((looks, on_look), (commits, on_commit)) = (mpsc::channel(), has_group.then(mpsc::channel).unzip());
+        let ((looks, on_look), (commits, on_commit)) =
+            (mpsc::channel(), has_group.then(mpsc::channel).unzip());
         Self {
             cluster: Cluster::new(&table.properties, base_dir),
             table,
@@ -100,7 +107,11 @@ impl KafkaInput {
     fn partition(&self, cursor: &KafkaCursor) -> Result<Partition> {
         let findings = self.shared.findings.lock();
         findings.failure.clone().map_or(Ok(()), Err)?;
-        findings.partitions.get(&cursor.id).cloned().ok_or_else(|| Error::Internal("a partition is not fetched".to_owned()))
+        findings
+            .partitions
+            .get(&cursor.id)
+            .cloned()
+            .ok_or_else(|| Error::Internal("a partition is not fetched".to_owned()))
     }
 
     fn expects_more(&self, cursor: &KafkaCursor, partition: &Partition) -> bool {
@@ -152,7 +163,8 @@ impl Input for KafkaInput {
     fn list(&self, known: &mut BTreeMap<u64, KafkaCursor>) -> Result<Vec<KafkaCursor>> {
         if let Some((looks, commits)) = self.unstarted.lock().take() {
             let stored = known.values().map(|cursor| (cursor.id.clone(), cursor.offset)).collect();
-            let (table, cluster, shared) = (Arc::clone(&self.table), self.cluster.clone(), Arc::clone(&self.shared));
+            let (table, cluster, shared) =
+                (Arc::clone(&self.table), self.cluster.clone(), Arc::clone(&self.shared));
             Watcher { table, cluster, reading: self.reading, shared, stored }.start(looks, commits)?;
         }
         let findings = self.shared.findings.lock();
@@ -163,7 +175,10 @@ impl Input for KafkaInput {
             return Ok(Vec::new());
         }
         let mut unmatched: BTreeMap<_, _> = findings.partitions.iter().collect();
-        let gone = known.extract_if(.., |_, cursor| !unmatched.contains_key(&cursor.id)).last().map(|(_, cursor)| cursor.name);
+        let gone = known
+            .extract_if(.., |_, cursor| !unmatched.contains_key(&cursor.id))
+            .last()
+            .map(|(_, cursor)| cursor.name);
         for cursor in known.values_mut() {
             unmatched.remove(&cursor.id).into_iter().for_each(|partition| self.update(cursor, partition));
         }
@@ -175,7 +190,14 @@ impl Input for KafkaInput {
         }
         let start = |(id, partition): (&PartitionId, &Partition)| {
             let name = format!("topic `{}`, partition {}", id.0, id.1);
-            let mut cursor = KafkaCursor { name, id: id.clone(), offset: 0, active: self.clock.now(), listed: None, expects_more: false };
+            let mut cursor = KafkaCursor {
+                name,
+                id: id.clone(),
+                offset: 0,
+                active: self.clock.now(),
+                listed: None,
+                expects_more: false,
+            };
             self.update(&mut cursor, partition);
             cursor
         };
@@ -183,7 +205,8 @@ impl Input for KafkaInput {
     }
 
     fn listing_interval(&self) -> Option<Duration> {
-        self.idle_timeout.map(|timeout| (timeout / 4).clamp(Duration::from_millis(10), Duration::from_secs(1)))
+        self.idle_timeout
+            .map(|timeout| (timeout / 4).clamp(Duration::from_millis(10), Duration::from_secs(1)))
     }
 
     fn can_read(&self, cursor: &KafkaCursor) -> bool {
@@ -201,7 +224,9 @@ impl Input for KafkaInput {
                     cursor.offset = cursor.offset.max(limit);
                     return Ok(ControlFlow::Break(()));
                 }
-                Event::Record(_) if block.len() >= self.batch_rows || block.bytes() >= BLOCK_BYTES => return Ok(ControlFlow::Break(())),
+                Event::Record(_) if block.len() >= self.batch_rows || block.bytes() >= BLOCK_BYTES => {
+                    return Ok(ControlFlow::Break(()));
+                }
                 Event::Record(record) => {
                     block.push(record);
                     (record.offset() + 1, false)
@@ -232,7 +257,9 @@ impl Input for KafkaInput {
     }
 
     fn on_barrier(&self, moved: &[&KafkaCursor], barrier: &Barrier, checkpoint: &mut Checkpoint) {
-        let Some(commits) = self.commits.clone().filter(|_| barrier.flush || !moved.is_empty()) else { return };
+        let Some(commits) = self.commits.clone().filter(|_| barrier.flush || !moved.is_empty()) else {
+            return;
+        };
         let offsets = moved.iter().map(|cursor| (cursor.id.clone(), cursor.offset)).collect();
         let (done, on_done) = barrier.flush.then(mpsc::channel).unzip();
         checkpoint.after_commit(move || {

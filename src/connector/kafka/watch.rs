@@ -68,12 +68,20 @@ pub(super) struct Watcher {
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
     let name = "tidegate-kafka";
-    std::thread::Builder::new().name(name.to_owned()).spawn(work).map(drop).during("start the thread", Path::new(name))
+    std::thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(work)
+        .map(drop)
+        .during("start the thread", Path::new(name))
 }
 
 impl Watcher {
     /// It looks again at each of `looks`, and ends with them.
-    pub(super) fn start(self, looks: mpsc::Receiver<()>, commits: Option<mpsc::Receiver<GroupCommit>>) -> Result<()> {
+    pub(super) fn start(
+        self,
+        looks: mpsc::Receiver<()>,
+        commits: Option<mpsc::Receiver<GroupCommit>>,
+    ) -> Result<()> {
         spawn(move || {
             if let Err(error) = catch_panic(|| self.run(&looks, commits)) {
                 self.shared.findings.lock().failure = Some(error);
@@ -92,7 +100,8 @@ impl Watcher {
         loop {
             consumer.serve();
             let asked = self.shared.asked.load(SeqCst);
-            let is_due = self.reading.follows && self.table.discovery_interval.is_some_and(|interval| looked.elapsed() >= interval);
+            let is_due = self.reading.follows
+                && self.table.discovery_interval.is_some_and(|interval| looked.elapsed() >= interval);
             if asked > answered || is_due {
                 let partitions = self.look(&consumer, answered == 0)?;
                 *self.shared.findings.lock() = Findings { answered: asked, partitions, failure: None };
@@ -112,12 +121,16 @@ impl Watcher {
         match &self.table.topics {
             Topics::Matching(pattern) => {
                 all = self.cluster.partitions(consumer, None)?;
-                all.retain(|(topic, _)| pattern.is_match(topic) && !topic.starts_with("__") && *topic != self.table.marks_topic);
+                all.retain(|(topic, _)| {
+                    pattern.is_match(topic) && !topic.starts_with("__") && *topic != self.table.marks_topic
+                });
             }
             Topics::Named(topics) => {
                 for topic in topics {
                     let own = self.cluster.partitions(consumer, Some(topic))?;
-                    all.extend(Some(own).filter(|own| !own.is_empty()).ok_or_else(|| self.cluster.missing(topic))?);
+                    all.extend(
+                        Some(own).filter(|own| !own.is_empty()).ok_or_else(|| self.cluster.missing(topic))?,
+                    );
                 }
             }
         }
@@ -130,14 +143,18 @@ impl Watcher {
             Bound::Earliest | Bound::Latest => Ok(vec![None; ids.len()]),
             Bound::Group => self.cluster.offsets(consumer, ids, Offset::Stored),
             &Bound::Time(millis) => self.cluster.offsets(consumer, ids, Offset::Offset(millis)),
-            Bound::Offsets(offsets) => Ok(ids.iter().map(|(_, partition)| offsets.get(partition).copied()).collect()),
+            Bound::Offsets(offsets) => {
+                Ok(ids.iter().map(|(_, partition)| offsets.get(partition).copied()).collect())
+            }
         }
     }
 
     /// Where a partition is read from if its offsets are `held`, and the table's start names no offset in it.
     fn default_start(&self, (topic, partition): &PartitionId, held: &std::ops::Range<i64>) -> Result<i64> {
         match (&self.table.start, self.table.properties.get("auto.offset.reset")) {
-            (Bound::Latest | Bound::Time(_), _) | (Bound::Group, Some("latest" | "largest" | "end")) => Ok(held.end),
+            (Bound::Latest | Bound::Time(_), _) | (Bound::Group, Some("latest" | "largest" | "end")) => {
+                Ok(held.end)
+            }
             (Bound::Group, Some("none" | "error")) => Err(Error::Input(format!(
                 "the group has no offset for partition {partition} of the topic `{topic}`; set 'properties.auto.offset.reset' or 'scan.startup.mode'"
             ))),
@@ -146,15 +163,27 @@ impl Watcher {
     }
 
     /// `offset`, if it is among those that are `held`.
-    fn checked(&self, (topic, partition): &PartitionId, offset: i64, held: &std::ops::Range<i64>) -> Result<i64> {
+    fn checked(
+        &self,
+        (topic, partition): &PartitionId,
+        offset: i64,
+        held: &std::ops::Range<i64>,
+    ) -> Result<i64> {
         let loss = if offset < held.start {
-            format!("offsets {offset} to {} were deleted before they were read, as by the topic's retention", held.start - 1)
+            format!(
+                "offsets {offset} to {} were deleted before they were read, as by the topic's retention",
+                held.start - 1
+            )
         } else if offset > held.end {
-            format!("offset {offset} is next, and the partition ends at {}, as if the topic was made anew", held.end)
+            format!(
+                "offset {offset} is next, and the partition ends at {}, as if the topic was made anew",
+                held.end
+            )
         } else {
             return Ok(offset);
         };
-        let (loss, table) = (format!("partition {partition} of the topic `{topic}`: {loss}"), &self.table.name);
+        let (loss, table) =
+            (format!("partition {partition} of the topic `{topic}`: {loss}"), &self.table.name);
         if !self.table.skips_lost {
             return Err(Error::Input(format!(
                 "{loss}. To go on from its first record, set 'on-lost-offsets' = 'skip' on table `{table}`; that keeps the state"
@@ -170,10 +199,12 @@ impl Watcher {
         let new: Vec<_> = ids.iter().filter(|id| !partitions.contains_key(id)).cloned().collect();
         // A partition that appears later is read whole.
         let is_new_flow = is_first && self.stored.is_empty();
-        let starts = self.resolve(consumer, if is_new_flow { &self.table.start } else { &Bound::Earliest }, &new)?;
+        let starts =
+            self.resolve(consumer, if is_new_flow { &self.table.start } else { &Bound::Earliest }, &new)?;
         let stops = self.resolve(consumer, self.table.stop.as_ref().unwrap_or(&Bound::Latest), &new)?;
         let firsts = self.cluster.offsets(consumer, &new, Offset::Beginning)?;
-        let ends: BTreeMap<_, _> = ids.iter().zip(self.cluster.offsets(consumer, &ids, Offset::End)?).collect();
+        let ends: BTreeMap<_, _> =
+            ids.iter().zip(self.cluster.offsets(consumer, &ids, Offset::End)?).collect();
         for (place, id) in new.iter().enumerate() {
             let held = firsts[place].unwrap_or(0)..ends[id].unwrap_or(0);
             let start = match self.stored.get(id).copied().or(starts[place]) {
@@ -182,13 +213,19 @@ impl Watcher {
                 None => held.start,
             };
             let stop = stops[place].or(matches!(self.table.stop, Some(Bound::Group)).then_some(start));
-            let fetch = Fetch { queue: Queue::open(consumer, id, start, &self.shared.signal)?, is_at_end: false };
-            partitions.insert(id.clone(), Partition { fetch: Arc::new(Mutex::new(fetch)), start, stop, target: start });
+            let fetch =
+                Fetch { queue: Queue::open(consumer, id, start, &self.shared.signal)?, is_at_end: false };
+            partitions.insert(
+                id.clone(),
+                Partition { fetch: Arc::new(Mutex::new(fetch)), start, stop, target: start },
+            );
         }
         for (id, partition) in &mut partitions {
             let end = ends.get(id).copied().flatten().unwrap_or(partition.target);
             // A run that reads to the end waits for a stop that is yet to be written.
-            partition.target = partition.stop.map_or(end, |stop| if self.reading.closes_windows { stop } else { stop.min(end) });
+            partition.target = partition
+                .stop
+                .map_or(end, |stop| if self.reading.closes_windows { stop } else { stop.min(end) });
         }
         Ok(partitions)
     }
@@ -207,7 +244,9 @@ fn commit_offsets(consumer: &Consumer, commits: &mpsc::Receiver<GroupCommit>, ta
         match list.and_then(|list| consumer.commit(&list, CommitMode::Sync)) {
             Ok(()) => unsent.clear(),
             Err(error) if !std::mem::replace(&mut has_warned, true) => {
-                tracing::warn!("table `{table}`: its offsets are in the checkpoint, and its group did not take them: {error}")
+                tracing::warn!(
+                    "table `{table}`: its offsets are in the checkpoint, and its group did not take them: {error}"
+                )
             }
             Err(_) => {}
         }

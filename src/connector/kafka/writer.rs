@@ -32,20 +32,36 @@ pub(super) struct Writer {
 
 impl Writer {
     /// With a transactional `id`, it shuts out the producers that had it, and ends their transaction.
-    pub(super) fn open(cluster: &Cluster, topic: &str, id: Option<&str>, settings: &[(&str, &str)]) -> Result<Self> {
+    pub(super) fn open(
+        cluster: &Cluster,
+        topic: &str,
+        id: Option<&str>,
+        settings: &[(&str, &str)],
+    ) -> Result<Self> {
         // Java's partitioner, so that a key has one partition whichever client writes it.
-        let defaults = [("partitioner", "murmur2_random"), ("enable.idempotence", "true"), ("queue.buffering.max.kbytes", "32768")];
+        let defaults = [
+            ("partitioner", "murmur2_random"),
+            ("enable.idempotence", "true"),
+            ("queue.buffering.max.kbytes", "32768"),
+        ];
         let fixed = [settings, &Vec::from_iter(id.map(|id| ("transactional.id", id)))].concat();
         let producer: BaseProducer<Context> = cluster.client(&defaults, &fixed)?;
         cluster.wait_for_topic(&producer, topic)?;
         if id.is_some() {
-            cluster.ask(&producer, "start a transactional producer", |wait| producer.init_transactions(wait))?;
+            cluster
+                .ask(&producer, "start a transactional producer", |wait| producer.init_transactions(wait))?;
         }
-        Ok(Self { producer, cluster: cluster.clone(), writing: format!("take records for the topic `{topic}`") })
+        Ok(Self {
+            producer,
+            cluster: cluster.clone(),
+            writing: format!("take records for the topic `{topic}`"),
+        })
     }
 
     pub(super) fn begin(&self) -> Result<()> {
-        self.producer.begin_transaction().map_err(|error| self.cluster.failure(&self.producer, "begin a transaction", &error))
+        self.producer
+            .begin_transaction()
+            .map_err(|error| self.cluster.failure(&self.producer, "begin a transaction", &error))
     }
 
     /// Waits until no more than `most` records are on their way.
@@ -56,7 +72,8 @@ impl Writer {
             if waiting < least {
                 (least, moved) = (waiting, Instant::now());
             }
-            let timed_out = (moved.elapsed() > self.cluster.timeout).then_some(KafkaError::Flush(Code::MessageTimedOut));
+            let timed_out =
+                (moved.elapsed() > self.cluster.timeout).then_some(KafkaError::Flush(Code::MessageTimedOut));
             let undelivered = self.producer.context().undelivered.lock().take();
             match undelivered.or(timed_out) {
                 Some(error) => return Err(self.give_up(&error)),
@@ -102,7 +119,9 @@ impl Writer {
 
     pub(super) fn commit(&self) -> Result<()> {
         self.flush()?;
-        self.producer.commit_transaction(self.cluster.timeout).map_err(|error| self.cluster.failure(&self.producer, "commit a transaction", &error))
+        self.producer
+            .commit_transaction(self.cluster.timeout)
+            .map_err(|error| self.cluster.failure(&self.producer, "commit a transaction", &error))
     }
 
     /// The greatest offset that a record was given, unless only failures are reported.

@@ -11,8 +11,15 @@ use tokio_postgres::config::{Host, SslMode};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Parameters that only tune the JDBC driver, in lower case.
-const IGNORED: [&str; 7] =
-    ["binarytransfer", "connecttimeout", "logintimeout", "preparethreshold", "rewritebatchedinserts", "sockettimeout", "stringtype"];
+const IGNORED: [&str; 7] = [
+    "binarytransfer",
+    "connecttimeout",
+    "logintimeout",
+    "preparethreshold",
+    "rewritebatchedinserts",
+    "sockettimeout",
+    "stringtype",
+];
 
 #[derive(Clone, Default)]
 pub(super) struct Address {
@@ -40,7 +47,8 @@ impl fmt::Debug for Address {
 
 impl Address {
     pub(super) fn parse(url: &str) -> Result<Self, String> {
-        let expected = "expected a URL such as 'jdbc:postgresql://localhost:5432/shop'; only PostgreSQL is supported";
+        let expected =
+            "expected a URL such as 'jdbc:postgresql://localhost:5432/shop'; only PostgreSQL is supported";
         let url = url.strip_prefix("jdbc:").unwrap_or(url);
         let (server, parameters) = url.split_once('?').unwrap_or((url, ""));
         let is_url = ["postgresql://", "postgres://"].iter().any(|scheme| server.starts_with(scheme));
@@ -84,7 +92,9 @@ impl Address {
         };
         if let Some(file) = &self.authority_file {
             // In place of the system's authorities, and not beside them.
-            builder.set_cert_store(openssl::x509::store::X509StoreBuilder::new().map_err(|cause| cause.to_string())?.build());
+            builder.set_cert_store(
+                openssl::x509::store::X509StoreBuilder::new().map_err(|cause| cause.to_string())?.build(),
+            );
             builder.set_ca_file(base_dir.join(file)).map_err(unreadable(file))?;
         }
         if let Some(file) = &self.certificate_file {

@@ -21,7 +21,8 @@ use crate::catalog::{Column, TableInfo};
 use crate::error::{Result, refuse};
 use crate::format::ColumnText;
 
-const OPTIONS: [&str; 6] = ["url", "table-name", "username", "password", "driver", "connection.max-retry-timeout"];
+const OPTIONS: [&str; 6] =
+    ["url", "table-name", "username", "password", "driver", "connection.max-retry-timeout"];
 /// Where marks are, in the schema of the table that they are about.
 const MARKS_TABLE: &str = "tidegate_commits";
 
@@ -48,7 +49,9 @@ fn name_parts(text: &str) -> Result<Vec<String>, String> {
         }
     }
     let is_valid = !is_quoted && parts.len() <= 2 && parts.iter().all(|part| !part.is_empty());
-    is_valid.then_some(parts).ok_or_else(|| "expected 'table' or 'schema.table'; put a name that holds a dot in double quotes".to_owned())
+    is_valid.then_some(parts).ok_or_else(|| {
+        "expected 'table' or 'schema.table'; put a name that holds a dot in double quotes".to_owned()
+    })
 }
 
 impl PostgresTable {
@@ -76,7 +79,10 @@ impl PostgresTable {
             address,
             columns: table.physical_columns(),
             key: table.physical_key(),
-            timeout: options.duration("connection.max-retry-timeout")?.unwrap_or(Duration::from_secs(30)).max(Duration::from_secs(1)),
+            timeout: options
+                .duration("connection.max-retry-timeout")?
+                .unwrap_or(Duration::from_secs(30))
+                .max(Duration::from_secs(1)),
         };
         Ok((table, ignored))
     }
@@ -101,17 +107,25 @@ impl Remote for PostgresTable {
     }
 
     fn encode(&self, changes: Chunk, rejects: &mut Rejects) -> tidegate_actors::Result<Chunk> {
-        let (mut columns, mut keep, mut scratch) = (Vec::<ArrayRef>::new(), vec![true; changes.len()], String::new());
+        let (mut columns, mut keep, mut scratch) =
+            (Vec::<ArrayRef>::new(), vec![true; changes.len()], String::new());
         for (place, (values, column)) in changes.columns().iter().zip(&self.columns).enumerate() {
-            let (values, mut texts) = (ColumnText::new(values)?, StringViewBuilder::with_capacity(changes.len()));
+            let (values, mut texts) =
+                (ColumnText::new(values)?, StringViewBuilder::with_capacity(changes.len()));
             for (row, keep) in keep.iter_mut().enumerate() {
                 let text = values.text(row, &mut scratch)?;
                 let fault = match text {
                     None => self.key.contains(&place).then_some("is NULL, and in the PRIMARY KEY"),
-                    Some(text) => text.contains('\0').then_some("holds a NUL character, which PostgreSQL's text cannot"),
+                    Some(text) => {
+                        text.contains('\0').then_some("holds a NUL character, which PostgreSQL's text cannot")
+                    }
                 };
                 if let Some(fault) = fault.filter(|_| std::mem::take(keep)) {
-                    rejects.error(&changes, row, &format!("table `{}` cannot take a row: `{}` {fault}", self.name, column.name))?;
+                    rejects.error(
+                        &changes,
+                        row,
+                        &format!("table `{}` cannot take a row: `{}` {fault}", self.name, column.name),
+                    )?;
                 }
                 texts.append_option(text);
             }
@@ -120,7 +134,11 @@ impl Remote for PostgresTable {
         changes.with_columns(columns)?.filter(&BooleanArray::from(keep))
     }
 
-    fn connect(&self, base_dir: &Path, sender: &Sender) -> tidegate_actors::Result<(Box<dyn Connection>, Option<Mark>)> {
+    fn connect(
+        &self,
+        base_dir: &Path,
+        sender: &Sender,
+    ) -> tidegate_actors::Result<(Box<dyn Connection>, Option<Mark>)> {
         let (session, mark) = Session::open(self, base_dir, sender)?;
         Ok((Box::new(session), mark))
     }

@@ -67,13 +67,19 @@ impl Drop for Driver {
 }
 
 impl Driver {
-    fn run<T>(&self, what: &str, request: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
+    fn run<T>(
+        &self,
+        what: &str,
+        request: impl Future<Output = Result<T, tokio_postgres::Error>>,
+    ) -> Result<T> {
         let (Self { server, timeout, .. }, runtime) = (self, self.runtime.as_ref().ok_or(Error::Stopped)?);
         let error = match runtime.block_on(async { tokio::time::timeout(*timeout, request).await }) {
             Ok(Ok(answer)) => return Ok(answer),
             Ok(Err(error)) => error,
             Err(_) => {
-                return Err(Error::Unavailable(format!("{server} did not {what} within the 'connection.max-retry-timeout' of {timeout:?}")));
+                return Err(Error::Unavailable(format!(
+                    "{server} did not {what} within the 'connection.max-retry-timeout' of {timeout:?}"
+                )));
             }
         };
         let Some(refusal) = error.as_db_error() else {
@@ -83,11 +89,13 @@ impl Driver {
         let detail = refusal.detail().map_or_else(String::new, |detail| format!(" ({detail})"));
         let why = format!("{server} would not {what}: {}{detail}", refusal.message());
         Err(match refusal.code().code().get(..2).unwrap_or_default() {
-            _ if *refusal.code() == SqlState::INVALID_COLUMN_REFERENCE => {
-                Error::Input(format!("{why}; give it a primary key or a unique index on the columns of the PRIMARY KEY here"))
-            }
+            _ if *refusal.code() == SqlState::INVALID_COLUMN_REFERENCE => Error::Input(format!(
+                "{why}; give it a primary key or a unique index on the columns of the PRIMARY KEY here"
+            )),
             "28" | "3D" => Error::Input(format!("{why}; check the table's 'url', 'username' and 'password'")),
-            "21" | "22" | "23" | "42" | "P0" => Error::Input(format!("{why}. The rows are kept; change the table there, and run again")),
+            "21" | "22" | "23" | "42" | "P0" => {
+                Error::Input(format!("{why}. The rows are kept; change the table there, and run again"))
+            }
             _ => Error::Unavailable(why),
         })
     }
@@ -111,10 +119,18 @@ pub(super) struct Session {
 impl PostgresTable {
     /// Its schema and its full name there, quoted, and for each column its name and what makes its value of the text `v.c{place}`.
     fn find(&self, driver: &Driver, client: &Client) -> Result<(String, String, Vec<(String, String)>)> {
-        let Some(found) = driver.run("look the table up", client.query_opt(FIND_TABLE, &[&self.schema, &self.table]))? else {
-            let name = Vec::from_iter(self.schema.iter().chain([&self.table]).map(|part| quoted(part))).join(".");
-            let columns = self.columns.iter().map(|column| format!("{} {}", quoted(&column.name), type_name(&column.sql_type)));
-            let key = (!self.key.is_empty()).then(|| format!("PRIMARY KEY ({})", list(self.key.iter().map(|&key| quoted(&self.columns[key].name)))));
+        let Some(found) =
+            driver.run("look the table up", client.query_opt(FIND_TABLE, &[&self.schema, &self.table]))?
+        else {
+            let name =
+                Vec::from_iter(self.schema.iter().chain([&self.table]).map(|part| quoted(part))).join(".");
+            let columns = self
+                .columns
+                .iter()
+                .map(|column| format!("{} {}", quoted(&column.name), type_name(&column.sql_type)));
+            let key = (!self.key.is_empty()).then(|| {
+                format!("PRIMARY KEY ({})", list(self.key.iter().map(|&key| quoted(&self.columns[key].name))))
+            });
             return Err(Error::Input(format!(
                 "{} has no table {name}; correct the 'table-name', or make it there with CREATE TABLE {name} ({})",
                 driver.server,
@@ -123,18 +139,27 @@ impl PostgresTable {
         };
         let schema = quoted(found.get(1));
         let table = format!("{schema}.{}", quoted(found.get(2)));
-        let rows = driver.run("list the table's columns", client.query(FIND_COLUMNS, &[&found.get::<_, u32>(0)]))?;
-        let known: Vec<(&str, &str, bool)> = rows.iter().map(|row| (row.get(0), row.get(1), row.get(2))).collect();
+        let rows =
+            driver.run("list the table's columns", client.query(FIND_COLUMNS, &[&found.get::<_, u32>(0)]))?;
+        let known: Vec<(&str, &str, bool)> =
+            rows.iter().map(|row| (row.get(0), row.get(1), row.get(2))).collect();
         let column = |(place, column): (usize, &Column)| {
             let exact = known.iter().find(|(name, ..)| *name == column.name);
-            let Some((name, to, is_array)) = exact.or_else(|| known.iter().find(|(name, ..)| name.to_lowercase() == column.folded_name())) else {
+            let Some((name, to, is_array)) =
+                exact.or_else(|| known.iter().find(|(name, ..)| name.to_lowercase() == column.folded_name()))
+            else {
                 let names = list(known.iter().map(|(name, ..)| quoted(name)));
-                return Err(Error::Input(format!("{table} has no column `{}`, only {names}; add it there, or rename it here", column.name)));
+                return Err(Error::Input(format!(
+                    "{table} has no column `{}`, only {names}; add it there, or rename it here",
+                    column.name
+                )));
             };
             let value = match column.sql_type {
                 SqlType::Bytes if *to == "bytea" => format!("decode(v.c{place}, 'base64')"),
                 SqlType::Array(_) if *is_array => {
-                    format!("CASE WHEN v.c{place} IS NOT NULL THEN ARRAY(SELECT json_array_elements_text(v.c{place}::json))::{to} END")
+                    format!(
+                        "CASE WHEN v.c{place} IS NOT NULL THEN ARRAY(SELECT json_array_elements_text(v.c{place}::json))::{to} END"
+                    )
                 }
                 _ => format!("v.c{place}::{to}"),
             };
@@ -160,9 +185,15 @@ impl PostgresTable {
         if self.key.is_empty() {
             return (insert, None);
         }
-        let others = list(all.iter().filter(|place| !self.key.contains(place)).map(|place| format!("{0} = EXCLUDED.{0}", name(place))));
+        let others = list(
+            all.iter()
+                .filter(|place| !self.key.contains(place))
+                .map(|place| format!("{0} = EXCLUDED.{0}", name(place))),
+        );
         let action = if others.is_empty() { "NOTHING".to_owned() } else { format!("UPDATE SET {others}") };
-        let is_same = Vec::from_iter(self.key.iter().map(|&key| format!("t.{} = {}", columns[key].0, columns[key].1))).join(" AND ");
+        let is_same =
+            Vec::from_iter(self.key.iter().map(|&key| format!("t.{} = {}", columns[key].0, columns[key].1)))
+                .join(" AND ");
         (
             format!("{insert} ON CONFLICT ({}) DO {action}", list(self.key.iter().map(name))),
             Some(format!("DELETE FROM {table} AS t USING {} WHERE {is_same}", values(&self.key))),
@@ -184,24 +215,38 @@ fn read_mark(driver: &Driver, client: &Client, marks: &str, sender: &Sender) -> 
         "INSERT INTO {marks} (token, flow, format, epoch, sealed_ms) VALUES ($1, $2, {MARK_FORMAT}, 0, 0)
          ON CONFLICT (token) DO UPDATE SET flow = EXCLUDED.flow RETURNING format::bigint, epoch::bigint, sealed_ms::bigint"
     );
-    let row = driver.run(&format!("read {marks}"), client.query_one(&claim, &[&sender.token, &sender.name]))?;
+    let row =
+        driver.run(&format!("read {marks}"), client.query_one(&claim, &[&sender.token, &sender.name]))?;
     match [0, 1, 2].map(|column| row.try_get::<_, i64>(column).ok()) {
         [Some(format), Some(epoch), Some(sealed)] if format == i64::from(MARK_FORMAT) => {
             Ok((epoch > 0).then_some(Mark { epoch: Epoch(epoch as u64), sealed: EventTime(sealed) }))
         }
-        _ => Err(Error::Corrupt(format!("this flow's row in {marks} is not in format {MARK_FORMAT}; use the Tidegate that wrote it"))),
+        _ => Err(Error::Corrupt(format!(
+            "this flow's row in {marks} is not in format {MARK_FORMAT}; use the Tidegate that wrote it"
+        ))),
     }
 }
 
 impl Session {
-    pub(super) fn open(table: &PostgresTable, base_dir: &Path, sender: &Sender) -> Result<(Self, Option<Mark>)> {
-        let runtime = Builder::new_current_thread().enable_all().build().during("start a client for", Path::new("PostgreSQL"))?;
+    pub(super) fn open(
+        table: &PostgresTable,
+        base_dir: &Path,
+        sender: &Sender,
+    ) -> Result<(Self, Option<Mark>)> {
+        let runtime = Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .during("start a client for", Path::new("PostgreSQL"))?;
         let (tasks, tls) = (runtime.handle().clone(), table.address.tls(base_dir).map_err(Error::Input));
-        let driver = Driver { runtime: Some(runtime), server: format!("{:?}", table.address), timeout: table.timeout };
+        let driver =
+            Driver { runtime: Some(runtime), server: format!("{:?}", table.address), timeout: table.timeout };
         let (client, connection) = driver.run("take a connection", table.address.config.connect(tls?))?;
         tasks.spawn(connection);
         // A statement that is given up on must not go on holding its locks.
-        let settings = format!("SET TimeZone = 'UTC'; SET statement_timeout = {}", (table.timeout.as_millis() + 1000).min(i32::MAX as u128));
+        let settings = format!(
+            "SET TimeZone = 'UTC'; SET statement_timeout = {}",
+            (table.timeout.as_millis() + 1000).min(i32::MAX as u128)
+        );
         driver.run("take its settings", client.batch_execute(&settings))?;
         let (schema, name, columns) = table.find(&driver, &client)?;
         let (marks, writing) = (format!("{schema}.{MARKS_TABLE}"), format!("take rows for {name}"));
@@ -211,7 +256,9 @@ impl Session {
         let session = Self {
             insert: prepare(&insert)?,
             delete: delete.as_deref().map(prepare).transpose()?,
-            move_mark: prepare(&format!("UPDATE {marks} SET epoch = $3, sealed_ms = $4 WHERE token = $1 AND epoch = $2"))?,
+            move_mark: prepare(&format!(
+                "UPDATE {marks} SET epoch = $3, sealed_ms = $4 WHERE token = $1 AND epoch = $2"
+            ))?,
             key: table.key.clone(),
             token: sender.token.clone(),
             marked: mark.map(|mark| mark.epoch).unwrap_or_default(),
@@ -223,11 +270,20 @@ impl Session {
     }
 
     /// Runs a statement on some columns of some rows.
-    fn execute(&self, statement: &Statement, records: &Chunk, columns: &[usize], rows: &[usize]) -> Result<()> {
+    fn execute(
+        &self,
+        statement: &Statement,
+        records: &Chunk,
+        columns: &[usize],
+        rows: &[usize],
+    ) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
-        let arrays: Vec<Vec<_>> = columns.iter().map(|&column| rows.iter().map(|&row| text(records, column, row)).collect()).collect();
+        let arrays: Vec<Vec<_>> = columns
+            .iter()
+            .map(|&column| rows.iter().map(|&row| text(records, column, row)).collect())
+            .collect();
         let parameters: Vec<_> = arrays.iter().map(|array| array as &(dyn ToSql + Sync)).collect();
         self.driver.run(&self.writing, self.client.execute(statement, &parameters)).map(drop)
     }
@@ -241,10 +297,13 @@ fn text(records: &Chunk, column: usize, row: usize) -> Option<&str> {
 impl Connection for Session {
     fn begin(&mut self, mark: Mark) -> Result<()> {
         self.driver.run("begin a transaction", self.client.batch_execute("BEGIN"))?;
-        let parameters: [&(dyn ToSql + Sync); 4] = [&self.token, &(self.marked.0 as i64), &(mark.epoch.0 as i64), &mark.sealed.0];
+        let parameters: [&(dyn ToSql + Sync); 4] =
+            [&self.token, &(self.marked.0 as i64), &(mark.epoch.0 as i64), &mark.sealed.0];
         match self.driver.run("record an epoch", self.client.execute(&self.move_mark, &parameters))? {
             1 => Ok(()),
-            _ => Err(Error::Unavailable(format!("this flow's row in {MARKS_TABLE} was changed by another connection"))),
+            _ => Err(Error::Unavailable(format!(
+                "this flow's row in {MARKS_TABLE} was changed by another connection"
+            ))),
         }
     }
 
@@ -254,7 +313,9 @@ impl Connection for Session {
             // Only a key's last change counts, and one statement may not change a row twice.
             let mut seen = HashSet::new();
             rows.reverse();
-            rows.retain(|&row| seen.insert(Vec::from_iter(self.key.iter().map(|&column| text(records, column, row)))));
+            rows.retain(|&row| {
+                seen.insert(Vec::from_iter(self.key.iter().map(|&column| text(records, column, row))))
+            });
             rows.reverse();
             let deleted: Vec<_> = rows.extract_if(.., |row| records.kind(*row).retracts()).collect();
             self.execute(delete, records, &self.key, &deleted)?;

@@ -4,8 +4,8 @@ use arrow::array::Int64Array;
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{cast, is_null};
 use arrow::datatypes::{DataType, TimeUnit};
-use tidegate_actors::Result;
 use serde::{Deserialize, Serialize};
+use tidegate_actors::Result;
 use tidegate_actors::message::{Chunk, EventTime, event_times};
 
 /// The output column that holds the event time.
@@ -62,16 +62,25 @@ impl Clock {
     }
 
     /// Gives each retraction with no time in `column`, as a tombstone has none, the greatest time before it.
-    pub(super) fn date_retractions(&self, chunk: Chunk, column: usize, delay_ms: i64, horizon: EventTime) -> Result<Chunk> {
+    pub(super) fn date_retractions(
+        &self,
+        chunk: Chunk,
+        column: usize,
+        delay_ms: i64,
+        horizon: EventTime,
+    ) -> Result<Chunk> {
         let own = &chunk.columns()[column];
-        let (DataType::Timestamp(_, zone), 1..) = (own.data_type(), own.null_count()) else { return Ok(chunk) };
+        let (DataType::Timestamp(_, zone), 1..) = (own.data_type(), own.null_count()) else {
+            return Ok(chunk);
+        };
         let mut latest = (self.earned != EventTime::START).then(|| self.earned.0.saturating_add(delay_ms));
         let date = |(row, time): (usize, Option<i64>)| {
             latest = latest.max(time.filter(|&time| time <= horizon.0));
             latest.filter(|_| chunk.kind(row).retracts())
         };
         let dates: Int64Array = event_times(own)?.iter().enumerate().map(date).collect();
-        let dates = cast(&cast(&dates, &DataType::Timestamp(TimeUnit::Millisecond, zone.clone()))?, own.data_type())?;
+        let dates =
+            cast(&cast(&dates, &DataType::Timestamp(TimeUnit::Millisecond, zone.clone()))?, own.data_type())?;
         let mut columns = chunk.columns().to_vec();
         columns[column] = zip(&is_null(own)?, &dates, own)?;
         chunk.with_columns(columns)

@@ -27,9 +27,9 @@ pub(crate) use shared::{stored_cursors, stored_watermarks};
 use tidegate_actors::Result;
 use tidegate_actors::checkpoint::Checkpoint;
 use tidegate_actors::message::{Barrier, Chunk, EventTime};
-use tidegate_actors::runtime::Waker;
 use tidegate_actors::operator::Calc;
 use tidegate_actors::rejects::Rejects;
+use tidegate_actors::runtime::Waker;
 use tidegate_actors::side_input::Freshness;
 use tidegate_actors::state::StateTableId;
 

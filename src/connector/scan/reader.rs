@@ -267,8 +267,9 @@ impl<I: Input> Source for Reader<I> {
         self.caught_up = state.admitted;
         // While a catch-up waits, listing again could keep it from ever ending.
         state.has_news |= scan.input.take_news();
-        let is_due = state.has_news ||
-            state.requested > state.listed || state.next_listing.is_some_and(|due| due <= Instant::now());
+        let is_due = state.has_news
+            || state.requested > state.listed
+            || state.next_listing.is_some_and(|due| due <= Instant::now());
         if state.must_list || (is_due && (is_drained || state.admitted == state.listed)) {
             if under_way > 0 {
                 return Ok(SourceStep::Idle(None));
@@ -278,7 +279,8 @@ impl<I: Input> Source for Reader<I> {
             state.partitions.raise_watermark(EventTime::END);
         } else if under_way < BLOCKS_PER_READER * scan.readers
             && !scan.setup.pace.is_ahead(scan.number)
-            && let Some(lease) = state.partitions.lease(is_one_partition, |cursor| scan.input.can_read(cursor))
+            && let Some(lease) =
+                state.partitions.lease(is_one_partition, |cursor| scan.input.can_read(cursor))
         {
             scan.fetch(&mut state, lease);
         } else {

@@ -113,7 +113,8 @@ impl Lowering<'_> {
         let (Steps { table, wanted, mut steps, origins, meaning }, schema) =
             (self.side_steps(plan)?, plan.schema());
         let connector = Connector::of(&table)?;
-        if table.kind == TableKind::Connector && !connector.is_file_table() && !connector.is_mirrored(&table) {
+        if table.kind == TableKind::Connector && !connector.is_file_table() && !connector.is_mirrored(&table)
+        {
             refuse!(
                 "`{0}` cannot be a side input, as it is neither a table of files nor a changelog with a PRIMARY KEY of plain columns; \
                  look rows up in CREATE MATERIALIZED VIEW ... AS SELECT * FROM {0}",

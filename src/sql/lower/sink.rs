@@ -44,7 +44,15 @@ pub(crate) struct SinkNeeds {
 impl SinkNeeds {
     /// A sink that takes anything.
     pub(crate) fn any(columns: Vec<Column>) -> Self {
-        Self { columns, takes_updates: true, discards: false, upserts: false, key: None, keeps_order: false, timing: Timing::Drops }
+        Self {
+            columns,
+            takes_updates: true,
+            discards: false,
+            upserts: false,
+            key: None,
+            keeps_order: false,
+            timing: Timing::Drops,
+        }
     }
 }
 

@@ -82,7 +82,9 @@ impl Script<'_> {
         match &self.parser.peek_token_ref().token {
             Token::EOF => self.refusal(&format!("expected {what}, found the end of the text")),
             // It may be a password.
-            Token::SingleQuotedString(_) => self.refusal(&format!("expected {what}, found text in single quotes")),
+            Token::SingleQuotedString(_) => {
+                self.refusal(&format!("expected {what}, found text in single quotes"))
+            }
             found => self.refusal(&format!("expected {what}, found `{found}`")),
         }
     }

@@ -22,9 +22,15 @@ fn an_updating_result_is_read_back_as_the_same_table() {
         upsert("upserts"),
         KAFKA.table("kafka", "events")
     );
-    assert_eq!(Folder::new().run(&script, "").lines(), ["k,total", "a,1", "b,2", "k,total", "a,6", "k,total", "a,6"]);
+    assert_eq!(
+        Folder::new().run(&script, "").lines(),
+        ["k,total", "a,1", "b,2", "k,total", "a,6", "k,total", "a,6"]
+    );
     let of = |key: &str| {
-        let records = KAFKA.records("upserts").into_iter().filter(|record| text(record.key()) == format!("{{\"k\":\"{key}\"}}"));
+        let records = KAFKA
+            .records("upserts")
+            .into_iter()
+            .filter(|record| text(record.key()) == format!("{{\"k\":\"{key}\"}}"));
         Vec::from_iter(records.map(|record| text(record.payload())))
     };
     assert_eq!(of("a"), [r#"{"k":"a","total":1}"#, r#"{"k":"a","total":6}"#]);
@@ -35,19 +41,31 @@ fn an_updating_result_is_read_back_as_the_same_table() {
 fn changelogs_are_temporal_tables() {
     ["rates", "rate-events"].iter().for_each(|topic| KAFKA.create(topic, 1));
     let (eur, gbp) = (Some(r#"{"c":"EUR"}"#), Some(r#"{"c":"GBP"}"#));
-    let values = [r#"{"c":"EUR","rate":1,"ts":10}"#, r#"{"c":"EUR","rate":2,"ts":20}"#, r#"{"c":"GBP","rate":9,"ts":30}"#];
+    let values = [
+        r#"{"c":"EUR","rate":1,"ts":10}"#,
+        r#"{"c":"EUR","rate":2,"ts":20}"#,
+        r#"{"c":"GBP","rate":9,"ts":30}"#,
+    ];
     // A tombstone has no time, and takes that of the record before it.
-    KAFKA.send("rates", &[(0, eur, Some(values[0])), (0, eur, Some(values[1])), (0, gbp, Some(values[2])), (0, eur, None)]);
+    KAFKA.send(
+        "rates",
+        &[(0, eur, Some(values[0])), (0, eur, Some(values[1])), (0, gbp, Some(values[2])), (0, eur, None)],
+    );
     let events = [
         r#"{"op":"c","after":{"c":"EUR","rate":1},"source":{"ts_ms":10}}"#,
         r#"{"payload":{"op":"u","before":{"c":"EUR","rate":1},"after":{"c":"EUR","rate":2},"source":{"ts_ms":20}}}"#,
         r#"{"op":"d","before":{"c":"EUR","rate":2},"source":{"ts_ms":30}}"#,
     ];
-    KAFKA.send("rate-events", &[(0, eur, Some(events[0])), (0, eur, Some(events[1])), (0, eur, Some(events[2])), (0, eur, None)]);
+    KAFKA.send(
+        "rate-events",
+        &[(0, eur, Some(events[0])), (0, eur, Some(events[1])), (0, eur, Some(events[2])), (0, eur, None)],
+    );
     let folder = Folder::new();
     folder.write("orders.csv", "EUR,5\nEUR,15\nEUR,25\nEUR,35\n");
     let debezium = format!("{}, 'format' = 'debezium-json'", KAFKA.table("kafka", "rate-events"));
-    for (time, options) in [("", upsert("rates")), ("METADATA FROM 'value.source.timestamp' VIRTUAL", debezium)] {
+    for (time, options) in
+        [("", upsert("rates")), ("METADATA FROM 'value.source.timestamp' VIRTUAL", debezium)]
+    {
         let script = format!(
             "CREATE TABLE r (c STRING PRIMARY KEY, rate INT, ts TIMESTAMP(3) {time}, WATERMARK FOR ts AS ts) WITH ({options}, {BOUNDED}, 'timestamp-format' = 'epoch-millis');
              CREATE TABLE o (c STRING, ts TIMESTAMP(3), WATERMARK FOR ts AS ts) WITH ('connector' = 'filesystem', 'path' = 'orders.csv', 'format' = 'csv', 'timestamp-format' = 'epoch-millis');
@@ -61,7 +79,14 @@ fn changelogs_are_temporal_tables() {
 fn a_keyed_changelog_is_a_side_input_that_follows_its_topic() {
     ["items", "orders"].iter().for_each(|topic| KAFKA.create(topic, 1));
     let (one, two) = (Some(r#"{"id":1}"#), Some(r#"{"id":2}"#));
-    KAFKA.send("items", &[(0, one, Some(r#"{"name":"old"}"#)), (0, two, Some(r#"{"name":"rum"}"#)), (0, one, Some(r#"{"name":"tea"}"#))]);
+    KAFKA.send(
+        "items",
+        &[
+            (0, one, Some(r#"{"name":"old"}"#)),
+            (0, two, Some(r#"{"name":"rum"}"#)),
+            (0, one, Some(r#"{"name":"tea"}"#)),
+        ],
+    );
     KAFKA.send_lines("orders", 0, "10,1\n11,2");
     let script = format!(
         "CREATE TABLE items (id INT PRIMARY KEY, name STRING) WITH ({}, 'value.fields-include' = 'EXCEPT_KEY');
@@ -73,7 +98,9 @@ fn a_keyed_changelog_is_a_side_input_that_follows_its_topic() {
     );
     let folder = Folder::new();
     let expect = |rows: &[&str]| {
-        let shown = wait_for("the rows", || Some(written(&folder.path("out"))).filter(|shown| shown.len() >= rows.len()));
+        let shown = wait_for("the rows", || {
+            Some(written(&folder.path("out"))).filter(|shown| shown.len() >= rows.len())
+        });
         assert_eq!(shown, rows);
     };
     let running = folder.spawn(&script, "--state state --checkpoint-interval 20ms");

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::Stdio;
 
-use rdkafka::consumer::Consumer;
 use rdkafka::Message;
+use rdkafka::consumer::Consumer;
 use rustix::process::Signal;
 
 use crate::process::{Folder, Killed, sorted, wait_for};
@@ -36,18 +36,34 @@ fn twenty_kills_and_a_restart_of_the_broker_leave_each_row_once() {
     let mut send_more = || {
         let first = rows.len();
         rows.extend((first..first + ROWS_PER_SLICE).map(|id| format!("{id},{}", id % 37)));
-        send_with(&producer, "in", &Vec::from_iter((0..).zip(&rows[first..]).map(|(n, row)| (n % 3, None, Some(&row[..])))));
+        send_with(
+            &producer,
+            "in",
+            &Vec::from_iter((0..).zip(&rows[first..]).map(|(n, row)| (n % 3, None, Some(&row[..])))),
+        );
     };
-    let [stable, all] = ["read_committed", "read_uncommitted"].map(|level| kafka.consumer(&[("isolation.level", level)]));
+    let [stable, all] =
+        ["read_committed", "read_uncommitted"].map(|level| kafka.consumer(&[("isolation.level", level)]));
     let end = |consumer: &rdkafka::consumer::BaseConsumer| -> i64 {
-        (0..3).map(|partition| wait_for("the offsets", || consumer.fetch_watermarks("copied", partition, PATIENCE).ok()).1).sum()
+        (0..3)
+            .map(|partition| {
+                wait_for("the offsets", || consumer.fetch_watermarks("copied", partition, PATIENCE).ok()).1
+            })
+            .sum()
     };
     let mut kills_in_transaction = 0;
     for round in 0..KILLS {
         send_more();
-        let flags = format!("--state state --workers {} --checkpoint-interval {}ms --batch-rows 64", random.u8(1..=3), random.u8(5..50));
+        let flags = format!(
+            "--state state --workers {} --checkpoint-interval {}ms --batch-rows 64",
+            random.u8(1..=3),
+            random.u8(5..50)
+        );
         // Its records wait in the producer, so that its transaction stays open for long.
-        let lingering = script.replace("'topic' = 'copied'", "'topic' = 'copied', 'properties.linger.ms' = '300', 'properties.batch.num.messages' = '50'");
+        let lingering = script.replace(
+            "'topic' = 'copied'",
+            "'topic' = 'copied', 'properties.linger.ms' = '300', 'properties.batch.num.messages' = '50'",
+        );
         let before = end(&all);
         let lock = (round % 4 == 1).then(|| {
             let mut psql = Killed(POSTGRES.psql().stdin(Stdio::piped()).spawn().unwrap());
@@ -59,8 +75,14 @@ fn twenty_kills_and_a_restart_of_the_broker_leave_each_row_once() {
         let process = folder.spawn(if round % 4 == 0 { &lingering } else { &script }, &flags);
         match round % 4 {
             // Between a checkpoint and the commit of its transaction, in Kafka and then in PostgreSQL.
-            0 => wait_for("an open transaction", || Some(end(&all)).filter(|&all| all > before + 3 && all > end(&stable)).map(drop)),
-            1 => wait_for("a waiting insert", || POSTGRES.run("SELECT 1 FROM pg_locks WHERE relation = 'kills.copied'::regclass AND NOT granted").pop().map(drop)),
+            0 => wait_for("an open transaction", || {
+                Some(end(&all)).filter(|&all| all > before + 3 && all > end(&stable)).map(drop)
+            }),
+            1 => {
+                wait_for("a waiting insert", || {
+                    POSTGRES.run("SELECT 1 FROM pg_locks WHERE relation = 'kills.copied'::regclass AND NOT granted").pop().map(drop)
+                })
+            }
             2 => process.wait_for_metric("tidegate_rows_in_total", random.f64() * ROWS_PER_SLICE as f64),
             _ => process.wait_for_metric("tidegate_sink_transactions_total", f64::from(random.u8(1..=4))),
         }
@@ -70,7 +92,9 @@ fn twenty_kills_and_a_restart_of_the_broker_leave_each_row_once() {
             kafka.wait_until_up();
             send_more();
             let expected = (round + 2) * ROWS_PER_SLICE;
-            wait_for("the job to go on by itself", || (POSTGRES.run("SELECT COUNT(*) FROM kills.copied") == [expected.to_string()]).then_some(()));
+            wait_for("the job to go on by itself", || {
+                (POSTGRES.run("SELECT COUNT(*) FROM kills.copied") == [expected.to_string()]).then_some(())
+            });
         }
         assert_eq!(process.stop_with(Signal::KILL).code, None);
         kills_in_transaction += usize::from(round % 4 == 0 && end(&all) > end(&stable));
@@ -81,10 +105,13 @@ fn twenty_kills_and_a_restart_of_the_broker_leave_each_row_once() {
     folder.run(&script, "--state state --until caught-up").assert_says(0, &[]);
     let mut sums = BTreeMap::<usize, usize>::new();
     (0..rows.len()).for_each(|id| *sums.entry(id % 37).or_default() += id);
-    let (rows, sums) = (sorted(rows), sorted(Vec::from_iter(sums.iter().map(|(key, sum)| format!("{key},{sum}")))));
+    let (rows, sums) =
+        (sorted(rows), sorted(Vec::from_iter(sums.iter().map(|(key, sum)| format!("{key},{sum}")))));
     assert!(kafka.values("copied") == rows, "the topic differs");
     assert!(sorted(POSTGRES.run("SELECT id || ',' || k FROM kills.copied")) == rows, "the table differs");
-    let updates = Vec::from_iter(kafka.records("totals").iter().map(|record| (text(record.key()), text(record.payload()))));
+    let updates = Vec::from_iter(
+        kafka.records("totals").iter().map(|record| (text(record.key()), text(record.payload()))),
+    );
     assert_eq!(sorted(BTreeMap::from_iter(updates.clone()).into_values().collect()), sums);
     assert!(sorted(updates).windows(2).all(|pair| pair[0] != pair[1]), "an update came twice");
     assert_eq!(sorted(POSTGRES.run("SELECT k || ',' || total FROM kills.totals")), sums);

@@ -18,11 +18,17 @@ fn keys_headers_and_timestamps_are_written_as_java_would_and_read_back() {
     );
     // Java's murmur2 of the two keys.
     let [foobar, abc] = [-790_332_482, 479_470_107].map(|hash: i32| (hash & i32::MAX) % 7);
-    let expected = [format!("foobar,1,2026-01-01T00:00:01Z,b,{foobar},parts,CreateTime"), format!("abc,,2026-01-01T00:00:02Z,,{abc},parts,CreateTime")];
+    let expected = [
+        format!("foobar,1,2026-01-01T00:00:01Z,b,{foobar},parts,CreateTime"),
+        format!("abc,,2026-01-01T00:00:02Z,,{abc},parts,CreateTime"),
+    ];
     assert_eq!(Folder::new().run(&script, "").lines()[1..], expected);
     let record = KAFKA.records("parts").into_iter().find(|record| record.partition() == foobar).unwrap();
     let header = record.headers().unwrap().get(0);
-    assert_eq!([text(record.key()), text(record.payload()), header.key.to_owned(), text(header.value)], ["foobar", "{\"id\":1}", "a", "b"]);
+    assert_eq!(
+        [text(record.key()), text(record.payload()), header.key.to_owned(), text(header.value)],
+        ["foobar", "{\"id\":1}", "a", "b"]
+    );
     assert_eq!(record.timestamp().to_millis(), Some(1_767_225_601_000));
 }
 
@@ -30,7 +36,10 @@ fn keys_headers_and_timestamps_are_written_as_java_would_and_read_back() {
 fn rows_that_pass_through_keep_the_order_of_their_partition() {
     ["ordered-in", "ordered-out"].iter().for_each(|topic| KAFKA.create(topic, 3));
     let lines = Vec::from_iter((0..6000).map(|n| format!("{},{n}", n % 3)));
-    KAFKA.send("ordered-in", &Vec::from_iter((0..).zip(&lines).map(|(n, line)| (n % 3, None, Some(&line[..])))));
+    KAFKA.send(
+        "ordered-in",
+        &Vec::from_iter((0..).zip(&lines).map(|(n, line)| (n % 3, None, Some(&line[..])))),
+    );
     let script = format!(
         "CREATE TABLE a (k INT, n INT) WITH ({}, 'format' = 'csv', {BOUNDED});
          CREATE TABLE b WITH ({}, 'format' = 'csv', 'key.format' = 'csv', 'key.fields' = 'k', 'sink.delivery-guarantee' = 'at-least-once') AS SELECT * FROM a",
@@ -55,7 +64,9 @@ fn copying(table: &str) -> String {
 fn a_record_that_is_too_large_stops_the_flow_before_its_commit() {
     let (folder, table) = (Folder::new(), KAFKA.table("kafka", "large"));
     folder.write("in.txt", format!("small\n{}\n", "x".repeat(5000)));
-    let run = |limit| folder.run(&copying(&format!("{table}, 'properties.max.request.size' = '{limit}'")), "--state state");
+    let run = |limit| {
+        folder.run(&copying(&format!("{table}, 'properties.max.request.size' = '{limit}'")), "--state state")
+    };
     run(2000).assert_says(1, &["in.txt, line 2", "has 5000 bytes", "message.max.bytes"]);
     run(9000).assert_says(0, &[]);
     assert_eq!(KAFKA.values("large").iter().map(String::len).collect::<Vec<_>>(), [5, 5000]);
@@ -67,7 +78,9 @@ fn the_broker_says_whether_a_checkpoint_was_delivered() {
     let run = |state: &str| folder.run(&copying(&table), &format!("--state {state}"));
     folder.write("in.txt", "1\n");
     let down = table.replace(&KAFKA.address, &format!("127.0.0.1:{}", free_port()));
-    folder.run(&copying(&format!("{down}, 'properties.default.api.timeout.ms' = '100'")), "--state state").assert_says(1, &["Kafka at"]);
+    folder
+        .run(&copying(&format!("{down}, 'properties.default.api.timeout.ms' = '100'")), "--state state")
+        .assert_says(1, &["Kafka at"]);
     // The copy is as a crash would leave it after the broker's commit, and before the flow had noted that.
     ["crashed", "old"].iter().for_each(|name| folder.copy(&folder.path("state"), name));
     run("state").assert_says(0, &[]);

@@ -14,7 +14,8 @@ fn numbers(topic: &str, options: &str) -> String {
 }
 
 fn read(topic: &str, options: &str) -> String {
-    Folder::new().run(&format!("{} SELECT n FROM t ORDER BY n", numbers(topic, options)), "").lines()[1..].join(" ")
+    Folder::new().run(&format!("{} SELECT n FROM t ORDER BY n", numbers(topic, options)), "").lines()[1..]
+        .join(" ")
 }
 
 #[test]
@@ -23,22 +24,45 @@ fn reading_starts_and_stops_where_the_modes_say() {
     let producer = KAFKA.producer(&[]);
     let first = chrono::Utc::now().timestamp_millis();
     for n in 0..8 {
-        producer.send(BaseRecord::<(), _>::to("modes").partition(n % 2).timestamp(first + i64::from(n)).payload(&n.to_string())).unwrap();
+        producer
+            .send(
+                BaseRecord::<(), _>::to("modes")
+                    .partition(n % 2)
+                    .timestamp(first + i64::from(n))
+                    .payload(&n.to_string()),
+            )
+            .unwrap();
     }
     producer.flush(PATIENCE).unwrap();
-    let at = |bound: &str, n: i64| format!("'scan.{bound}.mode' = 'timestamp', 'scan.{bound}.timestamp-millis' = '{}'", first + n);
-    let offsets = |bound: &str, list: &str| format!("'scan.{bound}.mode' = 'specific-offsets', 'scan.{bound}.specific-offsets' = '{list}'");
+    let at = |bound: &str, n: i64| {
+        format!("'scan.{bound}.mode' = 'timestamp', 'scan.{bound}.timestamp-millis' = '{}'", first + n)
+    };
+    let offsets = |bound: &str, list: &str| {
+        format!("'scan.{bound}.mode' = 'specific-offsets', 'scan.{bound}.specific-offsets' = '{list}'")
+    };
     for (options, expected) in [
         (BOUNDED.to_owned(), "0 1 2 3 4 5 6 7"),
         (format!("{BOUNDED}, 'scan.startup.mode' = 'latest-offset'"), ""),
         (format!("{}, {}", at("startup", 3), at("bounded", 6)), "3 4 5"),
         (format!("{}, {}", at("startup", 7), at("bounded", 99)), "7"),
-        (format!("{}, {}", offsets("startup", "partition:0,offset:2"), offsets("bounded", "partition:0,offset:3;partition:1,offset:1")), "1 4"),
-        (format!("{BOUNDED}, 'properties.group.id' = 'unused', 'properties.auto.offset.reset' = 'latest'"), ""),
+        (
+            format!(
+                "{}, {}",
+                offsets("startup", "partition:0,offset:2"),
+                offsets("bounded", "partition:0,offset:3;partition:1,offset:1")
+            ),
+            "1 4",
+        ),
+        (
+            format!("{BOUNDED}, 'properties.group.id' = 'unused', 'properties.auto.offset.reset' = 'latest'"),
+            "",
+        ),
     ] {
         assert_eq!(read("modes", &options), expected, "{options}");
     }
-    Folder::new().run(&format!("{} SELECT n FROM t", numbers("mode", BOUNDED)), "").assert_says(1, &["has no topic `mode`"]);
+    Folder::new()
+        .run(&format!("{} SELECT n FROM t", numbers("mode", BOUNDED)), "")
+        .assert_says(1, &["has no topic `mode`"]);
 }
 
 #[test]
@@ -86,7 +110,8 @@ fn a_quiet_partition_holds_windows_open_until_the_idle_timeout() {
         )
     };
     let (folder, select) = (Folder::new(), "SELECT n FROM v ORDER BY window_end");
-    let counts = |options| folder.run(&format!("{} {select}", script(options)), "--state held --until caught-up");
+    let counts =
+        |options| folder.run(&format!("{} {select}", script(options)), "--state held --until caught-up");
     // A row is late by its own partition's watermark alone.
     let first = counts("");
     first.assert_says(0, &["topic `quiet`, partition 1, offset 2"]);
@@ -97,7 +122,10 @@ fn a_quiet_partition_holds_windows_open_until_the_idle_timeout() {
     let running = folder.spawn(&idling, "--state idle");
     running.wait_for_metric("tidegate_rows_out_total", 1.0);
     running.stop_with(Signal::TERM).assert_says(0, &[]);
-    assert_eq!(folder.run(&format!("{idling} {select}"), "--state idle --until caught-up").lines(), ["n", "2"]);
+    assert_eq!(
+        folder.run(&format!("{idling} {select}"), "--state idle --until caught-up").lines(),
+        ["n", "2"]
+    );
     KAFKA.send_lines("quiet", 2, "15000");
     assert_eq!(counts("").lines(), ["n", "3"]);
 }
@@ -107,23 +135,36 @@ fn new_partitions_and_topics_are_read_whole_and_the_group_shows_the_offsets() {
     KAFKA.create("grows-1", 1);
     KAFKA.send_lines("grows-1", 0, "1");
     let options = "'topic-pattern' = 'grows-\\d', 'properties.group.id' = 'lag', 'scan.startup.mode' = 'latest-offset', 'scan.topic-partition-discovery.interval' = '50ms'";
-    let script = format!("{} CREATE MATERIALIZED VIEW v AS SELECT n FROM t;", numbers("", options).replace("'topic' = '', ", ""));
+    let script = format!(
+        "{} CREATE MATERIALIZED VIEW v AS SELECT n FROM t;",
+        numbers("", options).replace("'topic' = '', ", "")
+    );
     let (folder, consumer) = (Folder::new(), KAFKA.consumer(&[("group.id", "lag")]));
     let wait_for_group = |topic, partition, offset| {
         let mut list = TopicPartitionList::new();
         list.add_partition(topic, partition);
-        wait_for("the group", || (consumer.committed_offsets(list.clone(), PATIENCE).ok()?.elements()[0].offset() == Offset::Offset(offset)).then_some(()));
+        wait_for("the group", || {
+            (consumer.committed_offsets(list.clone(), PATIENCE).ok()?.elements()[0].offset()
+                == Offset::Offset(offset))
+            .then_some(())
+        });
     };
     let running = folder.spawn(&script, "--state state --checkpoint-interval 20ms");
     wait_for_group("grows-1", 0, 1);
-    block_on(KAFKA.admin().create_partitions([&NewPartitions::new("grows-1", 2)], &AdminOptions::new())).unwrap();
+    block_on(KAFKA.admin().create_partitions([&NewPartitions::new("grows-1", 2)], &AdminOptions::new()))
+        .unwrap();
     wait_for("the partition", || consumer.fetch_watermarks("grows-1", 1, PATIENCE).ok());
     KAFKA.send_lines("grows-1", 1, "2\n3");
     wait_for_group("grows-1", 1, 2);
     running.stop_with(Signal::KILL);
     KAFKA.create("grows-2", 1);
     KAFKA.send_lines("grows-2", 0, "4");
-    assert_eq!(folder.run(&format!("{script} SELECT n FROM v ORDER BY n"), "--state state --until caught-up").lines(), ["n", "2", "3", "4"]);
+    assert_eq!(
+        folder
+            .run(&format!("{script} SELECT n FROM v ORDER BY n"), "--state state --until caught-up")
+            .lines(),
+        ["n", "2", "3", "4"]
+    );
     KAFKA.send_lines("grows-2", 0, "5");
     assert_eq!(read("grows-2", &format!("{BOUNDED}, 'properties.group.id' = 'lag'")), "5");
 }
@@ -134,7 +175,10 @@ fn an_offset_that_retention_took_stops_the_flow_until_it_is_skipped() {
     KAFKA.send_lines("lost", 0, "1");
     let folder = Folder::new();
     let run = |options: &str| {
-        let script = format!("{} CREATE MATERIALIZED VIEW v AS SELECT n FROM t; SELECT n FROM v ORDER BY n", numbers("lost", &format!("{BOUNDED}{options}")));
+        let script = format!(
+            "{} CREATE MATERIALIZED VIEW v AS SELECT n FROM t; SELECT n FROM v ORDER BY n",
+            numbers("lost", &format!("{BOUNDED}{options}"))
+        );
         folder.run(&script, "--state state")
     };
     assert_eq!(run("").lines(), ["n", "1"]);
@@ -142,7 +186,10 @@ fn an_offset_that_retention_took_stops_the_flow_until_it_is_skipped() {
     let mut list = TopicPartitionList::new();
     list.add_partition_offset("lost", 0, Offset::Offset(3)).unwrap();
     block_on(KAFKA.admin().delete_records(&list, &AdminOptions::new())).unwrap();
-    run("").assert_says(1, &["partition 0 of the topic `lost`: offsets 1 to 2 were deleted", "'on-lost-offsets' = 'skip'"]);
+    run("").assert_says(
+        1,
+        &["partition 0 of the topic `lost`: offsets 1 to 2 were deleted", "'on-lost-offsets' = 'skip'"],
+    );
     let skipped = run(", 'on-lost-offsets' = 'skip'");
     skipped.assert_says(0, &["offsets 1 to 2 were deleted"]);
     assert_eq!(skipped.lines(), ["n", "1", "4"]);
@@ -151,12 +198,26 @@ fn an_offset_that_retention_took_stops_the_flow_until_it_is_skipped() {
 #[test]
 fn a_malformed_record_is_named_by_its_offset_and_can_be_set_aside() {
     KAFKA.create("malformed", 1);
-    let values = [Some("{\n \"n\": 1\n}"), None, Some(""), Some("[{\"n\": 2}, {\"n\": \"x\"}, {\"N\": 3}]"), Some("{\"n\": 4")];
+    let values = [
+        Some("{\n \"n\": 1\n}"),
+        None,
+        Some(""),
+        Some("[{\"n\": 2}, {\"n\": \"x\"}, {\"N\": 3}]"),
+        Some("{\"n\": 4"),
+    ];
     KAFKA.send("malformed", &values.map(|value| (0, None, value)));
     let table = |options: &str| {
-        format!("CREATE TABLE t (n INT, o BIGINT METADATA FROM 'offset') WITH ({}, 'format' = 'json', {BOUNDED}{options});", KAFKA.table("kafka", "malformed"))
+        format!(
+            "CREATE TABLE t (n INT, o BIGINT METADATA FROM 'offset') WITH ({}, 'format' = 'json', {BOUNDED}{options});",
+            KAFKA.table("kafka", "malformed")
+        )
     };
-    Folder::new().run(&format!("{} SELECT * FROM t", table("")), "").assert_says(1, &["topic `malformed`, partition 0, offset 2", "'on-error' = 'reject'"]);
-    let script = format!("{} SELECT * FROM t ORDER BY n; SELECT COUNT(*) AS bad FROM system.rejected_rows", table(", 'on-error' = 'reject'"));
+    Folder::new()
+        .run(&format!("{} SELECT * FROM t", table("")), "")
+        .assert_says(1, &["topic `malformed`, partition 0, offset 2", "'on-error' = 'reject'"]);
+    let script = format!(
+        "{} SELECT * FROM t ORDER BY n; SELECT COUNT(*) AS bad FROM system.rejected_rows",
+        table(", 'on-error' = 'reject'")
+    );
     assert_eq!(Folder::new().run(&script, "").lines(), ["n,o", "1,0", "2,3", "3,3", "bad", "3"]);
 }

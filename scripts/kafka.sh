@@ -46,6 +46,7 @@ shift $(($# > 1 ? 2 : 1))
 printf '%s\n' process.roles=broker,controller node.id=1 "log.dirs=$folder/data" \
   "listeners=PLAINTEXT://127.0.0.1:$port,CONTROLLER://127.0.0.1:$((port + 1))" \
   "controller.quorum.voters=1@127.0.0.1:$((port + 1))" controller.listener.names=CONTROLLER \
+  listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL \
   offsets.topic.replication.factor=1 offsets.topic.num.partitions=2 group.initial.rebalance.delay.ms=0 \
   transaction.state.log.replication.factor=1 transaction.state.log.min.isr=1 transaction.state.log.num.partitions=2 \
   share.coordinator.state.topic.replication.factor=1 log.cleaner.dedupe.buffer.size=16777216 "$@" >"$folder/server.properties"

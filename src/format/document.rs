@@ -27,7 +27,7 @@ pub(crate) fn parse_root(pointer: &str) -> Result<Vec<String>, String> {
 }
 
 /// The first place from `at` that is not space or a comma, and its byte.
-fn next(text: &[u8], at: usize) -> Option<(usize, u8)> {
+pub(super) fn next(text: &[u8], at: usize) -> Option<(usize, u8)> {
     (at..).zip(text[at..].iter().copied()).find(|&(_, byte)| !byte.is_ascii_whitespace() && byte != b',')
 }
 

@@ -130,7 +130,7 @@ pub(super) fn elements(text: &[u8], framing: Framing, root: &[String]) -> Vec<Sp
         spans.push((record.start as u32, record.end as u32))
     }));
     let end = spans.last().map_or(0, |&(_, end)| end);
-    spans.extend(((end as usize) < text.len()).then_some((end, text.len() as u32)));
+    spans.extend(document::next(text, end as usize).map(|(start, _)| (start as u32, text.len() as u32)));
     spans
 }
 

@@ -35,7 +35,7 @@ fn upserts_and_deletes_leave_the_rows_of_a_naive_model() {
         let schema = format!("model_{}", random.u32(..));
         POSTGRES.run(&format!("CREATE SCHEMA {schema}; CREATE TABLE {schema}.sums (g INT PRIMARY KEY, total BIGINT); CREATE TABLE {schema}.joined (k INT PRIMARY KEY, total BIGINT)"));
         let folder = Folder::new();
-        let engine = builder(&folder).batch_rows(random.usize(1..9)).open_blocking().unwrap();
+        let engine = builder(&folder).workers(random.usize(1..4)).open_blocking().unwrap();
         // The second key is one that the planner cannot know to be unique.
         let script = format!(
             "CREATE TABLE t (k INT PRIMARY KEY, g INT); CREATE VIEW s AS SELECT g, SUM(k) AS total FROM t GROUP BY g;

@@ -126,7 +126,11 @@ impl Kafka {
     }
 
     pub fn wait_until_up(&self) {
-        wait_for("Kafka", || std::net::TcpStream::connect(&self.address).ok());
+        wait_for("Kafka", || {
+            let log = fs::read_to_string(self.certificate.with_file_name("log")).unwrap_or_default();
+            assert!(!log.contains("Exception in thread \"main\"") && !log.contains("error: "), "{log}");
+            std::net::TcpStream::connect(&self.address).ok()
+        });
         let consumer = self.consumer(&[]);
         wait_for("Kafka", || {
             consumer.fetch_metadata(None, PATIENCE).ok().filter(|found| !found.brokers().is_empty())

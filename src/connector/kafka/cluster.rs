@@ -190,7 +190,7 @@ impl Cluster {
                 ));
             }
             _ => {
-                let why = client.inner().context().reason.lock().take().unwrap_or(why);
+                let why = client.inner().context().reason.lock().clone().unwrap_or(why);
                 return Error::Unavailable(format!("Kafka at {servers} did not {what}: {why}"));
             }
         };

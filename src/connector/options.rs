@@ -130,8 +130,11 @@ impl Reader<'_> {
         name: &str,
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Result<Option<T>> {
-        let invalid =
-            |value, why| Error::invalid(format!("'{name}' = '{}': {why}", secrets::shown(name, value)));
+        let invalid = |value: &str, why| match secrets::shown(name, value) == value {
+            true => Error::invalid(format!("'{name}' = '{value}': {why}")),
+            // In a value that does not parse, it is not known where the secret ends.
+            false => Error::invalid(format!("'{name}': {why}")),
+        };
         match self.text(name).map(|value| (value, parse(value))) {
             // Its variable is not set, which is reported when the table is used.
             Some((value, Err(_))) if secrets::has_variable(value) && self.0.contains_key("connector") => {

@@ -26,8 +26,8 @@ fn pattern(text: &str) -> Regex {
 
 static VARIABLE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{env:(\w+)\}"));
 /// The password of a URL: before its host, or among its parameters.
-static IN_URL: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"(?is)://(?:\$\{env:\w+\}|[^:/@$])*:(.+)@|passw\w*=([^&]+)"));
+static IN_URL: LazyLock<[Regex; 2]> =
+    LazyLock::new(|| [r"(?s)://(?:\$\{env:\w+\}|[^:/@$])*:(.+)@", r"(?i)passw\w*=([^&]+)"].map(pattern));
 /// An option in SQL, also one that lacks a quote or its `=`.
 static IN_SQL: LazyLock<Regex> =
     LazyLock::new(|| pattern(r#"['"]([\w.-]+)['"]\s*[=:]?\s*(?:'((?:[^']|'')*)|"([^"]*)|([^\s,)']+))"#));
@@ -59,11 +59,18 @@ fn secret_parts(name: &str, value: &str) -> Vec<std::ops::Range<usize>> {
     let mut parts: Vec<_> = match SECRET_WORDS.iter().any(|word| name.contains(word)) {
         true => std::iter::once(0..value.len()).collect(),
         false => IN_URL
-            .captures_iter(value)
-            .filter_map(|found| Some(found.get(1).or(found.get(2))?.range()))
+            .iter()
+            .flat_map(|part| part.captures_iter(value))
+            .filter_map(|found| Some(found.get(1)?.range()))
             .collect(),
     };
     parts.retain(|part| !VARIABLE.replace_all(&value[part.clone()], "").is_empty());
+    parts.sort_by_key(|part| part.start);
+    parts.dedup_by(|later, part| {
+        let overlaps = later.start <= part.end;
+        part.end = if overlaps { part.end.max(later.end) } else { part.end };
+        overlaps
+    });
     parts
 }
 
@@ -120,6 +127,7 @@ mod tests {
                 "jdbc:postgresql://h:5432/d?Password=x&user=u",
                 "jdbc:postgresql://h:5432/d?Password=******&user=u",
             ),
+            ("url", "pg://h:5432/d?password=p@ss&user=u", "pg://h:******&user=u"),
             ("key.fields", "id", "id"),
         ] {
             assert_eq!(shown(name, value), expected);

@@ -207,6 +207,8 @@ impl Session {
         };
         self.check_new_table(&draft)?;
         let (columns, partitioned_by) = files.infer(&self.engine.config.base_dir)?;
+        let listed = Vec::from_iter(columns.iter().map(Column::to_string));
+        tracing::info!("table `{}` has the inferred columns {}", draft.label(), listed.join(", "));
         Ok(TableInfo { columns, partitioned_by, ..draft })
     }
 
@@ -242,8 +244,24 @@ impl Session {
                     writers[0].label(),
                     stored.label()
                 );
-            } else if stored.columns != changed.columns {
-                writers.iter().try_for_each(|flow| engine.release_sink(flow))?;
+            }
+            // Those for PostgreSQL go by position, so a column may only get a new name.
+            let place = |table: &TableInfo, name: &str| {
+                table.columns.iter().position(|column| column.folded_name() == name)
+            };
+            let is_moved =
+                |name: String| place(stored, &name).is_some_and(|was| Some(was) != place(changed, &name));
+            if stored.primary_key != changed.primary_key
+                || changed.columns.iter().map(Column::folded_name).any(is_moved)
+            {
+                for flow in &writers {
+                    engine.release_outbox(flow, stored).map_err(|error| {
+                        error.about(format_args!(
+                            "nothing was changed, since flow `{}` must first deliver its rows",
+                            flow.label()
+                        ))
+                    })?;
+                }
             }
         } else if ["path", "connector", "format"]
             .iter()

@@ -11,7 +11,8 @@ use tidegate_actors::runtime::{FlowHandle, FlowState};
 use tidegate_actors::side_input::{SideInput, SideInputSpec, Snapshot};
 
 use super::flows::Slot;
-use super::{Access, Engine};
+use super::wal::Wal;
+use super::{Access, Channel, Engine};
 use crate::catalog::TableKind;
 use crate::connector::FileTable;
 use crate::error::{Error, Result};
@@ -33,6 +34,8 @@ struct Written {
     writers: Vec<(FlowHandle, String, bool)>,
     /// Whether they are its mirror, which nothing else waits for or watches.
     is_mirrored: bool,
+    /// Those of the tables that its rows come from, whose logs may be yet to replay.
+    channels: Vec<Arc<Channel>>,
 }
 
 impl SideInput for Written {
@@ -42,6 +45,7 @@ impl SideInput for Written {
         is_cancelled: &dyn Fn() -> bool,
     ) -> tidegate_actors::Result<Arc<dyn Snapshot>> {
         use tidegate_actors::Error::{Stopped, Unavailable};
+        self.channels.iter().filter_map(|channel| channel.wal.get()).try_for_each(Wal::check_replayed)?;
         for (writer, name, flush) in
             self.writers.iter().filter(|_| checkpointed.is_none() || self.is_mirrored)
         {
@@ -92,6 +96,7 @@ impl Engine {
                 input,
                 writers: vec![(mirror.handle, mirror.name, false)],
                 is_mirrored: true,
+                channels: Vec::new(),
             }));
         }
         let files = FileTable::of(table, &shape.connector, &self.config.base_dir);
@@ -119,6 +124,8 @@ impl Engine {
                 let running = started.get(&writer.id).cloned().transpose()?;
                 writers.extend(running.map(|running| (running.handle, running.name, writes_files)));
             }
+            let sources = self.all_upstream_of(&[shape.table.id])?.into_iter().flat_map(|flow| flow.sources);
+            let channels = sources.chain([shape.table.id]).map(|table| self.tables.channel(table)).collect();
             Ok(SideInputSpec {
                 id: format!("{}/{place}", shape.table.id),
                 table: shape.table.label(),
@@ -127,6 +134,7 @@ impl Engine {
                     input: self.side_input(shape, flow)?,
                     writers,
                     is_mirrored: false,
+                    channels,
                 }),
             })
         };

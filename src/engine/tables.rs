@@ -331,8 +331,10 @@ impl StoredTable {
             }
             let new: Vec<_> = new.iter().flat_map(|(keys, values)| keys.iter().flatten().zip(values)).collect();
             let (old, mut taken) = (old_keys.iter().flatten().collect::<HashSet<_>>(), HashSet::new());
+            // A replay meets rows that their retention had removed.
+            let is_replay = self.channel.wal.get().is_some_and(|wal| wal.check_replayed().is_err());
             for &(key, _) in &new {
-                if !taken.insert(key) || (!old.contains(key) && !self.shared.get(key)?.is_empty()) {
+                if !taken.insert(key) || (!is_replay && !old.contains(key) && !self.shared.get(key)?.is_empty()) {
                     return Err(Error::Input(format!("the UPDATE would give two rows of `{}` one primary key. Nothing was changed; DELETE the other row first", self.name)));
                 }
             }

@@ -7,7 +7,7 @@ use arrow::compute::concat;
 use tidegate_actors::message::Chunk;
 
 use super::define::target;
-use super::{Answer, Session};
+use super::{Answer, Session, StoredTable};
 use crate::catalog::{Column, SqlType, TableInfo, TableKind};
 use crate::error::{Error, ErrorKind, Result, did_you_mean, refuse};
 use crate::sql::{Action, InsertStatement, Name, Query, reshape};
@@ -56,6 +56,11 @@ async fn gather(mut answer: Answer, sources: &[Option<usize>], columns: &[Column
     Ok(Chunk::new(whole.collect::<Result<_, _>>().map_err(tidegate_actors::Error::from)?, rows)?)
 }
 
+/// It may wait for a server.
+async fn sync(table: StoredTable) -> Result<()> {
+    Ok(tokio::task::spawn_blocking(move || table.sync()).await.map_err(Error::internal)??)
+}
+
 impl Session {
     /// The `INSERT` that a statement is, if it adds rows to a stored table once, and not as a flow.
     pub(super) fn direct_insert<'a>(&self, action: &'a Action) -> Result<Option<&'a InsertStatement>> {
@@ -78,7 +83,7 @@ impl Session {
         let rows = gather(self.run_query(part.1, false).await?, &sources, &table.physical_columns()).await?;
         let stored = self.engine.tables.stored(&table)?;
         self.last_write = stored.append(&rows, None, true).await?;
-        Ok(stored.sync()?)
+        sync(stored).await
     }
 
     /// Refuses to change the rows of a table that a flow takes as one that only gains rows.
@@ -126,8 +131,7 @@ impl Session {
             engine.settle_upstream(&bound.sources).await?;
         }
         let stored = engine.tables.stored(&table)?;
-        let (_definitions, _alone) =
-            (engine.definitions.read().await, stored.channel.statements.write().await);
+        let (definitions, alone) = (engine.definitions.read().await, stored.channel.statements.write().await);
         self.check_may_change(&table)?;
         let old: Vec<_> = (0..table.columns.len())
             .filter(|&column| table.columns[column].computed.is_none())
@@ -147,6 +151,7 @@ impl Session {
             Chunk::new(rows.columns()[half * columns.len()..][..columns.len()].to_vec(), rows.len())
         });
         self.last_write = stored.replace(&before?, Some(&after?).filter(|_| !assigned.is_empty()))?;
-        Ok(stored.sync()?)
+        drop((definitions, alone));
+        sync(stored).await
     }
 }

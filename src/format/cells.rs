@@ -165,6 +165,21 @@ impl ColumnReader<'_> {
         array
     }
 
+    /// Where commas are decimal, `1.200` is either of two numbers.
+    pub(super) fn refuse_thousands_points(&mut self) {
+        let has_fraction =
+            matches!(self.column.sql_type, SqlType::Float | SqlType::Double | SqlType::Decimal(..));
+        for (row, (_, cell)) in self.cells.column(self.field).enumerate().filter(|_| has_fraction) {
+            let cell = cell.trim_ascii();
+            if let whole @ [b'1'..=b'9', .., b'.', _, _, _] = cell.strip_prefix(b"-").unwrap_or(cell)
+                && whole.len() <= 7
+            {
+                let shown = String::from_utf8_lossy(cell);
+                self.fault(row, &format!("{shown:?} may have a thousands separator, since the file has decimal commas (save it without those)"));
+            }
+        }
+    }
+
     pub(super) fn fault(&mut self, row: usize, what: &str) {
         self.faults.entry(row).or_insert_with(|| format!("column `{}`: {what}", self.column.name));
     }

@@ -7,11 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::cells::{CellsBuilder, ColumnReader};
 use super::document::{self, Framing};
+use super::number::parse_float;
 use super::{Format, FormatOptions, Split, csv};
 use crate::catalog::Column;
 
 /// How many rows from the top a header may be.
 pub(super) const MAX_HEADER_ROW: usize = 20;
+/// How many are searched for a decimal comma.
+const COMMA_ROWS: usize = 500;
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 
 /// Where a file's records hold the declared columns. It is stored with the file's position.
@@ -27,6 +30,9 @@ pub(crate) struct Layout {
     has_empty_lines: bool,
     #[serde(default)]
     pub(super) framing: Framing,
+    /// Whether its first rows have such, so that `1.200` may be twelve hundred.
+    #[serde(default)]
+    pub(super) has_decimal_commas: bool,
 }
 
 /// The start of a file.
@@ -49,6 +55,7 @@ impl Layout {
             has_header: false,
             has_empty_lines: false,
             framing: Framing::Lines,
+            has_decimal_commas: false,
         }
     }
 
@@ -101,7 +108,22 @@ pub(super) fn inspect(
 ) -> Result<Option<(Layout, usize)>, String> {
     let (text, plain) = (readable(sample.text)?, Layout::by_position(b',', 0));
     let found = match options.format {
-        Format::Csv => inspect_csv(options, columns, Sample { text, ..sample })?,
+        Format::Csv => inspect_csv(options, columns, Sample { text, ..sample })?.map(|(layout, start)| {
+            let rows = if layout.delimiter == b';' {
+                rows(text, b';', sample.is_whole, COMMA_ROWS)
+            } else {
+                Vec::new()
+            };
+            let has_comma =
+                |cell: &String| cell.contains(',') && parse_float::<f64>(cell.as_bytes(), true).is_some();
+            (
+                Layout {
+                    has_decimal_commas: rows.iter().flat_map(|row| &row.cells).any(has_comma),
+                    ..layout
+                },
+                start,
+            )
+        }),
         Format::Raw => (sample.is_whole || text.contains(&b'\n')).then_some((plain, 0)),
         _ => document::inspect(text, &options.json_root, sample.is_whole)?
             .map(|(framing, start)| (Layout { framing, ..plain }, start)),
@@ -235,16 +257,25 @@ fn inspect_csv(
                         has_header: true,
                         has_empty_lines: false,
                         framing: Framing::Lines,
+                        has_decimal_commas: false,
                     },
                     row.next,
                 )));
             }
             let named = fields.iter().flatten().count();
             let is_wordy = row.cells.iter().all(|cell| cell.parse::<f64>().is_err());
-            if is_wordy
-                && !starts_with_other_data
-                && (named >= 2 || (named == 1 && row.cells.len() > columns.len()))
-            {
+            // With only one name right, another must be nearly so, or the row must be no data.
+            let is_near = |(column, field): (&Column, &Option<usize>)| {
+                let near = |cell: &String| {
+                    strsim::normalized_damerau_levenshtein(&cell.to_lowercase(), &column.folded_name()) >= 0.7
+                };
+                field.is_none() && row.cells.iter().any(near)
+            };
+            let is_suspect = row.cells.len() > columns.len()
+                || (number == 0
+                    && row.cells.len() == columns.len()
+                    && (of_first_row.is_empty() || columns.iter().zip(&fields).any(is_near)));
+            if is_wordy && !starts_with_other_data && (named >= 2 || (named == 1 && is_suspect)) {
                 partial_header.get_or_insert((row, fields));
             }
         }

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::cells::MAX_SHOWN_CHARS;
 use super::document::{self, Framing};
 use super::header::{self, Row};
 use super::number::{parse_float, parse_integer};
@@ -141,11 +142,13 @@ impl<'a> Deserialize<'a> for Members<'a> {
 pub(crate) struct Inference<'a> {
     options: &'a FormatOptions,
     row: Guess,
+    /// The start of the first record that is no JSON object.
+    pub(crate) first_malformed: Option<String>,
 }
 
 impl<'a> Inference<'a> {
     pub(crate) fn new(options: &'a FormatOptions) -> Self {
-        Self { options, row: Guess::Row(Vec::new()) }
+        Self { options, row: Guess::Row(Vec::new()), first_malformed: None }
     }
 
     fn cell(&self, cell: &str, decimal_comma: bool) -> Guess {
@@ -222,8 +225,13 @@ impl<'a> Inference<'a> {
                 _ => vec![record],
             };
             for row in rows {
-                if let Ok(row @ Guess::Row(_)) = self.value(row, 0) {
-                    self.row.add(row);
+                match self.value(row, 0) {
+                    Ok(row @ Guess::Row(_)) => self.row.add(row),
+                    _ => {
+                        _ = self
+                            .first_malformed
+                            .get_or_insert_with(|| row.chars().take(MAX_SHOWN_CHARS).collect())
+                    }
                 }
             }
         }
@@ -246,9 +254,14 @@ impl<'a> Inference<'a> {
         let text = if is_whole { text } else { &text[..csv::frame(text, delimiter)] };
         let mut rows = header::rows(text, delimiter, true, usize::MAX);
         rows.retain(|row| row.cells.len() == width);
-        // A spreadsheet pads a title to the width of the table.
+        // A spreadsheet pads a title to the width of the table, and a data frame's index has no name.
         let widest = rows.iter().take(header::MAX_HEADER_ROW).map(Row::filled).max().unwrap_or_default();
-        let Some(first) = rows.iter().position(|row| 2 * row.filled() > widest) else { return Ok(()) };
+        let Some(first) = rows
+            .iter()
+            .position(|row| 2 * row.filled() > widest || row.cells[1..].iter().all(|cell| !cell.is_empty()))
+        else {
+            return Ok(());
+        };
         let guesses = |rows: &[Row]| {
             let mut guesses = vec![Guess::Null; width];
             for (guess, cell) in rows.iter().flat_map(|row| row.cells.iter().enumerate()) {

@@ -224,7 +224,7 @@ impl Decoder {
         for (place, &index) in self.wanted.iter().enumerate() {
             let field = if is_csv { layout.fields[index] } else { place };
             let mut own = BTreeMap::new();
-            let reader = cells::ColumnReader {
+            let mut reader = cells::ColumnReader {
                 cells: &cells,
                 field,
                 column: &self.columns[index],
@@ -232,6 +232,9 @@ impl Decoder {
                 decimal_comma: layout.delimiter == b';',
                 faults: &mut own,
             };
+            if layout.has_decimal_commas {
+                reader.refuse_thousands_points();
+            }
             let mut values = reader.read();
             if !self.key.is_empty() && !self.key.contains(&index) && kinds.iter().any(|kind| kind.retracts())
             {

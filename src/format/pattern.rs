@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use chrono::DateTime;
-use chrono::format::{Item, Parsed, StrftimeItems};
+use chrono::format::{Item, Numeric, Parsed, StrftimeItems};
+use chrono::{DateTime, NaiveTime};
 
 use super::time::Instant;
 
@@ -54,6 +54,11 @@ impl Pattern {
             match next {
                 '\'' if chars.next_if_eq(&'\'').is_some() => translated.push('\''),
                 '\'' => quoted = !quoted,
+                '[' | ']' if !quoted => {
+                    return Err(format!(
+                        "the pattern '{pattern}' has an optional part, which is not supported"
+                    ));
+                }
                 '%' => translated.push_str("%%"),
                 letter if letter.is_ascii_alphabetic() && !quoted => {
                     let count = 1 + std::iter::from_fn(|| chars.next_if_eq(&letter)).count();
@@ -98,6 +103,16 @@ impl Pattern {
     /// Parses a time. Days, hours and minutes that the pattern lacks are the first.
     pub(crate) fn read(&self, text: &str) -> Option<Instant> {
         self.read_start(text).filter(|(_, rest)| rest.is_empty()).map(|(time, _)| time)
+    }
+
+    /// Parses a date that has only the fields before the pattern's time of day.
+    pub(super) fn read_date(&self, text: &str) -> Option<Instant> {
+        let mut parsed = Parsed::new();
+        let is_hour = |item: &Item<'_>| matches!(item, Item::Numeric(Numeric::Hour | Numeric::Hour12, _));
+        let items = &self.to_read[..self.to_read.iter().position(is_hour)?];
+        let last_field = items.iter().rposition(|item| matches!(item, Item::Numeric(..) | Item::Fixed(_)))?;
+        chrono::format::parse(&mut parsed, text, items[..=last_field].iter()).ok()?;
+        Some((parsed.to_naive_date().ok()?.and_time(NaiveTime::MIN).and_utc().timestamp(), 0))
     }
 
     /// As [`Self::read`], with the text that is left.

@@ -94,7 +94,10 @@ impl<'a> TimeParser<'a> {
                     nanos.rem_euclid(NANOS_PER_SECOND.into()) as i64,
                 ))
             }
-            TimeFormat::Pattern(pattern) => pattern.read(str::from_utf8(cell).ok()?),
+            TimeFormat::Pattern(pattern) => {
+                let text = str::from_utf8(cell).ok()?;
+                pattern.read(text).or_else(|| pattern.read_date(text))
+            }
         }
     }
 

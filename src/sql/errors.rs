@@ -69,6 +69,18 @@ fn plain(message: &str) -> String {
             .next()
             .unwrap_or(own)
             .to_owned(),
+        None if let Some((_, call)) = message.split_once("the given name and argument types '")
+            && let Some((name, _)) = call.split_once('(') =>
+        {
+            let given = if call.starts_with(&format!("{name}(Utf8")) {
+                "a STRING here"
+            } else {
+                "arguments of these types"
+            };
+            format!(
+                "the function `{name}` does not take {given}; CAST, or declare the column with another type"
+            )
+        }
         None => message.replace("Invalid function '", "there is no function '"),
     }
 }

@@ -4,6 +4,7 @@ use std::net::TcpListener;
 use std::process::{Command, Stdio};
 
 use crate::process::{Collected, Folder, Killed, http_get, wait_for};
+use crate::servers::POSTGRES;
 
 /// Its flow's name needs escaping in a label.
 const JOB: &str = r#"
@@ -22,7 +23,9 @@ fn the_manual_lists_exactly_the_metrics_that_are_served() {
     let lookup = "CREATE TABLE dim (k INT) WITH ('connector' = 'filesystem', 'path' = 'dim.csv', 'format' = 'csv');
         CREATE INDEX i ON dim (k); DROP INDEX i; VACUUM INDEX i; CREATE INDEX i ON dim (k); CREATE TABLE asked (k INT, seen AS PROCTIME());
         CREATE MATERIALIZED VIEW found AS SELECT d.k FROM asked a JOIN dim FOR SYSTEM_TIME AS OF a.seen AS d ON a.k = d.k;";
-    let job = folder.spawn(&format!("{lookup} {expiring} RESET 'table.exec.state.ttl'; {JOB}"), "");
+    POSTGRES.run("CREATE TABLE metered (k INT)");
+    let sink = format!("CREATE TABLE metered WITH ({}) AS SELECT k FROM asked;", POSTGRES.table("metered"));
+    let job = folder.spawn(&format!("{lookup} {sink} {expiring} RESET 'table.exec.state.ttl'; {JOB}"), "");
     job.wait_for_metric("tidegate_rejected_rows_total", 1.0);
     assert_eq!(
         [

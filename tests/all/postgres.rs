@@ -85,6 +85,8 @@ fn what_the_server_refuses_is_explained_and_kept_until_it_is_mended() {
         ("value too long", "ALTER TABLE mended ALTER s TYPE TEXT"),
     ] {
         folder.run(&script, "--state state").assert_says(1, &[error]);
+        let rekeyed = folder.run(&script.replace("PRIMARY KEY", ""), "--state state --replace");
+        rekeyed.assert_says(1, &["must first deliver its rows"]);
         POSTGRES.run(remedy);
     }
     folder.run(&script, "--state state").assert_says(0, &[]);

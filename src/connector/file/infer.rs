@@ -51,9 +51,14 @@ impl FileOptions {
         };
         let of_folders: Vec<_> =
             folders.iter().take(1).flatten().filter_map(|(name, _)| folder_column(name)).collect();
-        let mut columns = inference.columns();
+        let (malformed, mut columns) = (inference.first_malformed.take(), inference.columns());
         let held = columns.len();
-        if held == 0 {
+        if let Some(record) = malformed.filter(|_| held == 0) {
+            return Err(Error::Input(format!(
+                "'path' = '{}' holds no JSON object, and starts with {record:?}; mend it, or change the 'format'",
+                self.path
+            )));
+        } else if held == 0 {
             return Err(Error::Input(format!(
                 "'path' = '{}' has no records to infer its columns from; list them in parentheses after the table's name",
                 self.path

@@ -40,6 +40,10 @@ pub(super) struct Context {
 impl ClientContext for Context {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         tracing::debug!("librdkafka: {facility}: {message}");
+        // Some failures, such as a certificate that is not trusted, are only logged.
+        if facility == "FAIL" {
+            self.error(KafkaError::Canceled, message.split_once("]: ").map_or(message, |(_, reason)| reason));
+        }
     }
 
     fn error(&self, error: KafkaError, reason: &str) {

@@ -23,7 +23,7 @@ use super::cluster::{Cluster, PartitionId};
 use super::decode::{Messages, RecordDecoder};
 use super::queue::Event;
 use super::watch::{GroupCommit, Partition, Shared, Watcher};
-use super::{KafkaTable, Topics};
+use super::{Bound, KafkaTable, Topics};
 use crate::connector::Reading;
 use crate::connector::scan::{Cursor, Decoded, Input, Read, ScanSetup};
 
@@ -85,7 +85,10 @@ impl KafkaInput {
         setup: &ScanSetup,
         environment: &Environment,
     ) -> Self {
-        let has_group = setup.reading.is_lasting && table.properties.get("group.id").is_some();
+        // Offsets at which it is to stop must stay where they are.
+        let has_group = setup.reading.is_lasting
+            && table.properties.get("group.id").is_some()
+            && !matches!(table.stop, Some(Bound::Group));
         let ((looks, on_look), (commits, on_commit)) =
             (mpsc::channel(), has_group.then(mpsc::channel).unzip());
         Self {

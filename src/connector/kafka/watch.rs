@@ -201,7 +201,6 @@ impl Watcher {
         let is_new_flow = is_first && self.stored.is_empty();
         let starts =
             self.resolve(consumer, if is_new_flow { &self.table.start } else { &Bound::Earliest }, &new)?;
-        let stops = self.resolve(consumer, self.table.stop.as_ref().unwrap_or(&Bound::Latest), &new)?;
         let firsts = self.cluster.offsets(consumer, &new, Offset::Beginning)?;
         let ends: BTreeMap<_, _> =
             ids.iter().zip(self.cluster.offsets(consumer, &ids, Offset::End)?).collect();
@@ -212,15 +211,20 @@ impl Watcher {
                 None if is_new_flow => self.default_start(id, &held)?,
                 None => held.start,
             };
-            let stop = stops[place].or(matches!(self.table.stop, Some(Bound::Group)).then_some(start));
             let fetch =
                 Fetch { queue: Queue::open(consumer, id, start, &self.shared.signal)?, is_at_end: false };
             partitions.insert(
                 id.clone(),
-                Partition { fetch: Arc::new(Mutex::new(fetch)), start, stop, target: start },
+                Partition { fetch: Arc::new(Mutex::new(fetch)), start, stop: None, target: start },
             );
         }
+        // After the ends, so that no record before one of them is past a time that is still to come.
+        let open = Vec::from_iter(ids.iter().filter(|id| partitions[id].stop.is_none()).cloned());
+        let stops = self.resolve(consumer, self.table.stop.as_ref().unwrap_or(&Bound::Latest), &open)?;
+        let stops: BTreeMap<_, _> = open.iter().zip(stops).collect();
         for (id, partition) in &mut partitions {
+            let at_start = matches!(self.table.stop, Some(Bound::Group)).then_some(partition.start);
+            partition.stop = partition.stop.or(stops.get(id).copied().flatten()).or(at_start);
             let end = ends.get(id).copied().flatten().unwrap_or(partition.target);
             // A run that reads to the end waits for a stop that is yet to be written.
             partition.target = partition

@@ -242,9 +242,9 @@ impl Session {
             Driver { runtime: Some(runtime), server: format!("{:?}", table.address), timeout: table.timeout };
         let (client, connection) = driver.run("take a connection", table.address.config.connect(tls?))?;
         tasks.spawn(connection);
-        // A statement that is given up on must not go on holding its locks.
+        // A statement or a connection that is given up on must not go on holding its locks.
         let settings = format!(
-            "SET TimeZone = 'UTC'; SET statement_timeout = {}",
+            "SET TimeZone = 'UTC'; SET statement_timeout = {0}; SET idle_in_transaction_session_timeout = {0}",
             (table.timeout.as_millis() + 1000).min(i32::MAX as u128)
         );
         driver.run("take its settings", client.batch_execute(&settings))?;

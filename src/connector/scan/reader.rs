@@ -37,9 +37,9 @@ struct State<C> {
     next_listing: Option<Instant>,
     /// Whether a listing must come before any more is read: at the start, and after a stale read.
     must_list: bool,
-    /// Whether the input has news since the last listing, and whether that came before the input had answered.
+    /// Whether the input has news since the last listing, and whether it has ever answered one.
     has_news: bool,
-    is_awaited: bool,
+    has_answered: bool,
     /// The stamp of this epoch's side inputs, and the one that the listed rows need.
     stamp: u64,
     needed_stamp: u64,
@@ -99,7 +99,7 @@ impl<I: Input> Scan<I> {
                 next_listing: None,
                 must_list: true,
                 has_news: false,
-                is_awaited: false,
+                has_answered: false,
                 stamp: 0,
                 needed_stamp: 0,
             }),
@@ -152,7 +152,7 @@ impl<I: Input> Scan<I> {
     fn watch_idleness(&self, state: &mut State<I::Cursor>) -> Option<Duration> {
         let (timeout, now) =
             (self.setup.options.idle_timeout.filter(|_| self.setup.time.is_some())?, self.clock.now());
-        if state.must_list || state.is_awaited || state.partitions.has_data() {
+        if state.must_list || !state.has_answered || state.partitions.has_data() {
             (state.last_active, state.is_idle) = (now, false);
         }
         let left_ms = state.last_active.0 + timeout.as_millis() as i64 - now.0;
@@ -167,17 +167,18 @@ impl<I: Input> Scan<I> {
 
     fn list(&self, state: &mut State<I::Cursor>) -> Result<()> {
         // Input that appears after this run declared its end is left for the next run to refuse.
-        if state.must_list || state.is_awaited || state.partitions.watermark() != EventTime::END {
+        if state.must_list || state.partitions.is_awaited || state.partitions.watermark() != EventTime::END {
             if state.requested > state.listed {
                 self.input.look();
             }
             self.setup.progress.total.fetch_sub(state.partitions.outstanding(), Relaxed);
             state.partitions.list(&self.input, &self.setup)?;
-            state.is_awaited = self.input.is_awaited();
+            state.has_answered |= !state.partitions.is_awaited;
         }
         state.needed_stamp = self.setup.freshness.changes();
         (state.must_list, state.has_news, state.listed) = (false, false, state.requested);
-        let lists_again = self.setup.reading.follows || state.is_awaited || state.partitions.awaits_listing();
+        let lists_again =
+            self.setup.reading.follows || state.partitions.is_awaited || state.partitions.awaits_listing();
         state.next_listing =
             self.input.listing_interval().filter(|_| lists_again).map(|interval| Instant::now() + interval);
         Ok(())
@@ -256,7 +257,7 @@ impl<I: Input> Source for Reader<I> {
         }
         let under_way = state.partitions.blocks_under_way();
         let is_drained = !state.must_list && !state.partitions.has_data();
-        let is_complete = is_drained && !state.is_awaited && !state.partitions.awaits_listing();
+        let is_complete = is_drained && !state.partitions.is_awaited && !state.partitions.awaits_listing();
         let ends = is_complete
             && scan.setup.reading.closes_windows
             && scan.setup.signals_end

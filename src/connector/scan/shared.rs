@@ -73,6 +73,8 @@ pub(super) struct Partitions<C> {
     holding: BTreeSet<u64>,
     /// Those whose records changed or went since the last barrier.
     dirty: BTreeSet<u64>,
+    /// Whether the last listing came before the input had answered, so that a partition's end is not known.
+    pub(super) is_awaited: bool,
     warned_of_future: bool,
 }
 
@@ -128,6 +130,7 @@ impl<C: Cursor> Partitions<C> {
             active: BTreeMap::new(),
             holding: BTreeSet::new(),
             dirty: BTreeSet::new(),
+            is_awaited: false,
             warned_of_future: false,
         })
     }
@@ -186,6 +189,7 @@ impl<C: Cursor> Partitions<C> {
             self.source.next_partition += 1;
         }
         self.dirty.extend(self.records.extract_if(.., |id, _| !cursors.contains_key(id)).map(|(id, _)| id));
+        self.is_awaited = input.is_awaited();
         self.active.clear();
         self.holding.clear();
         let mut listed = 0;
@@ -213,7 +217,9 @@ impl<C: Cursor> Partitions<C> {
                     },
                 );
             } else {
-                clock.raise_to(clock.earned);
+                if !self.is_awaited {
+                    clock.raise_to(clock.earned);
+                }
                 self.source.finished = self.source.finished.max(clock.watermark);
             }
             let unread = unread || cursor.expects_more();
@@ -332,7 +338,9 @@ impl<C: Cursor> Partitions<C> {
             self.holding.remove(&id);
         }
         if partition.cursor.remaining() == 0 {
-            partition.clock.raise_to(partition.clock.earned);
+            if !self.is_awaited {
+                partition.clock.raise_to(partition.clock.earned);
+            }
             self.source.finished = self.source.finished.max(partition.clock.watermark);
             self.active.remove(&id);
         }

@@ -221,3 +221,26 @@ fn a_malformed_record_is_named_by_its_offset_and_can_be_set_aside() {
     );
     assert_eq!(Folder::new().run(&script, "").lines(), ["n,o", "1,0", "2,3", "3,3", "bad", "3"]);
 }
+
+#[test]
+fn an_unsorted_topic_has_no_late_row_across_a_kill() {
+    KAFKA.create("unsorted", 1);
+    KAFKA.send_lines("unsorted", 0, &(0..20_000).rev().map(|n| format!("{n}\n")).collect::<String>());
+    let script = format!(
+        "CREATE TABLE t (ts TIMESTAMP(3), WATERMARK FOR ts AS ts) WITH ({}, 'format' = 'csv', 'timestamp-format' = 'epoch-seconds', 'scan.order' = 'unsorted', {BOUNDED});
+         CREATE MATERIALIZED VIEW v AS SELECT COUNT(*) AS n FROM TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '1' HOUR) GROUP BY window_start, window_end;",
+        KAFKA.table("kafka", "unsorted")
+    );
+    let folder = Folder::new();
+    let running = folder.spawn(&script, "--state state --batch-rows 1 --checkpoint-interval 5ms");
+    running.wait_for_metric("tidegate_rows_in_total", 1.0);
+    running.wait_for_metric(
+        "tidegate_commit_latency_seconds_count",
+        running.metric("tidegate_barriers_total") + 1.0,
+    );
+    running.stop_with(Signal::KILL);
+    assert_eq!(
+        folder.run(&format!("{script} SELECT SUM(n) AS n FROM v"), "--state state --until end").lines(),
+        ["n", "20000"]
+    );
+}

@@ -324,11 +324,8 @@ impl Engine {
                 (Arc::clone(&self.tables.logged), shipped.clone().err().map(|error| error.to_string()));
             let tick = move || {
                 let tables = Vec::from_iter(logged.lock().values().cloned());
-                let failure = tables
-                    .iter()
-                    .filter_map(|table| table.ship().err())
-                    .last()
-                    .map(|error| error.to_string());
+                let mut failures = Vec::from_iter(tables.iter().filter_map(|table| table.ship().err()));
+                let failure = failures.pop().map(|error| error.to_string());
                 failure.iter().filter(|_| told.is_none()).for_each(|failure| tracing::warn!("{failure}"));
                 told = failure;
                 Ok(SHIP_INTERVAL)

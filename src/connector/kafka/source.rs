@@ -60,6 +60,8 @@ impl Cursor for KafkaCursor {
     }
 }
 
+type Requests = (mpsc::Receiver<()>, Option<mpsc::Receiver<GroupCommit>>);
+
 pub(super) struct KafkaInput {
     table: Arc<KafkaTable>,
     cluster: Cluster,
@@ -74,7 +76,7 @@ pub(super) struct KafkaInput {
     looks: mpsc::Sender<()>,
     commits: Option<mpsc::Sender<GroupCommit>>,
     /// The other ends of those, until the first listing starts the threads.
-    unstarted: Mutex<Option<(mpsc::Receiver<()>, Option<mpsc::Receiver<GroupCommit>>)>>,
+    unstarted: Mutex<Option<Requests>>,
 }
 
 impl KafkaInput {

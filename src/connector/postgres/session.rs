@@ -29,6 +29,9 @@ const FIND_TABLE: &str = "SELECT c.oid, n.nspname::text, c.relname::text FROM pg
 const FIND_COLUMNS: &str = "SELECT a.attname::text, format_type(COALESCE(NULLIF(t.typbasetype, 0), t.oid), -1), t.typcategory = 'A'
     FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid WHERE a.attrelid = $1 AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum";
 
+/// A column's quoted name, and what makes its value of the text `v.c{place}`.
+type Assignment = (String, String);
+
 fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
@@ -117,8 +120,8 @@ pub(super) struct Session {
 }
 
 impl PostgresTable {
-    /// Its schema and its full name there, quoted, and for each column its name and what makes its value of the text `v.c{place}`.
-    fn find(&self, driver: &Driver, client: &Client) -> Result<(String, String, Vec<(String, String)>)> {
+    /// Its schema and its full name there, quoted, and its columns.
+    fn find(&self, driver: &Driver, client: &Client) -> Result<(String, String, Vec<Assignment>)> {
         let Some(found) =
             driver.run("look the table up", client.query_opt(FIND_TABLE, &[&self.schema, &self.table]))?
         else {
@@ -170,7 +173,7 @@ impl PostgresTable {
     }
 
     /// The statements that insert or upsert rows, and that delete them by key.
-    fn statements(&self, table: &str, columns: &[(String, String)]) -> (String, Option<String>) {
+    fn statements(&self, table: &str, columns: &[Assignment]) -> (String, Option<String>) {
         let values = |places: &[usize]| {
             let arrays = list((1..=places.len()).map(|number| format!("${number}::text[]")));
             format!("unnest({arrays}) AS v({})", list(places.iter().map(|place| format!("c{place}"))))

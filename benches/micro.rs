@@ -128,6 +128,7 @@ fn with_flow(chunks: usize, shuffles: usize, measure: impl FnOnce(&FlowHandle)) 
         name: "bench".to_owned(),
         max_restarts: Some(0),
         persists: false,
+        is_query: false,
         max_rejected_rows: 0,
         side_inputs: Vec::new(),
         build: Box::new(build),

@@ -4,7 +4,7 @@
 //! Start with [`Engine`], or with its twin in [`blocking`]. [`extend`] adds functions, operators, sources and sinks, and
 //! [`testing`] drives a real job by hand. The `tidegate` binary runs jobs with no Rust at all.
 
-// Dependencies point one way: cli -> testing -> api -> engine -> sql -> plan -> side_input -> index -> connector
+// Dependencies point one way: cli -> server, testing -> api -> engine -> sql -> plan -> side_input -> index -> connector
 // -> format -> catalog.
 // Without a feature, the parts of the engine that only it calls are unused.
 #![cfg_attr(
@@ -24,6 +24,8 @@ mod format;
 mod index;
 pub mod mask;
 mod plan;
+#[cfg(feature = "cli")]
+mod server;
 mod side_input;
 mod sql;
 pub mod testing;

@@ -73,7 +73,8 @@ impl MemoryBudget {
         self.total_bytes / 4
     }
 
-    fn used(&self, pool: Pool) -> usize {
+    /// How much of a pool is in use, by all flows.
+    pub fn used(&self, pool: Pool) -> usize {
         self.engine.bytes[pool as usize].load(Relaxed)
     }
 

@@ -23,6 +23,8 @@ pub enum Reason {
 }
 
 impl Reason {
+    pub(crate) const ALL: [Self; 4] = [Self::Late, Self::Malformed, Self::NullTime, Self::Error];
+
     /// The spelling in `system.rejected_rows` and in metric labels.
     pub fn name(self) -> &'static str {
         match self {

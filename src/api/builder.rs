@@ -81,7 +81,7 @@ impl EngineBuilder {
     /// let builder = tidegate::Engine::builder().base_dir("/srv/exports");
     /// ```
     pub fn base_dir(self, path: impl Into<PathBuf>) -> Self {
-        self.with(|config| config.base_dir = path.into())
+        self.with(|config| config.base_dir = path.into().into())
     }
 
     /// The number of worker threads, from 1 to 256. It may change from run to run. The default is the number of cores.
@@ -228,7 +228,8 @@ impl EngineBuilder {
     }
 
     pub(crate) fn config(self) -> Result<Config> {
-        let base_dir = std::path::absolute(&self.config.base_dir).during("find", &self.config.base_dir)?;
+        let base_dir =
+            std::path::absolute(&*self.config.base_dir).during("find", &self.config.base_dir)?.into();
         self.error.map_or(Ok(Config { base_dir, ..self.config }), Err)
     }
 

@@ -1,35 +1,17 @@
 //! Follows the changes of a table or a view.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, select_all};
-use tidegate_actors::message::{self, Chunk};
-use tidegate_actors::state::RowCodec;
-use tidegate_actors::state::shared::{Position, SharedTable};
-use tokio::sync::{broadcast, mpsc, watch};
+use futures::future::BoxFuture;
+use tidegate_actors::message;
+use tokio::sync::mpsc;
 
 use super::host::Link;
 use super::{Changes, Epoch};
-use crate::catalog::{TableInfo, TableKind};
-use crate::connector::Delivery;
-use crate::engine::{Channel, Engine, guarded};
-use crate::error::{Error, ErrorKind, Result, refuse};
-use crate::sql::parse_name;
-
-const PIECE_ROWS: usize = 4096;
-/// How long a subscription is quiet before it looks at its flows, and again if a statement has stopped one.
-const QUIET: Duration = Duration::from_millis(50);
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Start {
-    Now,
-    After(Epoch),
-    Backfill,
-    Uncommitted,
-}
+use crate::engine::{Feed, guarded};
+use crate::error::Result;
+use crate::sql::{Start, parse_name};
 
 /// Where a subscription is to start. Awaiting it starts it. Of its choices, the last counts.
 ///
@@ -64,7 +46,7 @@ impl Subscribe {
     ///
     /// The log keeps what `'log.retention'` (an hour) and `'log.max-size'` (64 MiB) allow. [`Subscribe`] has an example.
     pub fn after(self, epoch: Epoch) -> Self {
-        Self { start: Start::After(epoch), ..self }
+        Self { start: Start::After(message::Epoch(epoch.0)), ..self }
     }
 
     /// Starts with the rows that are there, as inserts. From the first completed epoch on, the changes add up to the table. [`Subscribe`] has an example.
@@ -96,12 +78,17 @@ impl IntoFuture for Subscribe {
         let Self { link, name, start } = self;
         let run = link.run(move |shared| async move {
             let table = shared.session.lock().existing_table(&parse_name(&name)?)?;
+            let columns = table.physical_columns();
             let mut feed = Feed::open(Arc::clone(&shared.engine), table, start)?;
             let (sender, receiver) = mpsc::channel(1);
             tokio::spawn(async move {
                 let pass_on = async {
-                    while sender.send(Ok(guarded(feed.next()).await?)).await.is_ok() {}
-                    Ok(())
+                    loop {
+                        let (chunk, delivery) = guarded(feed.next()).await?;
+                        if sender.send(Ok(Changes::new(&chunk, &columns, delivery)?)).await.is_err() {
+                            return Ok(());
+                        }
+                    }
                 };
                 if let Err(error) =
                     tokio::select! { outcome = pass_on => outcome, () = sender.closed() => Ok(()) }
@@ -135,143 +122,5 @@ impl Subscription {
     /// It fails, and then ends, if the table is dropped, if a flow that it depends on fails for good, or if it falls behind the table's log.
     pub async fn next(&mut self) -> Result<Option<Changes>> {
         self.0.recv().await.transpose()
-    }
-}
-
-/// The engine's side of a subscription.
-struct Feed {
-    engine: Arc<Engine>,
-    info: TableInfo,
-    table: SharedTable,
-    codec: RowCodec,
-    channel: Arc<Channel>,
-    commits: watch::Receiver<()>,
-    position: Position,
-    /// Whether it has given only part of an epoch, or of a backfill.
-    is_midway: bool,
-    start: Start,
-    /// For the uncommitted changes of a view, which are not in its log yet.
-    early: Option<broadcast::Receiver<Chunk>>,
-    /// Whether it wants changes that only a barrier brings out.
-    is_impatient: bool,
-}
-
-impl Feed {
-    fn open(engine: Arc<Engine>, info: TableInfo, start: Start) -> Result<Self> {
-        let Some(table) = info.shared(&engine.store) else {
-            refuse!(
-                "`{}` keeps no rows, so it has no changes; subscribe to a materialized view of it",
-                info.label()
-            )
-        };
-        let (channel, is_early) = (
-            engine.tables.channel(info.id),
-            start == Start::Uncommitted && info.kind == TableKind::MaterializedView,
-        );
-        let position = match start {
-            Start::After(epoch) if !table.has_epoch(message::Epoch(epoch.0))? => {
-                let why = match epoch.0 < table.floor()?.0 {
-                    true => "have left its log; raise its 'log.retention' or 'log.max-size', and",
-                    false => {
-                        "are unknown: it is another table's epoch, or from before this one was made again or reset;"
-                    }
-                };
-                return Err(Error::new(
-                    ErrorKind::Gone,
-                    format!(
-                        "the changes of `{}` after epoch {epoch} {why} start with backfill()",
-                        info.label()
-                    ),
-                ));
-            }
-            Start::After(epoch) => Position::after(message::Epoch(epoch.0)),
-            Start::Backfill => Position::START,
-            Start::Now | Start::Uncommitted => Position::after(table.head()?),
-        };
-        let is_impatient = is_early && engine.waits_for_barriers(info.id)?;
-        let codec = RowCodec::for_values(&info.physical_types())?;
-        engine.tables.impatient.fetch_add(usize::from(is_impatient), SeqCst);
-        Ok(Self {
-            commits: channel.commits.subscribe(),
-            early: is_early.then(|| channel.uncommitted.subscribe()),
-            engine,
-            info,
-            table,
-            codec,
-            channel,
-            position,
-            is_midway: false,
-            start,
-            is_impatient,
-        })
-    }
-
-    /// The next changes in the log, if there are any.
-    fn read(&mut self) -> Result<Option<Changes>> {
-        while self.early.is_none() && self.position.whole_epoch() < Some(self.table.head()?) {
-            let (was_backfilling, is_first) = (self.position.is_backfilling(), !self.is_midway);
-            let piece = self.table.read(&mut self.position, PIECE_ROWS, 1).map_err(|error| match error {
-                tidegate_actors::Error::Input(why) => {
-                    Error::new(ErrorKind::Gone, format!("`{}`: {why}", self.info.label()))
-                }
-                other => other.into(),
-            })?;
-            let (whole, is_committed) = (self.position.whole_epoch(), self.start != Start::Uncommitted);
-            if piece.is_empty() && !(was_backfilling && whole.is_some()) {
-                continue;
-            } else if is_committed && self.info.kind == TableKind::Stored {
-                self.table.store.sync()?;
-            }
-            let epoch = if was_backfilling { whole } else { piece.epoch }.filter(|_| is_committed);
-            self.is_midway = whole.is_none();
-            let delivery = Delivery { flow: None, epoch, is_first, is_last: whole.is_some() };
-            return Changes::new(&piece.decode(&self.codec)?, &self.info.physical_columns(), delivery)
-                .map(Some);
-        }
-        Ok(None)
-    }
-
-    async fn next(&mut self) -> Result<Changes> {
-        loop {
-            self.commits.mark_unchanged();
-            if self.channel.is_dropped.load(SeqCst) {
-                return Err(Error::new(
-                    ErrorKind::Gone,
-                    format!(
-                        "`{}` was dropped, or its rows were reset; start again with backfill()",
-                        self.info.label()
-                    ),
-                ));
-            } else if let Some(changes) = self.read()? {
-                return Ok(changes);
-            }
-            let (engine, id) = (&self.engine, self.info.id);
-            // Looking for flows reads the catalog, which a busy subscription should not wait for.
-            let trouble = async {
-                tokio::time::sleep(QUIET).await;
-                match &engine.check_upstream(&[id])?[..] {
-                    [] if engine.upstream_of(&[id])?.is_empty() => std::future::pending().await,
-                    [] => {}
-                    flows => drop(select_all(flows.iter().map(|flow| flow.failure().boxed())).await),
-                }
-                Ok::<_, Error>(())
-            };
-            let early = async { self.early.as_mut()?.recv().await.into() };
-            tokio::select! {
-                biased;
-                Some(chunk) = early => {
-                    let behind = |_| Error::new(ErrorKind::Gone, format!("the subscriber fell too far behind the uncommitted changes of `{}`; read faster, or follow the committed ones", self.info.label()));
-                    return Changes::new(&Result::map_err(chunk, behind)?, &self.info.physical_columns(), Delivery::default());
-                }
-                _ = self.commits.changed() => {}
-                outcome = trouble => outcome?,
-            }
-        }
-    }
-}
-
-impl Drop for Feed {
-    fn drop(&mut self) {
-        self.engine.tables.impatient.fetch_sub(usize::from(self.is_impatient), SeqCst);
     }
 }

@@ -10,23 +10,71 @@ use crate::connector::options::{parse_duration, parse_size};
 use crate::engine::{Access, Config};
 use crate::plan::Until;
 
+const EXAMPLES: &str = "Examples:
+  tidegate run job.sql                 Run a job over its files, and print its results
+  tidegate run job.sql --state state   The same, carrying on from the last run
+  tidegate serve job.sql --state state Run it for good, with a page at http://127.0.0.1:9464/
+  tidegate help serve                  One command's flags and examples";
+const RUN_EXAMPLES: &str = "Examples:
+  tidegate run job.sql --format csv > out.csv
+  tidegate run job.sql --state state --until caught-up
+  tidegate run job.sql --state state --listen 127.0.0.1:9464";
+const SQL_EXAMPLES: &str = "Examples:
+  tidegate sql --state state
+  tidegate sql --state state --read-only -c 'SELECT * FROM hourly'
+  tidegate sql --state state -c 'EXPLAIN WHY hourly'";
+const SERVE_EXAMPLES: &str = "Examples:
+  tidegate serve --state state
+  psql -h 127.0.0.1 -p 5464 tidegate
+  curl -H 'Content-Type: application/sql' -d 'SHOW FLOWS' 127.0.0.1:9464/v1/sql
+  tidegate serve job.sql --state state --listen 0.0.0.0:9464 --password-file password --tls-cert cert.pem --tls-key key.pem";
+const COMPLETIONS_EXAMPLES: &str = "Examples:
+  tidegate completions bash > ~/.local/share/bash-completion/completions/tidegate
+  tidegate completions fish > ~/.config/fish/completions/tidegate.fish";
+
 /// Runs Flink-style SQL on every core, with durable state and exactly-once output.
 #[derive(Parser)]
-#[command(name = "tidegate", version)]
+#[command(name = "tidegate", version, after_help = EXAMPLES)]
 pub(super) struct Args {
     #[command(subcommand)]
     pub(super) command: Command,
+    /// How notes, warnings and errors are written to stderr; json is one object a line
+    #[arg(
+        long,
+        global = true,
+        default_value = "text",
+        env = "TIDEGATE_LOG_FORMAT",
+        help_heading = "Logging"
+    )]
+    pub(super) log_format: LogFormat,
+    /// The least that is logged: error, warn or info
+    #[arg(
+        long,
+        global = true,
+        value_name = "LEVEL",
+        default_value = "info",
+        env = "TIDEGATE_LOG_LEVEL",
+        help_heading = "Logging"
+    )]
+    pub(super) log_level: tracing::Level,
 }
 
 #[derive(Subcommand)]
 pub(super) enum Command {
     /// Run a script. With --state, a second run resumes where the first stopped.
+    #[command(after_help = RUN_EXAMPLES)]
     Run(Job),
     /// Run statements from a prompt, from -c or from standard input. No window is closed by the end of its input.
+    #[command(after_help = SQL_EXAMPLES)]
     Sql(Sql),
+    /// Run the flows of a state folder for good, with a live page, an HTTP API and PostgreSQL's protocol
+    #[command(after_help = SERVE_EXAMPLES)]
+    Serve(Serve),
     /// Print a script's operators and shuffles, and what bounds each state table. Nothing is run or changed.
+    #[command(after_help = "Example:\n  tidegate explain job.sql --state state --replace")]
     Explain(Job),
     /// Copy a state folder that is not in use, and prune its write-ahead logs in Kafka. The copy is a state folder too.
+    #[command(after_help = "Example:\n  tidegate backup --state state backups/monday")]
     Backup {
         /// The state folder
         #[arg(long, value_name = "DIR")]
@@ -35,11 +83,45 @@ pub(super) enum Command {
         target: PathBuf,
     },
     /// Run scripted tests of a job: rows, watermarks, barriers, crashes and expected output
+    #[command(after_help = "Example:\n  tidegate test fraud.test")]
     Test {
         /// The tests' scripts
         #[arg(value_name = "FILE", required = true)]
         files: Vec<PathBuf>,
     },
+    /// Print the completion script of a shell
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(clap::Args)]
+pub(super) struct Serve {
+    /// A script to run first, at every start. Relative paths start at its folder, or else at the working folder.
+    #[arg(value_name = "JOB.sql")]
+    pub(super) path: Option<PathBuf>,
+    #[command(flatten)]
+    engine: EngineFlags,
+    /// Where the page, the API and /metrics are
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9464", value_parser = parse_address)]
+    pub(super) listen: SocketAddr,
+    /// Where psql and PostgreSQL's drivers connect
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:5464", value_parser = parse_address)]
+    pub(super) pg_listen: SocketAddr,
+    /// Holds the password of both, which any address but loopback needs [default: $TIDEGATE_PASSWORD]
+    #[arg(long, value_name = "FILE")]
+    pub(super) password_file: Option<PathBuf>,
+    /// A certificate chain in PEM. Both ports then take only TLS.
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub(super) tls_cert: Option<PathBuf>,
+    /// Its key in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub(super) tls_key: Option<PathBuf>,
+    /// A folder whose files tables may read and write; give it once for each [default: where relative paths start]
+    #[arg(long, value_name = "DIR")]
+    pub(super) allow_folder: Vec<PathBuf>,
+    /// The largest request, or message of PostgreSQL's protocol
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = parse_request_size)]
+    pub(super) max_request_size: u64,
 }
 
 #[derive(clap::Args)]
@@ -67,7 +149,7 @@ pub(super) struct Sql {
 }
 
 #[derive(clap::Args)]
-pub(super) struct Shared {
+struct EngineFlags {
     /// The folder that keeps the catalog and all state [default: a temporary one]
     #[arg(long, value_name = "DIR")]
     state: Option<PathBuf>,
@@ -83,6 +165,15 @@ pub(super) struct Shared {
     /// The most rows that an operator takes at once [default: 4096]
     #[arg(long, value_name = "N")]
     batch_rows: Option<usize>,
+    /// Take every CREATE of the script as CREATE OR REPLACE, which keeps the state that still fits
+    #[arg(long)]
+    replace: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Shared {
+    #[command(flatten)]
+    engine: EngineFlags,
     /// Serve Prometheus metrics at http://ADDR/metrics, such as 127.0.0.1:9464
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pub(super) listen: Option<SocketAddr>,
@@ -92,9 +183,6 @@ pub(super) struct Shared {
     /// Print each change with its kind (+I, -U, +U or -D), not the final rows
     #[arg(long)]
     pub(super) changelog: bool,
-    /// Take every CREATE as CREATE OR REPLACE, which keeps the state that still fits
-    #[arg(long)]
-    replace: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -112,6 +200,20 @@ pub(super) enum Format {
     Json,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum LogFormat {
+    Text,
+    Json,
+}
+
+fn parse_request_size(text: &str) -> Result<u64, String> {
+    let bytes = parse_size(text).map_err(|why| why.to_string())?;
+    (1 << 10..=1 << 30)
+        .contains(&bytes)
+        .then_some(bytes)
+        .ok_or_else(|| "expected a size from 1KiB to 1GiB".to_owned())
+}
+
 fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
     text.to_socket_addrs()
         .ok()
@@ -119,7 +221,7 @@ fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
         .ok_or("expected a host and a port, such as 127.0.0.1:9464")
 }
 
-impl Shared {
+impl EngineFlags {
     fn config(&self, base_dir: PathBuf, until: Until, access: Access) -> Config {
         let default = Config::new(base_dir);
         Config {
@@ -142,20 +244,26 @@ impl Job {
     pub(super) fn config(&self, base_dir: PathBuf, access: Access) -> Config {
         let until = match self.until {
             Some(UntilFlag::CaughtUp) => Until::CaughtUp,
-            None if self.shared.state.is_some() => Until::Stopped,
+            None if self.shared.engine.state.is_some() => Until::Stopped,
             Some(UntilFlag::End) | None => Until::End,
         };
-        self.shared.config(base_dir, until, access)
+        self.shared.engine.config(base_dir, until, access)
     }
 }
 
 impl Sql {
     /// At a prompt, flows follow their input for as long as it is open.
     pub(super) fn config(&self, base_dir: PathBuf, is_prompt: bool) -> Config {
-        self.shared.config(
+        self.shared.engine.config(
             base_dir,
             if is_prompt { Until::Stopped } else { Until::CaughtUp },
             if self.read_only { Access::ReadOnly } else { Access::Owner },
         )
+    }
+}
+
+impl Serve {
+    pub(super) fn config(&self, base_dir: PathBuf) -> Config {
+        Config { is_long_lived: true, ..self.engine.config(base_dir, Until::Stopped, Access::Owner) }
     }
 }

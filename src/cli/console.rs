@@ -11,6 +11,7 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::Script;
+use super::args::LogFormat;
 use crate::connector::secrets::shown_sql;
 use crate::engine::Engine;
 use crate::error::{Error, Place, Result};
@@ -22,6 +23,10 @@ const CONTEXT_CHARS: usize = 70;
 pub(super) struct Console {
     /// Drawn only on a terminal.
     bar: ProgressBar,
+    format: LogFormat,
+    level: Level,
+    /// Whether a line of text starts with the time.
+    is_timed: bool,
 }
 
 /// `text` with its control characters escaped, so that data cannot steer the terminal.
@@ -38,11 +43,15 @@ pub(super) fn printable(text: &str) -> String {
 
 impl Console {
     /// The console, to which the engine's warnings go from here on.
-    pub(super) fn install() -> Self {
+    pub(super) fn install(format: LogFormat, level: Level, is_timed: bool) -> Self {
         let style = ProgressStyle::with_template("{elapsed_precise} {wide_bar} {percent:>3}% of {msg}")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
-        let console =
-            Self { bar: ProgressBar::with_draw_target(None, ProgressDrawTarget::hidden()).with_style(style) };
+        let console = Self {
+            bar: ProgressBar::with_draw_target(None, ProgressDrawTarget::hidden()).with_style(style),
+            format,
+            level,
+            is_timed,
+        };
         drop(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(console.clone())));
         console
     }
@@ -56,7 +65,7 @@ impl Console {
             ),
             None => ("the input".to_owned(), engine.progress()),
         };
-        if total > 0 {
+        if total > 0 && self.format == LogFormat::Text {
             if self.bar.length().is_none() {
                 self.bar.set_draw_target(ProgressDrawTarget::stderr());
             }
@@ -82,9 +91,27 @@ impl Console {
         Ok(written.during("write to", Path::new("standard output"))?)
     }
 
-    /// Writes a line to stderr. If that is closed, there is nobody to tell.
+    /// Writes to stderr. If that is closed, there is nobody to tell.
+    fn log(&self, level: Level, label: &str, message: &str) {
+        let now = || chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Millis, true);
+        let line = match self.format {
+            LogFormat::Json => {
+                serde_json::json!({ "time": now(), "level": level.as_str().to_lowercase(), "message": message }).to_string()
+            }
+            // A line break in a name must not look like the start of another entry.
+            LogFormat::Text if self.is_timed => format!("{} {label}{}", now(), printable(message).replace('\n', "\n  ")),
+            LogFormat::Text => format!("{label}{}", printable(message)),
+        };
+        drop(self.bar.suspend(|| io::stderr().write_all(format!("{line}\n").as_bytes())));
+    }
+
+    /// Writes a line of the summary or of the prompt's, whatever the level.
     pub(super) fn tell(&self, line: &str) {
-        drop(self.bar.suspend(|| io::stderr().write_all(format!("{}\n", printable(line)).as_bytes())));
+        self.log(Level::INFO, "", line)
+    }
+
+    pub(super) fn tell_error(&self, message: &str) {
+        self.log(Level::ERROR, "error: ", message)
     }
 
     pub(super) fn fail(&self, script: Option<&Script>, errors: &[Error]) -> ExitCode {
@@ -92,9 +119,9 @@ impl Console {
             match script.zip(error.place()) {
                 Some((Script { path, text }, place)) => {
                     let file = path.as_ref().map_or_else(String::new, |path| format!("{}, ", path.display()));
-                    self.tell(&format!("error: {file}{error}{}", excerpt(&shown_sql(text), place)))
+                    self.tell_error(&format!("{file}{error}{}", excerpt(&shown_sql(text), place)))
                 }
-                None => self.tell(&format!("error: {error}")),
+                None => self.tell_error(&error.to_string()),
             }
         }
         ExitCode::FAILURE
@@ -123,11 +150,20 @@ impl<S: Subscriber> Layer<S> for Console {
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut line =
-            if *event.metadata().level() == Level::INFO { "note: " } else { "warning: " }.to_owned();
+        let (level, mut message) = (*event.metadata().level(), String::new());
         event.record(&mut |_: &tracing::field::Field, value: &dyn fmt::Debug| {
-            write!(line, "{value:?}").unwrap_or_default()
+            write!(message, "{value:?}").unwrap_or_default()
         });
-        self.tell(&line);
+        let label = match level {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            _ => "note: ",
+        };
+        if level == Level::WARN {
+            crate::server::notify(&message);
+        }
+        if level <= self.level {
+            self.log(level, label, &message);
+        }
     }
 }

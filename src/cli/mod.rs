@@ -2,10 +2,10 @@
 
 mod args;
 mod console;
-mod listen;
 mod prompt;
 mod results;
 mod run;
+mod serve;
 mod summary;
 mod test;
 
@@ -51,15 +51,28 @@ impl Script {
     }
 }
 
+/// Exits as for any wrong flag, unless they make sense.
+fn usable<T>(flags: Result<T>) -> T {
+    flags.unwrap_or_else(|error| Args::command().error(clap::error::ErrorKind::ValueValidation, error).exit())
+}
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let command = Args::parse().command;
-    let console = Console::install();
+    let Args { command, log_format, log_level } = Args::parse();
+    let console = Console::install(log_format, log_level, matches!(command, Command::Serve(_)));
     let is_prompt =
         matches!(&command, Command::Sql(sql) if sql.command.is_none() && prompt::is_interactive());
     let script = match &command {
         Command::Test { files } => return test::test(files, &console),
-        Command::Backup { .. } => Ok(Script { path: None, text: String::new() }),
+        &Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Args::command(), "tidegate", &mut script);
+            return console
+                .print(&script)
+                .map_or_else(|error| console.fail(None, &[error]), |()| ExitCode::SUCCESS);
+        }
+        Command::Serve(serve) if let Some(path) = &serve.path => Script::read(path),
+        Command::Backup { .. } | Command::Serve(_) => Ok(Script { path: None, text: String::new() }),
         Command::Run(job) | Command::Explain(job) => Script::read(&job.path),
         Command::Sql(sql) if sql.command.is_none() && !is_prompt => {
             Script::read(Path::new("/dev/stdin")).map(|script| Script { path: None, ..script })
@@ -71,10 +84,7 @@ pub fn main() -> ExitCode {
         Err(error) => return console.fail(None, &[error]),
     };
     let work = || {
-        let checked = |config: Config| match config.check() {
-            Ok(()) => config,
-            Err(error) => Args::command().error(clap::error::ErrorKind::ValueValidation, error).exit(),
-        };
+        let checked = |config: Config| usable(config.check().map(|()| config));
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name("tidegate-io")
@@ -107,7 +117,11 @@ pub fn main() -> ExitCode {
                     Engine::open(Config { state_dir: Some(state.clone()), ..Config::new(base_dir) })?;
                 engine.backup(target).map(|()| Vec::new())
             }
-            Command::Test { .. } => Ok(Vec::new()),
+            Command::Serve(flags) => {
+                let (config, options) = (checked(flags.config(base_dir)), usable(serve::options(flags)));
+                runtime.block_on(serve::serve(&script, flags, options, config, &console))
+            }
+            Command::Test { .. } | Command::Completions { .. } => Ok(Vec::new()),
         }
     };
     let errors = std::thread::scope(|scope| {

@@ -11,10 +11,11 @@ use tidegate_actors::IoContext;
 use super::args::Shared;
 use super::console::Console;
 use super::run::tick;
-use super::{Script, listen, results};
+use super::{Script, results};
 use crate::connector::secrets::shown_sql;
 use crate::engine::{Access, Config, Engine, Session};
 use crate::error::{Error, ErrorKind, Result};
+use crate::server::{Listener, serve_metrics};
 use crate::sql::{is_complete, parse_script};
 
 const GREETING: &str =
@@ -74,7 +75,7 @@ pub(super) async fn prompt(flags: &Shared, config: Config, console: &Console) ->
     let config = Config { is_long_lived: true, ..config };
     let mut engine = Engine::open(config.clone())?;
     if let Some(address) = flags.listen {
-        listen::serve_metrics(address, &engine).await?;
+        serve_metrics(Listener::bind(address, "--listen").await?, &engine);
     }
     let ticks = tokio::spawn(tick(Arc::downgrade(&engine), None));
     let mut editor =

@@ -10,9 +10,10 @@ use tokio::sync::oneshot;
 
 use super::args::Shared;
 use super::console::Console;
-use super::{Script, listen, results, summary};
+use super::{Script, results, summary};
 use crate::engine::{Config, Engine, Session, UPKEEP_INTERVAL};
 use crate::error::{Error, Result};
+use crate::server::{Listener, serve_metrics};
 use crate::sql::Statement;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
@@ -28,7 +29,7 @@ pub(super) async fn run(
     let (interrupted, statements) = (watch_signals(console)?, script.statements()?);
     let engine = Engine::open(config)?;
     if let Some(address) = flags.listen {
-        listen::serve_metrics(address, &engine).await?;
+        serve_metrics(Listener::bind(address, "--listen").await?, &engine);
     }
     let ticks = tokio::spawn(tick(Arc::downgrade(&engine), Some(console.clone())));
     let mut unfinished = &statements[..];
@@ -92,7 +93,7 @@ async fn run_to_its_end(
 }
 
 /// Resolves at the first SIGINT or SIGTERM. A second ends the process at once, which loses nothing that was committed.
-fn watch_signals(console: &Console) -> Result<oneshot::Receiver<()>> {
+pub(super) fn watch_signals(console: &Console) -> Result<oneshot::Receiver<()>> {
     let listen = |kind| signal(kind).during("listen for", Path::new("signals"));
     let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
     let ((first, interrupted), console) = (oneshot::channel(), console.clone());
@@ -101,7 +102,7 @@ fn watch_signals(console: &Console) -> Result<oneshot::Receiver<()>> {
         next().await;
         first.send(()).unwrap_or_default();
         next().await;
-        console.tell("error: stopped by a second signal, before the last checkpoint");
+        console.tell_error("stopped by a second signal, before the last checkpoint");
         std::process::exit(1);
     });
     Ok(interrupted)

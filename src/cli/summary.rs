@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use indicatif::HumanCount;
-use tidegate_actors::rejects::{Reason, RejectCount};
+use tidegate_actors::rejects::RejectCount;
 
-use crate::engine::FlowReport;
+use crate::engine::{FlowReport, count, describe_rejects};
 
 /// The most characters shown of a rejected record.
 const RAW_CHARS: usize = 100;
@@ -18,45 +18,14 @@ pub(super) struct Ending {
     pub(super) was_interrupted: bool,
 }
 
-fn count(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
-}
-
-/// An interval of at least `millis`, in a unit that makes it a short number.
-fn interval(millis: i64) -> String {
-    let units = [("DAY", 86_400_000), ("HOUR", 3_600_000), ("MINUTE", 60_000), ("SECOND", 1000)];
-    let (unit, size) = units.into_iter().find(|(_, size)| millis >= 4 * size).unwrap_or(units[3]);
-    format!("INTERVAL '{}' {unit}", millis.unsigned_abs().div_ceil(size.unsigned_abs()))
-}
-
-fn rejects(
-    report: &FlowReport,
-    RejectCount { source, reason, rows, shortfall_ms }: &RejectCount,
-) -> Vec<String> {
-    let what = match reason {
-        Reason::Malformed => "malformed",
-        Reason::NullTime => "no event time",
-        Reason::Error => "an expression failed",
-        Reason::Late => {
-            let read = report.status.totals.rows_in.get(source).copied().unwrap_or_default().max(*rows);
-            let delay_ms =
-                report.delays_ms.get(source).copied().unwrap_or_default().saturating_add(*shortfall_ms);
-            let cause = match report.unsorted.contains(source) {
-                true => "They arrived after files with later times were read.",
-                false => "If its files are not in time order, set 'scan.order' = 'unsorted' on the table.",
-            };
-            return vec![
-                format!(
-                    "  {} of {} ({:.1}%) of `{source}` came late, and missed a window that had closed.",
-                    HumanCount(*rows),
-                    count(read, "row"),
-                    100.0 * *rows as f64 / read as f64
-                ),
-                format!("  {cause} A WATERMARK delay of {} would have kept them.", interval(delay_ms)),
-            ];
-        }
-    };
-    vec![format!("  {} of `{source}` set aside: {what}.", count(*rows, "row"))]
+fn rejects(report: &FlowReport, rejected: &RejectCount) -> impl Iterator<Item = String> {
+    let (text, advice) = describe_rejects(
+        rejected,
+        report.status.totals.rows_in.get(&rejected.source).copied().unwrap_or_default(),
+        report.delays_ms.get(&rejected.source).copied().unwrap_or_default(),
+        report.unsorted.contains(&rejected.source),
+    );
+    [text].into_iter().chain(advice).map(|line| format!("  {line}"))
 }
 
 fn flow(report: &FlowReport) -> Vec<String> {

@@ -6,6 +6,7 @@
 mod custom;
 mod datagen;
 mod file;
+mod folders;
 mod formats;
 #[cfg(feature = "kafka")]
 mod kafka;
@@ -29,6 +30,7 @@ pub(crate) use custom::{CustomConnectors, CustomSink, CustomSource, Delivery};
 pub(crate) use file::Skips;
 pub(crate) use file::sink::FileSinkFolder;
 pub(crate) use file::whole::{FileTable, Found};
+pub(crate) use folders::BaseDir;
 pub(crate) use rows::{ValuesSource, decoded_rows};
 pub(crate) use sinks::{Blackhole, ChannelSink, PrintSink, ResultChannel};
 pub(crate) use table::epoch_read;
@@ -85,7 +87,7 @@ pub(crate) struct SourceRequest<'a> {
     pub(crate) table: &'a TableInfo,
     /// Its physical columns that are used.
     pub(crate) wanted: &'a [usize],
-    pub(crate) base_dir: &'a Path,
+    pub(crate) base_dir: &'a BaseDir,
     /// What stands in for its connector in a test.
     pub(crate) feed: Option<Arc<Feed>>,
     pub(crate) custom: &'a CustomConnectors,
@@ -225,6 +227,23 @@ impl Connector {
             .map_or(Ok(()), |why| Err(Error::invalid(format!("table `{}`: {why}", self.source.policy.name))))
     }
 
+    /// Fails if the table would touch a file that it may not.
+    pub(crate) fn check_paths(&self, base_dir: &BaseDir) -> Result<()> {
+        let check = || {
+            let files = self
+                .remote()
+                .map(|remote| remote.files())
+                .into_iter()
+                .chain(self.wal.as_ref().map(|wal| wal.files()));
+            for files in files.filter(|_| base_dir.is_limited()) {
+                files.map_err(Error::invalid)?.iter().try_for_each(|file| base_dir.check(Path::new(file)))?;
+            }
+            if let Kind::Filesystem(files) = &self.kind { Ok(files.check_path(base_dir)?) } else { Ok(()) }
+        };
+        check()
+            .map_err(|error: Error| Error::invalid(format!("table `{}`: {error}", self.source.policy.name)))
+    }
+
     pub(crate) fn remote(&self) -> Option<&Arc<dyn Remote>> {
         if let Kind::Remote(remote) = &self.kind { Some(remote) } else { None }
     }
@@ -241,7 +260,7 @@ impl Connector {
     }
 
     /// Whether, as a source, it would read what `sink` writes.
-    pub(crate) fn reads_output_of(&self, sink: &Self, base_dir: &Path) -> bool {
+    pub(crate) fn reads_output_of(&self, sink: &Self, base_dir: &BaseDir) -> bool {
         match (&self.kind, &sink.kind) {
             (Kind::Filesystem(source), Kind::Filesystem(sink)) => source.reads_files_of(sink, base_dir),
             (Kind::Remote(source), Kind::Remote(sink)) => {
@@ -327,7 +346,7 @@ impl Connector {
         };
         let batch_rows = graph.environment.batch_rows;
         if feed.is_none() {
-            self.check_variables().map_err(Error::into_runtime)?;
+            self.check_variables().and(self.check_paths(base_dir)).map_err(Error::into_runtime)?;
         }
         match (&self.kind, feed) {
             (_, Some(feed)) => {

@@ -48,6 +48,9 @@ pub(crate) trait Remote: Debug + Send + Sync {
         false
     }
 
+    /// The files that its options name, or why there is no telling what they touch.
+    fn files(&self) -> Result<Vec<&str>, String>;
+
     /// Whether a row that is written replaces the one with its primary key.
     fn upserts(&self) -> bool;
 
@@ -122,6 +125,9 @@ impl<S: Operator> Operator for Encode<S> {
 /// Where a stored table keeps its write-ahead log. An entry's id is that of its last part, and ids have gaps.
 pub(crate) trait RemoteLog: Debug + Send + Sync {
     fn topic(&self) -> &str;
+
+    /// As [`Remote::files`].
+    fn files(&self) -> Result<Vec<&str>, String>;
 
     /// Becomes its only writer, and then hands each entry from the id `from` on to `take`, with its id.
     fn open(

@@ -14,7 +14,7 @@ use tidegate_actors::{Error, Result};
 use super::options::{Reader, parse_size};
 use super::remote::RemoteLog;
 use super::rows::decoded_rows;
-use super::scan::{Cursor, Decoded, Input, Read, stored_cursors};
+use super::scan::{Cursor, Decoded, Input, Read, Unit, stored_cursors};
 use super::secrets::has_variable;
 use crate::catalog::TableInfo;
 use crate::error::refuse;
@@ -51,6 +51,7 @@ impl TableOptions {
 }
 
 /// The write-ahead log that a stored table's options ask for. Those that have no effect are added to `ignored`.
+#[cfg_attr(not(feature = "kafka"), expect(clippy::ptr_arg))]
 pub(super) fn read_wal(
     options: &Reader<'_>,
     table: &TableInfo,
@@ -89,6 +90,8 @@ pub(super) struct TableCursor {
 }
 
 impl Cursor for TableCursor {
+    const UNIT: Option<Unit> = None;
+
     fn name(&self) -> &str {
         "its changes"
     }

@@ -188,6 +188,7 @@ impl Session {
     pub(super) fn check_new_table(&self, table: &TableInfo) -> Result<()> {
         let (connector, config) = (Connector::of(table)?, &self.engine.config);
         connector.warn_of_ignored_options();
+        connector.check_paths(&config.base_dir)?;
         if config.access == Access::Owner && config.instruments.is_none() {
             connector.check_variables()
         } else {

@@ -7,12 +7,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use futures::future::{join_all, select_all};
 use tidegate_actors::catch_panic;
 use tidegate_actors::message::Epoch;
+use tidegate_actors::metrics::FLOW_UP;
 use tidegate_actors::operator::Audience;
 use tidegate_actors::runtime::{FlowHandle, FlowSpec, FlowState};
 use tidegate_actors::side_input::SideInputSpec;
 use tidegate_actors::state::StateTableId;
 
 use super::drain::Drain;
+use super::observe::Observed;
 use super::{Access, Engine, settings};
 use crate::catalog::{FlowInfo, LOCAL_NODE, TableInfo, TableKind};
 use crate::connector::scan::Progress;
@@ -31,6 +33,7 @@ pub(super) struct Running {
     pub(super) handle: FlowHandle,
     pub(super) plan: Arc<StreamPlan>,
     pub(super) progress: Arc<Progress>,
+    pub(super) observed: Arc<Observed>,
     /// Whether it waits for more input once it has caught up.
     pub(super) follows: bool,
 }
@@ -49,18 +52,25 @@ impl Engine {
         plan.is_unbounded() && self.config.until != Until::CaughtUp
     }
 
-    /// Starts the actors of a plan, from the last commit of the state that `id` owns.
+    /// Starts the actors of a plan, from the last commit of the state that `id` owns. They are measured if the sink has a name.
     pub(super) fn launch(
         &self,
         id: u32,
-        name: String,
+        (name, sink_name): (String, Option<String>),
         (plan, side_inputs): (Arc<StreamPlan>, Vec<SideInputSpec>),
         sink: Sink,
         max_rejected_rows: usize,
     ) -> Running {
         let (follows, is_temporary, progress) =
             (self.follows(&plan), id >= crate::catalog::FIRST_TEMPORARY_ID, Arc::<Progress>::default());
+        let observed = Arc::new(Observed::new(
+            sink_name.map_or_else(Vec::new, |sink| plan.outline(&sink)),
+            &self.metrics.labelled("flow", &name),
+            self.config.workers,
+            self.config.clock.now(),
+        ));
         let surroundings = Surroundings {
+            meters: observed.meters.clone(),
             flow: id,
             sink,
             until: self.config.until,
@@ -83,17 +93,18 @@ impl Engine {
             name: name.clone(),
             max_restarts,
             persists,
+            is_query: is_temporary,
             max_rejected_rows,
             side_inputs,
             build,
         });
-        Running { id, name, handle, plan, progress, follows }
+        Running { id, name, handle, plan, progress, observed, follows }
     }
 
     fn connector_sink(&self, flow: &FlowInfo, table: &TableInfo) -> Result<Sink> {
         let (connector, is_test) = (Connector::of(table)?, self.config.instruments.is_some());
         if !is_test || connector.remote().is_none() {
-            connector.check_variables()?;
+            connector.check_variables().and(connector.check_paths(&self.config.base_dir))?;
         }
         Ok(match connector.remote().filter(|_| !is_test) {
             Some(remote) => {
@@ -119,7 +130,7 @@ impl Engine {
         let side_inputs = self.side_inputs_of(&plan, &flow.label(), started)?;
         let running = self.launch(
             flow.id,
-            flow.label(),
+            (flow.label(), Some(table.label())),
             (plan, side_inputs),
             sink,
             settings::max_rejected_rows(&flow.options)?,
@@ -158,6 +169,7 @@ impl Engine {
                     None => self.start(flow, &flows),
                 },
             );
+            self.metrics.labelled("flow", &label).gauge(FLOW_UP).set(f64::from(slot.is_ok()));
             slot.map_err(|error| error.about(format_args!("flow `{label}`")))
         });
         flows.insert(id, slot.clone());
@@ -299,6 +311,17 @@ impl Engine {
         upstream.iter().filter_map(|flow| flows.get(&flow.id)).map(check).collect()
     }
 
+    /// Why each flow that has failed for good did.
+    pub(crate) fn failures(&self) -> BTreeSet<String> {
+        let failure = |slot: &Slot| match slot {
+            Ok(running) if let FlowState::Failed(error) = running.handle.status().state => {
+                Some(running.explain_failure(error))
+            }
+            _ => slot.as_ref().err().cloned(),
+        };
+        self.flows.lock().values().filter_map(failure).map(|error| error.to_string()).collect()
+    }
+
     /// Whether some changes to a view come out only at a barrier, or wait for another flow's commit.
     pub(crate) fn waits_for_barriers(&self, view: u32) -> Result<bool> {
         let upstream = self.all_upstream_of(&[view])?;
@@ -356,6 +379,9 @@ impl Engine {
             running.handle.stop().await;
             self.past.lock().remember(&running);
         }
+        if let Ok(flow) = self.catalog.flows.get(id) {
+            self.registry.remove("flow", &flow.label());
+        }
     }
 
     /// A flow's part of its sink's folder, if it has one that this engine may touch.
@@ -363,7 +389,9 @@ impl Engine {
         if sink.kind != TableKind::Connector || self.config.access != Access::Owner {
             return Ok(None);
         }
-        let Kind::Filesystem(options) = Connector::of(sink)?.kind else { return Ok(None) };
+        let connector = Connector::of(sink)?;
+        let is_allowed = connector.check_paths(&self.config.base_dir).is_ok();
+        let (Kind::Filesystem(options), true) = (connector.kind, is_allowed) else { return Ok(None) };
         Ok(Some(FileSinkFolder::new(
             &self.config.base_dir,
             &options,

@@ -18,6 +18,7 @@ use super::Engine;
 use super::flows::Running;
 use crate::catalog::{FIRST_TEMPORARY_ID, FlowInfo};
 use crate::error::Result;
+use crate::plan::StreamPlan;
 
 const MAX_PAST_REPORTS: usize = 1000;
 
@@ -79,14 +80,14 @@ impl Engine {
     pub(crate) fn reports(&self) -> Result<Vec<FlowReport>> {
         let mut reports = Vec::from(self.past.lock().reports.clone());
         for flow in self.running() {
-            reports.push(FlowReport::of(&flow, self.open_windows(&flow)?));
+            reports.push(FlowReport::of(&flow, self.open_windows(flow.id, &flow.plan)?));
         }
         let mirrors = self.running_mirrors().into_iter().map(|mirror| FlowReport::of(&mirror, 0));
         reports.extend(mirrors.filter(|report| report.status.totals.rejects.total() > 0));
         Ok(reports)
     }
 
-    fn open_windows(&self, flow: &Running) -> Result<u64> {
+    pub(super) fn open_windows(&self, flow: u32, plan: &StreamPlan) -> Result<u64> {
         let metrics = Metrics::new(Arc::new(metrics::NoopRecorder));
         let environment = Environment {
             store: Arc::clone(&self.store),
@@ -96,18 +97,18 @@ impl Engine {
             clock: self.config.clock.clone(),
             resumed_from: Epoch::default(),
         };
-        let counts =
-            flow.plan.states().filter_map(|(_, state)| Some((state.number, state.groups.as_ref()?.1?))).map(
-                |(number, windows)| {
-                    let table = StateTable::open(
-                        &environment,
-                        StateTableId { owner: flow.id, number },
-                        VirtualNodes::ALL,
-                        Some(Cleaning::default()),
-                    )?;
-                    Ok(count_open_windows(&table, windows)?)
-                },
-            );
+        let counts = plan
+            .states()
+            .filter_map(|(_, state)| Some((state.number, state.groups.as_ref()?.1?)))
+            .map(|(number, windows)| {
+                let table = StateTable::open(
+                    &environment,
+                    StateTableId { owner: flow, number },
+                    VirtualNodes::ALL,
+                    Some(Cleaning::default()),
+                )?;
+                Ok(count_open_windows(&table, windows)?)
+            });
         counts.sum()
     }
 

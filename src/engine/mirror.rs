@@ -58,7 +58,7 @@ impl Engine {
         );
         let running = self.launch(
             table.id,
-            name,
+            (name, Some(table.label())),
             (Arc::new(plan), Vec::new()),
             sink,
             settings::max_rejected_rows(&settings)?,
@@ -75,6 +75,7 @@ impl Engine {
         let running = self.mirrors.lock().remove(&table);
         if let Some(running) = running {
             running.handle.stop().await;
+            self.registry.remove("flow", &running.name);
         }
     }
 }

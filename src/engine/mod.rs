@@ -7,12 +7,16 @@ mod backup;
 mod create;
 mod define;
 mod drain;
+mod feed;
 mod flows;
 mod folder;
 mod indexes;
 mod inspect;
 mod mirror;
+mod observe;
 mod outbox;
+#[cfg(feature = "cli")]
+mod prepare;
 mod query;
 mod remove;
 mod replace;
@@ -29,10 +33,11 @@ mod write;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+pub(crate) use feed::{COMMIT, Feed};
 pub(crate) use inspect::FlowReport;
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+pub(crate) use observe::{count, describe_rejects};
 use parking_lot::Mutex;
 pub(crate) use query::Answer;
 pub(crate) use session::{Session, guarded};
@@ -41,7 +46,7 @@ pub(crate) use tables::{Channel, StoredTable};
 use tidegate_actors::clock::Clock;
 use tidegate_actors::memory::MemoryBudget;
 use tidegate_actors::message::Epochs;
-use tidegate_actors::metrics::Metrics;
+use tidegate_actors::metrics::{Metrics, Registry};
 use tidegate_actors::runtime::{CommitHook, Ledger, Runtime, RuntimeConfig};
 use tidegate_actors::state::{Store, VirtualNode};
 pub(crate) use upkeep::UPKEEP_INTERVAL;
@@ -49,8 +54,8 @@ pub(crate) use write::fit;
 
 use self::folder::StateFolder;
 use crate::catalog::{Catalog, KeyValue, LOCAL_NODE, RocksDbKeyValue, Transaction};
-use crate::connector::CustomConnectors;
 use crate::connector::manual::Instruments;
+use crate::connector::{BaseDir, CustomConnectors};
 use crate::error::{Error, Result, refuse};
 use crate::index::{IndexSetup, Indexes, Resources, Schedule};
 use crate::plan::Until;
@@ -62,8 +67,6 @@ pub(crate) const PLANNING_STACK_BYTES: usize = 256 << 20;
 
 const MIN_MEMORY_BYTES: usize = 16 << 20;
 const MAX_BATCH_ROWS: usize = 1 << 20;
-const LATENCY_BUCKETS_SECONDS: [f64; 12] =
-    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0];
 
 /// What an engine may do to its state folder.
 #[derive(Clone, Copy, PartialEq)]
@@ -81,7 +84,7 @@ pub(crate) struct Config {
     /// Without one the state is temporary.
     pub(crate) state_dir: Option<PathBuf>,
     /// Where relative paths start. It is absolute.
-    pub(crate) base_dir: PathBuf,
+    pub(crate) base_dir: BaseDir,
     pub(crate) workers: usize,
     pub(crate) memory_bytes: usize,
     pub(crate) batch_rows: usize,
@@ -106,7 +109,7 @@ impl Config {
     pub(crate) fn new(base_dir: PathBuf) -> Self {
         Self {
             state_dir: None,
-            base_dir,
+            base_dir: base_dir.into(),
             workers: std::thread::available_parallelism()
                 .map_or(1, usize::from)
                 .min(VirtualNode::COUNT.into()),
@@ -124,6 +127,11 @@ impl Config {
             instruments: None,
             commit_hook: None,
         }
+    }
+
+    /// How many threads may compute batch queries, and how many more may read tables for them.
+    pub(crate) fn query_threads(&self) -> usize {
+        self.workers.div_ceil(2)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -161,9 +169,14 @@ pub(crate) struct Engine {
     pub(crate) store: Arc<Store>,
     /// Where the flows of queries keep their state: the same store, unless that is read-only.
     scratch: Arc<Store>,
-    prometheus: PrometheusHandle,
+    /// Empty if the metrics go to the host's recorder.
+    registry: Arc<Registry>,
+    pub(crate) metrics: Metrics,
+    memory: Arc<MemoryBudget>,
+    /// When the gauges were last set.
+    sampled: Mutex<Option<Instant>>,
     config: Config,
-    _folder: StateFolder,
+    folder: StateFolder,
 }
 
 impl Engine {
@@ -192,13 +205,9 @@ impl Engine {
             pass_stored_epochs(&catalog, &store, &epochs)?;
         }
 
-        let recorder = PrometheusBuilder::new()
-            .set_buckets(&LATENCY_BUCKETS_SECONDS)
-            .map_err(Error::internal)?
-            .build_recorder();
-        let prometheus = recorder.handle();
+        let registry = Arc::new(Registry::default());
         let planner = Planner::new(system::schemas(), memory.share_bytes(), config.extensions.clone())?;
-        let metrics = Metrics::new(config.recorder.clone().unwrap_or_else(|| Arc::new(recorder)));
+        let metrics = Metrics::new(config.recorder.clone().unwrap_or_else(|| Arc::clone(&registry) as _));
         let indexes = Arc::new(Indexes::new(IndexSetup {
             catalog: Arc::clone(&catalog),
             store: Arc::clone(&store),
@@ -220,8 +229,8 @@ impl Engine {
             store: Arc::clone(&scratch),
             clock: config.clock.clone(),
             epochs: epochs.clone(),
-            memory,
-            metrics,
+            memory: Arc::clone(&memory),
+            metrics: metrics.clone(),
             workers: config.workers,
             batch_rows: config.batch_rows,
             checkpoint_interval: config.checkpoint_interval,
@@ -236,18 +245,37 @@ impl Engine {
             flows: Mutex::default(),
             mirrors: Mutex::default(),
             past: Mutex::default(),
-            queries: Default::default(),
+            queries: query::Queries::new(config.query_threads()),
             catalog,
             planner,
             definitions: Default::default(),
             tables: Tables::new(Arc::clone(&store), config.clock.clone(), epochs),
             store,
             scratch,
-            prometheus,
+            registry,
+            metrics,
+            memory,
+            sampled: Mutex::default(),
             config,
-            _folder: folder,
+            folder,
         });
-        engine.attach_logs().map(|()| engine)
+        engine.sample().and_then(|()| engine.attach_logs()).map(|()| engine)
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn has_catalog(&self, name: &str) -> Result<bool> {
+        self.catalog.tables.has_catalog(name)
+    }
+
+    /// Every schema of a catalog, with its tables and views.
+    #[cfg(feature = "cli")]
+    pub(crate) fn schemas(&self, catalog: &str) -> Result<Vec<(String, Vec<crate::catalog::TableInfo>)>> {
+        let tables = &self.catalog.tables;
+        tables
+            .schemas(catalog)?
+            .into_iter()
+            .map(|schema| Ok((schema.clone(), tables.list(catalog, &schema)?)))
+            .collect()
     }
 
     /// A number that moves when a definition does.
@@ -257,7 +285,7 @@ impl Engine {
 
     /// The metrics, in Prometheus's text format.
     pub(crate) fn render_metrics(&self) -> String {
-        self.prometheus.render()
+        self.registry.render()
     }
 }
 

@@ -50,19 +50,17 @@ impl Engine {
         sink: &TableInfo,
         remote: &Arc<dyn Remote>,
     ) -> Result<Outbox> {
+        let allowed =
+            crate::connector::Connector::of(sink).and_then(|sink| sink.check_paths(&self.config.base_dir));
+        allowed.map_err(crate::Error::into_runtime)?;
         Ok(Outbox {
             log: self.sink_log(flow),
             remote: Arc::clone(remote),
             table: sink.label(),
             sender: Sender { token: flow.token.clone(), name: flow.label() },
-            base_dir: self.config.base_dir.clone(),
+            base_dir: self.config.base_dir.to_path_buf(),
             codec: RowCodec::for_values(&remote.record_types())?,
-            transactions: self
-                .indexes
-                .setup
-                .metrics
-                .labelled("flow", &flow.label())
-                .counter(SINK_TRANSACTIONS),
+            transactions: self.metrics.labelled("flow", &flow.label()).counter(SINK_TRANSACTIONS),
             state: Mutex::default(),
         })
     }

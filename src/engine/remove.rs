@@ -208,6 +208,8 @@ impl Session {
         })?;
         doomed.flows.keys().try_for_each(|&flow| engine.tables.remove_state(flow))?;
         doomed.tables.keys().try_for_each(|&table| engine.tables.remove(table))?;
+        doomed.flows.values().for_each(|flow| engine.registry.remove("flow", &flow.label()));
+        doomed.indexes.values().for_each(|head| engine.registry.remove("index", &head.label()));
         engine.indexes.remove_orphans()?;
         for (topic, _) in topics.iter().filter(|_| engine.config.access == super::Access::Owner) {
             tracing::warn!(

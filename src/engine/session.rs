@@ -16,8 +16,8 @@ use crate::sql::{Action, Bound, Conflict, Name, Names, Parameter, Query, Stateme
 #[derive(Clone)]
 pub(crate) struct Session {
     pub(super) engine: Arc<Engine>,
-    pub(super) catalog: String,
-    pub(super) schema: String,
+    pub(crate) catalog: String,
+    pub(crate) schema: String,
     pub(super) settings: Options,
     /// The flows that its statements have defined.
     pub(super) defined: BTreeSet<u32>,
@@ -27,13 +27,15 @@ pub(crate) struct Session {
     pub(crate) streams: bool,
     /// Whether a query first waits for the flows to catch up.
     pub(crate) waits_for_flows: bool,
-    pub(super) replaces_all: bool,
+    pub(crate) replaces_all: bool,
     /// The values of the next statement's `$1`, `$2` and so on.
     pub(crate) parameters: Vec<Parameter>,
     /// The write whose results a query waits for.
     pub(crate) after: Option<Epoch>,
     /// The epoch of its last change to a stored table.
     pub(crate) last_write: Epoch,
+    /// How many rows that added, changed or removed.
+    pub(crate) changed_rows: usize,
     /// What its statements did to the catalog, in words.
     pub(crate) changes: Vec<String>,
 }
@@ -61,6 +63,7 @@ impl Session {
             parameters: Vec::new(),
             after: None,
             last_write: Epoch::default(),
+            changed_rows: 0,
             changes: Vec::new(),
         }
     }
@@ -104,6 +107,8 @@ impl Session {
         match action {
             Action::Query(query) => return self.query(query).await.map(Some),
             Action::Explain(action) => return self.explain(action).map(Some),
+            Action::ExplainWhy(name) => return self.explain_why(name).await.map(Some),
+            Action::Subscribe(name, start) => return self.subscribe(name, *start).await.map(Some),
             Action::Show(kind) => return self.show(*kind).map(Some),
             Action::ShowCreate(kind, name) => return self.show_create(*kind, name).map(Some),
             Action::Describe(name) => return self.describe(name).map(Some),
@@ -145,6 +150,12 @@ impl Session {
             }
             Action::Drop { kind, name, cascade } => {
                 self.drop_object(*kind, name, *cascade, conflict == Conflict::Ignore).await
+            }
+            Action::RestartFlow(name) => {
+                let flow = self.existing_flow(name)?;
+                self.engine.stop_flow(flow.id).await;
+                self.changes.push(format!("restarts flow `{}`", flow.label()));
+                Ok(())
             }
             Action::Rename { name, to } => self.rename(name, to, conflict == Conflict::Ignore).await,
             _ => self.define_flows(action, conflict).await,
@@ -225,7 +236,7 @@ impl Session {
         if known.contains(&catalog) { Ok(catalog) } else { Err(missing("catalog", &catalog, &known)) }
     }
 
-    pub(super) fn existing_schema(&self, name: &Name) -> Result<(String, String)> {
+    pub(crate) fn existing_schema(&self, name: &Name) -> Result<(String, String)> {
         let (catalog, schema) = self.schema_name(name)?;
         let known = self.engine.catalog.tables.schemas(&catalog)?;
         if known.contains(&schema) {

@@ -232,6 +232,19 @@ impl Session {
         }
     }
 
+    pub(super) async fn explain_why(&self, name: &Name) -> Result<Answer> {
+        let flow = self.existing_flow(name)?;
+        if self.waits_for_flows {
+            self.engine.settle().await?;
+        }
+        let mut rows = Vec::new();
+        for finding in self.engine.diagnose(&flow)? {
+            rows.push(vec![finding.topic.into(), finding.text.into()]);
+            rows.extend(finding.advice.map(|advice| vec!["advice".into(), advice.into()]));
+        }
+        answer(const { &[("topic", TEXT), ("finding", TEXT)] }, &rows)
+    }
+
     /// The plans of a statement's query or flows. Other statements have none.
     pub(crate) fn plan_lines(&self, action: &Action) -> Result<Vec<String>> {
         let view = IndexView { indexes: &self.engine.indexes, query_follows: None };

@@ -8,11 +8,12 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::ScalarValue;
 use tidegate_actors::message::{Chunk, EventTime};
 use tidegate_actors::rejects::RejectedRow;
-use tidegate_actors::runtime::{FlowState, Ledger};
+use tidegate_actors::runtime::Ledger;
 use tidegate_actors::state::{StateTableId, scan_committed};
 
 use super::Engine;
 use super::indexes::{INDEX_LOG, INDEXES};
+use super::observe::Standing;
 use super::query::QUERY_FLOW;
 use crate::catalog::{FlowInfo, SqlType};
 use crate::connector::scan::stored_watermarks;
@@ -60,6 +61,25 @@ const TABLES: &[SystemTable] = &[
             ("error", TEXT),
         ],
         rows: |engine| engine.catalog.flows.all()?.iter().map(|flow| engine.flow_row(flow)).collect(),
+    },
+    SystemTable {
+        name: "operators",
+        columns: &[
+            ("flow", TEXT),
+            ("number", COUNT),
+            ("operator", TEXT),
+            ("inputs", TEXT),
+            ("state_table", COUNT),
+            ("rows_in", COUNT),
+            ("rows_out", COUNT),
+            ("busy_seconds", SqlType::Double),
+            ("backpressured_seconds", SqlType::Double),
+            ("rows_per_second", SqlType::Double),
+            ("busy", SqlType::Double),
+            ("backpressured", SqlType::Double),
+            ("next_due", TIME),
+        ],
+        rows: |engine| Ok(engine.operator_rows()),
     },
     SystemTable {
         name: "watermarks",
@@ -147,20 +167,7 @@ impl Engine {
 
     fn flow_row(&self, flow: &FlowInfo) -> Result<Row> {
         let Ledger { epoch, totals, .. } = Ledger::read(&self.store, flow.id)?;
-        let status = self
-            .flows
-            .lock()
-            .get(&flow.id)
-            .map(|slot| slot.as_ref().map(|running| running.handle.status()).map_err(Error::to_string));
-        let (state, restarts, error) = match status {
-            None => ("stopped", 0, None),
-            Some(Err(error)) => ("failed", 0, Some(error)),
-            Some(Ok(status)) => match status.state {
-                FlowState::Running => ("running", status.restarts, None),
-                FlowState::Restarting(error) => ("restarting", status.restarts, Some(error.to_string())),
-                FlowState::Failed(error) => ("failed", status.restarts, Some(error.to_string())),
-            },
-        };
+        let Standing { state, restarts, error, .. } = self.standing(flow);
         let mut row: Row =
             vec![flow.label().into(), state.into(), self.catalog.tables.get(flow.sink)?.label().into()];
         row.extend(
@@ -169,6 +176,41 @@ impl Engine {
         );
         row.push(error.as_deref().into());
         Ok(row)
+    }
+
+    fn operator_rows(&self) -> Vec<Row> {
+        let mut rows = Vec::new();
+        for flow in self.running() {
+            let observed = &flow.observed;
+            for ((number, operator), (meter, load)) in
+                (1u64..).zip(&observed.operators).zip(observed.meters.iter().zip(observed.loads()))
+            {
+                let (reading, inputs) =
+                    (meter.read(), Vec::from_iter(operator.inputs.iter().map(usize::to_string)));
+                let mut row: Row = vec![
+                    flow.name.as_str().into(),
+                    number.into(),
+                    operator.label.as_str().into(),
+                    inputs.join(", ").into(),
+                ];
+                row.extend([
+                    operator.state.as_ref().map(|state| state.0).into(),
+                    reading.rows_in.into(),
+                    reading.rows_out.into(),
+                ]);
+                let numbers = [
+                    reading.busy_seconds,
+                    reading.backpressured_seconds,
+                    load.rows_per_second,
+                    load.busy,
+                    load.backpressured,
+                ];
+                row.extend(numbers.map(|number| ScalarValue::from((number * 1e3).round() / 1e3)));
+                row.push(time(meter.next_due().unwrap_or(EventTime::END)));
+                rows.push(row);
+            }
+        }
+        rows
     }
 
     fn watermark_rows(&self) -> Result<Vec<Row>> {

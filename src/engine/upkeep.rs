@@ -1,4 +1,4 @@
-//! What is done now and then: logs are trimmed, rows past their retention go, and unsynced writes are synced.
+//! What is done now and then: flows are sampled, logs are trimmed, rows past their retention go, and unsynced writes are synced.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -17,7 +17,7 @@ pub(crate) const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Engine {
     pub(crate) fn upkeep(&self) -> Result<()> {
-        self.prometheus.run_upkeep();
+        self.sample()?;
         // A definition that is being changed may be about to need what would go.
         let (Ok(_definitions), Access::Owner) = (self.definitions.try_read(), self.config.access) else {
             return Ok(());

@@ -295,6 +295,7 @@ impl Engine {
         }
         let (connector, stored) = (Connector::of(table)?, Arc::new(self.tables.stored(table)?));
         let Some(remote) = connector.wal.clone() else { return Ok(()) };
+        connector.check_paths(&self.config.base_dir)?;
         let pruned_entry_id = self.catalog.topics.pruned_entry_id(remote.topic())?;
         let types = Vec::from_iter(table.physical_columns().iter().map(|column| column.sql_type.to_string()));
         let shipper = || Shipper {
@@ -304,7 +305,7 @@ impl Engine {
             failure: None,
         };
         let wal = stored.channel.wal.get_or_init(|| Wal {
-            base_dir: self.config.base_dir.clone(),
+            base_dir: self.config.base_dir.to_path_buf(),
             layout: format!("({}) with the key {:?}", types.join(", "), table.physical_key()),
             queue: queue_of(table.id),
             pruned_entry_id,

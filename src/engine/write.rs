@@ -82,7 +82,7 @@ impl Session {
         let sources = target(&table, &part)?.sources;
         let rows = gather(self.run_query(part.1, false).await?, &sources, &table.physical_columns()).await?;
         let stored = self.engine.tables.stored(&table)?;
-        self.last_write = stored.append(&rows, None, true).await?;
+        (self.last_write, self.changed_rows) = (stored.append(&rows, None, true).await?, rows.len());
         sync(stored).await
     }
 
@@ -151,6 +151,7 @@ impl Session {
             Chunk::new(rows.columns()[half * columns.len()..][..columns.len()].to_vec(), rows.len())
         });
         self.last_write = stored.replace(&before?, Some(&after?).filter(|_| !assigned.is_empty()))?;
+        self.changed_rows = rows.len();
         drop((definitions, alone));
         sync(stored).await
     }

@@ -49,7 +49,7 @@ pub(crate) struct IndexSetup {
     /// Has a folder for each index.
     pub(crate) root: PathBuf,
     /// Where the paths of tables start.
-    pub(crate) base_dir: PathBuf,
+    pub(crate) base_dir: crate::connector::BaseDir,
     pub(crate) resources: Resources,
     /// In a dry run, actions only write their entries.
     pub(crate) touches_files: bool,

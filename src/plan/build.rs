@@ -1,11 +1,10 @@
 //! Turns a plan into one run's actors. Operators fuse into one fragment until a shuffle or a union.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tidegate_actors::operator::{Audience, Calc, Materialize, Operator};
-use tidegate_actors::runtime::{ActorSetup, Exchange, FragmentId, Graph};
+use tidegate_actors::runtime::{ActorSetup, Exchange, FragmentId, Graph, Meter};
 use tidegate_actors::side_input::Reader;
 use tidegate_actors::state::shared::SharedTable;
 use tidegate_actors::state::{StateSpace, StateTableId, Store};
@@ -16,7 +15,7 @@ use crate::connector::manual::{Instruments, Tapped};
 use crate::connector::remote::{Encode, Remote};
 use crate::connector::scan::{Pace, Progress, Scan, ScanSetup};
 use crate::connector::{
-    Blackhole, ChannelSink, Connector, CustomConnectors, FileSinkFolder, Kind, PrintSink, Reading,
+    BaseDir, Blackhole, ChannelSink, Connector, CustomConnectors, FileSinkFolder, Kind, PrintSink, Reading,
     ResultChannel, SourceRequest, ValuesSource,
 };
 use crate::index::{IndexScan, Indexes};
@@ -52,8 +51,10 @@ pub(crate) struct Surroundings {
     pub(crate) until: Until,
     /// Whether the flow is one query's, which no later run carries on.
     pub(crate) is_temporary: bool,
-    pub(crate) base_dir: PathBuf,
+    pub(crate) base_dir: BaseDir,
     pub(crate) progress: Arc<Progress>,
+    /// One for each operator of the plan's outline, or none.
+    pub(crate) meters: Vec<Arc<Meter>>,
     pub(crate) instruments: Option<Arc<Instruments>>,
     pub(crate) custom: CustomConnectors,
     /// Where stored tables and materialized views are.
@@ -87,6 +88,7 @@ struct Builder<'a> {
     ttl_ms: Option<i64>,
     /// How many side inputs the nodes so far have.
     side_inputs: usize,
+    meters: std::slice::Iter<'a, Arc<Meter>>,
 }
 
 impl StreamPlan {
@@ -94,9 +96,16 @@ impl StreamPlan {
     pub(crate) fn build(&self, graph: &mut Graph, surroundings: &Surroundings) -> Result<()> {
         surroundings.progress.done.store(0, Relaxed);
         surroundings.progress.total.store(0, Relaxed);
-        let mut builder =
-            Builder { graph, surroundings, pace: Arc::default(), ttl_ms: self.ttl_ms, side_inputs: 0 };
+        let mut builder = Builder {
+            graph,
+            surroundings,
+            pace: Arc::default(),
+            ttl_ms: self.ttl_ms,
+            side_inputs: 0,
+            meters: surroundings.meters.iter(),
+        };
         let fragment = builder.node(&self.root)?;
+        builder.graph.meter = builder.meters.next().cloned();
         builder.sink(fragment, self)
     }
 }
@@ -105,6 +114,7 @@ impl Builder<'_> {
     fn node(&mut self, node: &Node) -> Result<FragmentId> {
         let inputs = node.inputs.iter().map(|input| self.node(input)).collect::<Result<Vec<_>>>()?;
         let id = self.surroundings.table(node.state.as_ref().map_or(0, |state| state.number));
+        self.graph.meter = if node.label.is_empty() { None } else { self.meters.next().cloned() };
         match &node.step {
             Step::Scan(scan) => self.scan(scan, id),
             Step::Values(rows) => {

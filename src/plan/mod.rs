@@ -4,6 +4,7 @@
 mod build;
 mod explain;
 mod fit;
+mod outline;
 
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use arrow::datatypes::DataType;
 pub(crate) use build::{Sink, Surroundings, Until};
 pub(crate) use explain::{IndexView, describe_windows, duration};
 pub(crate) use fit::Fit;
+pub(crate) use outline::Outlined;
 use tidegate_actors::message::Chunk;
 use tidegate_actors::operator::window::Windows;
 use tidegate_actors::operator::{Expression, Operator};

@@ -291,6 +291,18 @@ impl Planner {
         })
     }
 
+    /// The types that a query's own expressions give its parameters, by their places.
+    pub(crate) fn parameter_types(
+        &self,
+        catalog: &Catalog,
+        names: Names<'_>,
+        query: &Query,
+    ) -> BTreeMap<usize, SqlType> {
+        let plan =
+            (query.parameter_count() > 0).then(|| Binder::new(self, Some((catalog, names))).plan(query).ok());
+        plan.flatten().as_ref().map(super::parameter_types).unwrap_or_default()
+    }
+
     pub(crate) fn bind_stored(
         &self,
         catalog: &Catalog,

@@ -59,6 +59,11 @@ impl Dialect for Flink {
         true
     }
 
+    /// PostgreSQL's drivers write a string with a backslash as `E'...'`.
+    fn supports_string_escape_constant(&self) -> bool {
+        true
+    }
+
     fn supports_parens_around_table_factor(&self) -> bool {
         true
     }

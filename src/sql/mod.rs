@@ -33,9 +33,9 @@ pub(crate) use expression::{reshape, reshape_with};
 pub(crate) use functions::{Native, custom_function, reshape_to};
 pub(crate) use lower::{Lowering, SinkNeeds, Target, has_stream, needs_flow};
 pub(crate) use node::{CustomOperator, SideColumns};
-pub(crate) use parameter::Parameter;
+pub(crate) use parameter::{Parameter, bind_parameters, parameter_count, parameter_types};
 pub(crate) use parse::{parse_name, parse_script, parse_signature};
 pub(crate) use statement::{
-    Action, Conflict, IndexStatement, InsertStatement, Name, ObjectKind, Statement, TableDefinition,
+    Action, Conflict, IndexStatement, InsertStatement, Name, ObjectKind, Start, Statement, TableDefinition,
 };
-pub(crate) use text::{Query, is_complete, same_sql};
+pub(crate) use text::{Piece, Query, is_complete, is_shallow, same_sql, split_script};

@@ -2,6 +2,8 @@
 
 use datafusion::sql::sqlparser::ast::Expr;
 
+use tidegate_actors::message::Epoch;
+
 use super::Query;
 use crate::catalog::{Metadata, Options, SqlType, TableKind, WatermarkSpec};
 use crate::error::Place;
@@ -72,6 +74,15 @@ pub(crate) struct IndexStatement {
     pub(crate) options: Options,
 }
 
+/// Where a subscription starts.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Start {
+    Now,
+    After(Epoch),
+    Backfill,
+    Uncommitted,
+}
+
 #[derive(Debug, Clone)]
 pub(crate) enum Action {
     CreateCatalog(Name),
@@ -122,7 +133,10 @@ pub(crate) enum Action {
     /// With no value, back to the default.
     Set(String, Option<String>),
     Query(Query),
+    Subscribe(Name, Start),
+    RestartFlow(Name),
     Explain(Box<Action>),
+    ExplainWhy(Name),
     Show(ObjectKind),
     ShowCreate(ObjectKind, Name),
     Describe(Name),
@@ -133,7 +147,13 @@ impl Action {
     pub(crate) fn has_rows(&self) -> bool {
         matches!(
             self,
-            Self::Query(_) | Self::Explain(_) | Self::Show(_) | Self::ShowCreate(..) | Self::Describe(_)
+            Self::Query(_)
+                | Self::Subscribe(..)
+                | Self::Explain(_)
+                | Self::ExplainWhy(_)
+                | Self::Show(_)
+                | Self::ShowCreate(..)
+                | Self::Describe(_)
         )
     }
 }

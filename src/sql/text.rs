@@ -163,6 +163,61 @@ pub(crate) fn is_complete(sql: &str) -> bool {
         && opened <= count(|pair| pair[0].token == Token::SemiColon && keyword(&pair[1]) == Keyword::END)
 }
 
+/// One statement of a script.
+pub(crate) struct Piece {
+    pub(crate) span: Range<usize>,
+    /// Its tokens that are not blank, each with where it starts in the script.
+    pub(crate) tokens: Vec<(Token, usize)>,
+}
+
+/// Cuts a script at each `;` that is outside any quotes, comment or statement set. No piece is empty.
+pub(crate) fn split_script(sql: &str) -> Result<Vec<Piece>> {
+    let (text, mut pieces, mut tokens) = (Text::new(sql)?, Vec::new(), Vec::<(Token, usize)>::new());
+    let (mut in_set, mut last) = (false, Keyword::NoKeyword);
+    let end = TokenWithSpan::wrap(Token::EOF);
+    for (token, &offset) in
+        text.tokens.iter().chain([&end]).zip(&text.offsets).filter(|(token, _)| !is_blank(token))
+    {
+        let follows_statement = matches!(tokens.last(), Some((Token::SemiColon, _)));
+        in_set = match (last, keyword(token)) {
+            (Keyword::SET, Keyword::BEGIN) => true,
+            (_, Keyword::END) if follows_statement => false,
+            _ => in_set,
+        };
+        last = keyword(token);
+        if token.token != Token::EOF && (in_set || token.token != Token::SemiColon) {
+            tokens.push((token.token.clone(), offset));
+        } else if let Some(&(_, start)) = tokens.first() {
+            pieces.push(Piece { span: start..offset, tokens: std::mem::take(&mut tokens) });
+        }
+    }
+    Ok(pieces)
+}
+
+/// Whether a statement that another parser has read is within the depth that ours allows.
+pub(crate) fn is_shallow(statement: &ast::Statement) -> bool {
+    struct Depth(usize, usize);
+    impl ast::Visitor for Depth {
+        type Break = ();
+
+        fn pre_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+            self.0 += 1;
+            if self.0 > MAX_DEPTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        }
+
+        fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+            self.0 -= 1;
+            ControlFlow::Continue(())
+        }
+
+        fn pre_visit_select(&mut self, select: &ast::Select) -> ControlFlow<()> {
+            self.1 += 1 + select.from.iter().map(|from| 1 + from.joins.len()).sum::<usize>();
+            if self.1 > MAX_DEPTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        }
+    }
+    ast::Visit::visit(statement, &mut Depth(0, 0)).is_continue()
+}
+
 /// Whether two texts differ only in blanks, comments, the case of words and the quotes around names.
 pub(crate) fn same_sql(a: &str, b: &str) -> bool {
     let fold = |token: TokenWithSpan| match token.token {

@@ -108,6 +108,11 @@ pub trait Operator: Send {
         Ok(())
     }
 
+    /// The least watermark at which it may next have output, if it holds any back and knows that without a read.
+    fn next_due(&self) -> Option<EventTime> {
+        None
+    }
+
     /// False while a sink can take no more. It must wake its actor when that changes.
     fn is_ready(&mut self) -> bool {
         true

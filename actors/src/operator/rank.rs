@@ -257,6 +257,10 @@ impl Operator for TopN {
         Ok(self.changes.next()?.or_else(|| self.frontier.forward(0)))
     }
 
+    fn next_due(&self) -> Option<EventTime> {
+        self.timers.next_due()
+    }
+
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         (self.emitting, self.emitted) = (false, 0);
         (self.before, self.before_counts, self.before_bytes) = Default::default();

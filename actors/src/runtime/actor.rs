@@ -17,16 +17,18 @@ use super::chain::{Chain, Step};
 use super::coordinator::{Event, Link};
 use super::dispatch::Dispatcher;
 use super::graph::{ActorParts, SourceParts};
-use super::{SourceStep, Waker};
+use super::turn::Turn;
+use super::{FlowSpec, SourceStep, Waker};
 use crate::checkpoint::Checkpoint;
 use crate::memory::MemoryBudget;
 use crate::message::{Barrier, Message};
-use crate::metrics::{BACKPRESSURE_WAITS, ROWS_IN, ROWS_OUT};
+use crate::metrics::{BACKPRESSURE_WAITS, BARRIER_ALIGNMENT, REJECTED_ROWS, ROWS_IN, ROWS_OUT};
 use crate::operator::{Environment, Output};
+use crate::rejects::Reason;
 use crate::{Result, catch_panic};
 
-/// How long an actor works before it lets the others on its worker run.
-const SLICE: Duration = Duration::from_micros(500);
+/// How often an actor that is held up adds that time to its meters.
+const HELD_UP_REPORT: Duration = Duration::from_millis(250);
 /// How often a source that paused for memory looks again.
 const MEMORY_PAUSE: Duration = Duration::from_millis(2);
 
@@ -75,6 +77,9 @@ pub(super) struct FlowActor {
     timer: Option<Instant>,
     memory: Arc<MemoryBudget>,
     max_rejected_rows: usize,
+    is_query: bool,
+    /// Since when it cannot go on, and the place of the operator that is to blame. Past the last, that is a later actor or the commit.
+    held_up: Option<(Instant, usize)>,
     rows_out: Counter,
     backpressure_waits: Counter,
     /// Last, so that the coordinator hears that the actor is gone only once its operators are.
@@ -86,12 +91,17 @@ impl FlowActor {
         index: usize,
         parts: ActorParts,
         environment: &Environment,
-        max_rejected_rows: usize,
+        &FlowSpec { max_rejected_rows, is_query, .. }: &FlowSpec,
         link: Arc<Link>,
     ) -> Self {
         let input = match parts.source {
             Some(parts) => {
-                let rows_in = environment.metrics.labelled("source", &parts.name).counter(ROWS_IN);
+                let metrics = environment.metrics.labelled("source", &parts.name);
+                // Prometheus sees no increase in a series that starts with its first count.
+                for reason in Reason::ALL {
+                    metrics.labelled("reason", reason.name()).counter(REJECTED_ROWS).increment(0);
+                }
+                let rows_in = metrics.counter(ROWS_IN);
                 Input::Source(SourceInput {
                     parts,
                     barriers: VecDeque::new(),
@@ -100,33 +110,59 @@ impl FlowActor {
                     rows_in,
                 })
             }
-            None => Input::Edges(Aligner::new(parts.inputs)),
+            None => {
+                Input::Edges(Aligner::new(parts.inputs, environment.metrics.histogram(BARRIER_ALIGNMENT)))
+            }
         };
         Self {
             index,
             input,
-            chain: Chain::new(parts.operators, Checkpoint::new(max_rejected_rows)),
+            chain: Chain::new(parts.worker, parts.operators, Checkpoint::new(max_rejected_rows)),
             output: parts.output,
             waker: parts.waker,
             timer: None,
             memory: Arc::clone(&environment.memory),
             max_rejected_rows,
+            is_query,
+            held_up: None,
             rows_out: environment.metrics.counter(ROWS_OUT),
             backpressure_waits: environment.metrics.counter(BACKPRESSURE_WAITS),
             link,
         }
     }
 
+    fn hold_up(&mut self, culprit: usize) -> Pause {
+        self.held_up = Some((Instant::now(), culprit));
+        Pause::Wait(Some(HELD_UP_REPORT))
+    }
+
+    /// The culprit was busy meanwhile, and all before it were backpressured.
+    fn account_for_wait(&mut self, until: Instant) {
+        let Some((since, culprit)) = self.held_up.take() else { return };
+        let source = if let Input::Source(input) = &self.input { input.parts.meter.as_ref() } else { None };
+        source.iter().for_each(|meter| meter.backpressured.add(until - since));
+        for (place, meter) in self.chain.meters().chain([&self.output.meter]).enumerate() {
+            match meter {
+                Some(meter) if place < culprit => meter.backpressured.add(until - since),
+                Some(meter) if place == culprit => meter.busy.add(until - since),
+                _ => {}
+            }
+        }
+    }
+
     fn run_slice(&mut self) -> Result<Pause> {
-        let deadline = Instant::now() + SLICE;
+        let turn = Turn::begin(self.is_query);
+        self.account_for_wait(turn.started);
+        self.chain.stopwatch.0 = turn.started;
         while !self.link.is_cancelled() {
-            if !self.output.flush() || !self.chain.is_ready() {
+            let is_sent = self.output.flush();
+            if !is_sent || !self.chain.is_ready() {
                 self.backpressure_waits.increment(1);
-                break;
+                return Ok(self.hold_up(if is_sent { self.chain.meters().count() - 1 } else { usize::MAX }));
             }
             match self.chain.step()? {
                 Step::Moved => {}
-                Step::Waiting => break,
+                Step::Waiting(place) => return Ok(self.hold_up(place)),
                 Step::Emitted(message) => self.emit(message)?,
                 Step::Drained => {
                     self.account_for_input();
@@ -135,7 +171,7 @@ impl FlowActor {
                     }
                 }
             }
-            if Instant::now() >= deadline {
+            if turn.is_over() {
                 return Ok(Pause::Yield);
             }
         }
@@ -160,7 +196,9 @@ impl FlowActor {
                 std::mem::replace(&mut self.chain.checkpoint, Checkpoint::new(self.max_rejected_rows));
             self.link.send(Event::Passed(barrier.epoch, Box::new(checkpoint)));
         }
-        self.output.push(message)
+        self.output.push(message)?;
+        self.chain.stopwatch.lap(&self.output.meter);
+        Ok(())
     }
 
     /// Feeds the chain, or says why it cannot.
@@ -174,7 +212,7 @@ impl FlowActor {
                 };
             }
         };
-        let SourceParts { name, source, barrier_gate } = &mut input.parts;
+        let SourceParts { name, source, barrier_gate, meter } = &mut input.parts;
         let checkpoint = &mut self.chain.checkpoint;
         if source.is_at_boundary() {
             if source.caught_up() > input.reported_ticket {
@@ -191,11 +229,15 @@ impl FlowActor {
             if self.memory.must_pause() {
                 // Only a commit of its own is sure to end the pause.
                 self.link.send(Event::Paused);
+                self.hold_up(usize::MAX);
                 return Ok(Some(Pause::Wait(Some(MEMORY_PAUSE))));
             }
         }
-        match source.poll(&mut checkpoint.rejects)? {
+        let step = source.poll(&mut checkpoint.rejects)?;
+        self.chain.stopwatch.lap(meter);
+        match step {
             SourceStep::Output(Output::Chunk(chunk)) => {
+                meter.iter().for_each(|meter| meter.rows_out.add(chunk.len()));
                 input.rows += chunk.len() as u64;
                 input.rows_in.increment(chunk.len() as u64);
                 self.chain.accept(Message::Chunk(chunk))?;

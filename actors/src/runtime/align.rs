@@ -3,6 +3,10 @@
 //! An edge that has delivered a barrier is not read again until every edge has, so nothing of the
 //! next epoch gets ahead of it. The merged watermark is the least of the edges'.
 
+use std::time::Instant;
+
+use metrics::Histogram;
+
 use super::edge::EdgeReceiver;
 use crate::message::{EventTime, Message};
 
@@ -17,15 +21,18 @@ pub(super) struct Aligner {
     /// Edges take turns, so that none starves.
     turn: usize,
     watermark: EventTime,
+    /// When the first edge delivered the barrier that it waits for.
+    aligning_since: Option<Instant>,
+    alignment: Histogram,
 }
 
 impl Aligner {
-    pub(super) fn new(edges: Vec<EdgeReceiver>) -> Self {
+    pub(super) fn new(edges: Vec<EdgeReceiver>, alignment: Histogram) -> Self {
         let inputs = edges
             .into_iter()
             .map(|edge| Input { edge, watermark: EventTime::START, at_barrier: false })
             .collect();
-        Self { inputs, turn: 0, watermark: EventTime::START }
+        Self { inputs, turn: 0, watermark: EventTime::START, aligning_since: None, alignment }
     }
 
     /// The next message, or `None` if every edge that may be read is empty.
@@ -51,7 +58,10 @@ impl Aligner {
                 }
                 Message::Barrier(_) => {
                     input.at_barrier = true;
+                    let since = *self.aligning_since.get_or_insert_with(Instant::now);
                     if self.inputs.iter().all(|input| input.at_barrier) {
+                        self.aligning_since = None;
+                        self.alignment.record(since.elapsed());
                         self.inputs.iter_mut().for_each(|input| input.at_barrier = false);
                         return Some(message);
                     }

@@ -3,6 +3,10 @@
 //! The last operator with output always goes first, so at most one slice waits between any two.
 //! A barrier passes an operator once that has emitted everything and committed its state.
 
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::meter::{Meter, Stopwatch};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::message::{Barrier, Message};
@@ -10,6 +14,7 @@ use crate::operator::{Operator, Output};
 
 struct Stage {
     operator: Box<dyn Operator>,
+    meter: Option<Arc<Meter>>,
     /// A barrier that waits for the operator's output.
     barrier: Option<Barrier>,
 }
@@ -20,14 +25,16 @@ pub(super) enum Step {
     Moved,
     /// A message left the last operator.
     Emitted(Message),
-    /// An operator waits for another thread.
-    Waiting,
+    /// An operator waits for another thread. It is the one at this place.
+    Waiting(usize),
     /// Nothing is left: the chain wants input.
     Drained,
 }
 
 pub(super) struct Chain {
+    worker: usize,
     stages: Vec<Stage>,
+    pub(super) stopwatch: Stopwatch,
     /// Only the first `busy` stages can have output.
     busy: usize,
     /// The input of a chain with no operator.
@@ -39,9 +46,20 @@ pub(super) struct Chain {
 }
 
 impl Chain {
-    pub(super) fn new(operators: Vec<Box<dyn Operator>>, checkpoint: Checkpoint) -> Self {
-        let stages = operators.into_iter().map(|operator| Stage { operator, barrier: None }).collect();
-        Self { stages, busy: 0, passing: None, rows_into_last: 0, checkpoint }
+    pub(super) fn new(
+        worker: usize,
+        operators: Vec<(Box<dyn Operator>, Option<Arc<Meter>>)>,
+        checkpoint: Checkpoint,
+    ) -> Self {
+        let stages =
+            operators.into_iter().map(|(operator, meter)| Stage { operator, meter, barrier: None }).collect();
+        let stopwatch = Stopwatch(Instant::now());
+        Self { worker, stages, stopwatch, busy: 0, passing: None, rows_into_last: 0, checkpoint }
+    }
+
+    /// Its operators' meters, in order.
+    pub(super) fn meters(&self) -> impl Iterator<Item = &Option<Arc<Meter>>> {
+        self.stages.iter().map(|stage| &stage.meter)
     }
 
     /// Whether the last operator can take more.
@@ -59,10 +77,15 @@ impl Chain {
         while let Some(last) = self.busy.checked_sub(1) {
             let stage = &mut self.stages[last];
             if stage.operator.is_waiting() {
-                return Ok(Step::Waiting);
+                return Ok(Step::Waiting(last));
             }
-            let message = match stage.operator.next_output()? {
-                Some(Output::Chunk(chunk)) => Message::Chunk(chunk),
+            let output = stage.operator.next_output()?;
+            self.stopwatch.lap(&stage.meter);
+            let message = match output {
+                Some(Output::Chunk(chunk)) => {
+                    stage.meter.iter().for_each(|meter| meter.rows_out.add(chunk.len()));
+                    Message::Chunk(chunk)
+                }
                 Some(Output::Watermark(watermark)) => Message::Watermark(watermark),
                 None => {
                     let Some(barrier) = stage.barrier.take() else {
@@ -70,6 +93,11 @@ impl Chain {
                         continue;
                     };
                     stage.operator.commit(barrier.clone(), &mut self.checkpoint)?;
+                    stage
+                        .meter
+                        .iter()
+                        .for_each(|meter| meter.set_due(self.worker, stage.operator.next_due()));
+                    self.stopwatch.lap(&stage.meter);
                     Message::Barrier(barrier)
                 }
             };
@@ -89,6 +117,7 @@ impl Chain {
         match message {
             Message::Chunk(chunk) => {
                 self.rows_into_last += if is_last { chunk.len() as u64 } else { 0 };
+                stage.meter.iter().for_each(|meter| meter.rows_in.add(chunk.len()));
                 stage.operator.on_chunk(chunk, &mut self.checkpoint.rejects)?;
             }
             Message::Watermark(watermark) => stage.operator.on_watermark(watermark)?,
@@ -97,6 +126,7 @@ impl Chain {
                 stage.operator.on_barrier()?;
             }
         }
+        self.stopwatch.lap(&stage.meter);
         Ok(None)
     }
 }

@@ -9,7 +9,6 @@ use std::thread;
 use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender};
-use metrics::Gauge;
 
 use super::coordinator::{Event, Link};
 use crate::checkpoint::{Checkpoint, Task};
@@ -46,7 +45,6 @@ pub(super) struct Commit {
 #[derive(Clone)]
 pub(super) struct Committer {
     pub(super) store: Arc<Store>,
-    pub(super) store_bytes: Gauge,
     pub(super) hook: Option<CommitHook>,
 }
 
@@ -92,9 +90,7 @@ impl Committer {
             return Ok(());
         }
         self.reach(CommitStep::Prepared)?;
-        self.store.commit(batch.iter().map(|commit| &commit.checkpoint))?;
-        self.store_bytes.set(self.store.size_bytes()? as f64);
-        Ok(())
+        self.store.commit(batch.iter().map(|commit| &commit.checkpoint))
     }
 
     /// The publisher. It ends when `committed` is closed. A flow whose sink may be slow gets a thread of its own.

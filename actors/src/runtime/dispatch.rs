@@ -1,7 +1,10 @@
 //! Sends an actor's output on: rows to the actor that owns them, watermarks and barriers to all.
 
+use std::sync::Arc;
+
 use arrow::array::{AsArray, UInt32Array};
 
+use super::Meter;
 use super::edge::EdgeSender;
 use crate::Result;
 use crate::message::Message;
@@ -23,10 +26,15 @@ pub(super) struct Dispatcher {
     pub(super) exchange: Exchange,
     /// By worker for a hash exchange; one for a forward exchange; none at the end of a flow.
     pub(super) edges: Vec<EdgeSender>,
+    pub(super) meter: Option<Arc<Meter>>,
 }
 
 impl Dispatcher {
     pub(super) fn push(&mut self, message: Message) -> Result<()> {
+        if let (Message::Chunk(chunk), Some(meter)) = (&message, &self.meter) {
+            meter.rows_in.add(chunk.len());
+            meter.rows_out.add(chunk.len());
+        }
         match (&message, self.exchange) {
             (Message::Chunk(chunk), Exchange::Hash { unhashed_bytes }) if self.edges.len() > 1 => {
                 let workers = self.edges.len();

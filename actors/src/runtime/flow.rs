@@ -17,7 +17,7 @@ use super::commit::Commit;
 use super::coordinator::{Command, Coordinator, Event, Link, Services};
 use super::{FlowSpec, FlowState, FlowStatus, Graph, Ledger, RuntimeConfig, Totals};
 use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Epoch};
+use crate::message::{Barrier, Epoch, EventTime};
 use crate::metrics::{BARRIER_LATENCY, BARRIERS, COMMIT_LATENCY, Metrics, REJECTED_ROWS, RESTARTS};
 use crate::operator::Environment;
 use crate::rejects::RejectedRow;
@@ -65,7 +65,8 @@ struct Run {
     /// Each source actor's index, and the ticket that it has caught up with.
     sources: BTreeMap<usize, u64>,
     collecting: VecDeque<Collecting>,
-    unpublished: usize,
+    /// When the barrier of each epoch that is not published was injected.
+    unpublished: VecDeque<Instant>,
     ledger: Ledger,
     started: Instant,
 }
@@ -122,7 +123,7 @@ impl Flow {
     }
 
     pub(super) fn is_between_epochs(&self) -> bool {
-        self.run.as_ref().is_some_and(|run| run.unpublished == 0)
+        self.run.as_ref().is_some_and(|run| run.unpublished.is_empty())
     }
 
     pub(super) fn request_barrier(&mut self, services: &mut Services) {
@@ -153,7 +154,7 @@ impl Flow {
             }
             Event::Published { epoch, totals, rejected, collected } => {
                 self.commit_latency.record(collected.elapsed());
-                self.published(epoch, &totals, rejected);
+                self.published(epoch, &totals, rejected, services.config.clock.now());
             }
             Event::Failed(error) => return Err(error),
             Event::Drained => {
@@ -196,13 +197,14 @@ impl Flow {
             actors: Vec::new(),
             sources: BTreeMap::new(),
             collecting: VecDeque::new(),
-            unpublished: 0,
+            unpublished: VecDeque::new(),
             ledger,
             started: Instant::now(),
         });
         if self.spec.side_inputs.is_empty() {
             return self.launch(open(&opener)?, services);
         }
+        self.status.send_modify(|status| status.is_loading = true);
         tokio::task::spawn_blocking(move || match catch_panic(|| open(&opener)) {
             Ok(side_inputs) => opener.send(Event::Opened(Box::new(side_inputs))),
             Err(error) => opener.fail(error),
@@ -230,6 +232,7 @@ impl Flow {
             max_rejected_rows,
             versions: side_inputs.current.clone(),
             freshness: side_inputs.freshness.clone(),
+            meter: None,
             fragments: Vec::new(),
         };
         (self.spec.build)(&mut graph)?;
@@ -241,8 +244,7 @@ impl Flow {
             if parts.source.is_some() {
                 sources.insert(actors.len(), 0);
             }
-            let actor =
-                FlowActor::new(actors.len(), parts, &graph.environment, max_rejected_rows, Arc::clone(link));
+            let actor = FlowActor::new(actors.len(), parts, &graph.environment, &self.spec, Arc::clone(link));
             actors.push(FlowActor::start_in_arbiter(arbiter, |_| actor));
         }
         (run.actors, run.sources, run.side_inputs) = (actors, sources, Some(side_inputs));
@@ -250,7 +252,9 @@ impl Flow {
             run.tell_sources(Control::CatchUp(self.ticket));
         }
         self.waiters.iter_mut().for_each(|(_, _, epoch)| *epoch = None);
-        self.status.send_modify(|status| status.state = FlowState::Running);
+        self.status.send_modify(|status| {
+            (status.state, status.is_loading, status.checkpoint_since) = (FlowState::Running, false, None)
+        });
         Ok(())
     }
 
@@ -294,7 +298,7 @@ impl Flow {
             .iter_mut()
             .filter(|(_, ticket, epoch)| epoch.is_none() && *ticket <= caught_up)
             .collect();
-        if run.unpublished == MAX_UNCOMMITTED_EPOCHS || (ready.is_empty() && !self.barrier_due) {
+        if run.unpublished.len() == MAX_UNCOMMITTED_EPOCHS || (ready.is_empty() && !self.barrier_due) {
             return Ok(());
         }
         let mut checkpoint = Checkpoint::new(self.spec.max_rejected_rows);
@@ -305,7 +309,8 @@ impl Flow {
         };
         ready.into_iter().for_each(|(_, _, epoch)| *epoch = Some(barrier.epoch));
         self.barrier_due = false;
-        run.unpublished += 1;
+        run.unpublished.push_back(Instant::now());
+        self.status.send_modify(|status| status.checkpoint_since = run.unpublished.front().copied());
         run.collecting.push_back(Collecting {
             epoch: barrier.epoch,
             injected: Instant::now(),
@@ -337,8 +342,9 @@ impl Flow {
         Ok(())
     }
 
-    fn published(&mut self, epoch: Epoch, totals: &Totals, rejected: Vec<RejectedRow>) {
-        self.run.iter_mut().for_each(|run| run.unpublished -= 1);
+    fn published(&mut self, epoch: Epoch, totals: &Totals, rejected: Vec<RejectedRow>, now: EventTime) {
+        let injected = self.run.as_mut().and_then(|run| run.unpublished.pop_front());
+        let next = self.run.as_ref().and_then(|run| run.unpublished.front().copied());
         self.failures = self.failures.saturating_sub(self.spec.persists.into());
         for count in &totals.rejects.0 {
             self.metrics
@@ -349,6 +355,8 @@ impl Flow {
         }
         self.status.send_modify(|status| {
             status.totals.add(totals);
+            (status.last_checkpoint, status.checkpoint_since) =
+                (injected.map(|since| (now, since.elapsed())), next);
             let room = SAMPLE_ROWS - status.first_rejected.len();
             status.first_rejected.extend(rejected.into_iter().take(room));
         });

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::dispatch::Dispatcher;
 use super::edge::{EdgeReceiver, edge};
-use super::{Exchange, Gate, Source, Waker};
+use super::{Exchange, Gate, Meter, Source, Waker};
 use crate::Result;
 use crate::operator::{Environment, Operator};
 use crate::side_input::{Freshness, Versions};
@@ -35,14 +35,16 @@ pub(super) struct SourceParts {
     pub(super) name: String,
     pub(super) source: Box<dyn Source>,
     pub(super) barrier_gate: Option<Arc<Gate>>,
+    pub(super) meter: Option<Arc<Meter>>,
 }
 
 /// An actor before it is started. It has a source or input edges.
 pub(super) struct ActorParts {
+    pub(super) worker: usize,
     pub(super) waker: Waker,
     pub(super) source: Option<SourceParts>,
     pub(super) inputs: Vec<EdgeReceiver>,
-    pub(super) operators: Vec<Box<dyn Operator>>,
+    pub(super) operators: Vec<(Box<dyn Operator>, Option<Arc<Meter>>)>,
     pub(super) output: Dispatcher,
 }
 
@@ -58,17 +60,20 @@ pub struct Graph {
     pub versions: Versions,
     /// Counts their changes.
     pub freshness: Freshness,
+    /// Measures the sources, operators and exchanges that are added next.
+    pub meter: Option<Arc<Meter>>,
     pub(super) fragments: Vec<Vec<ActorParts>>,
 }
 
 impl Graph {
     fn add_fragment(&mut self) -> FragmentId {
-        let actor = |_| ActorParts {
+        let actor = |worker| ActorParts {
+            worker,
             waker: Waker::default(),
             source: None,
             inputs: Vec::new(),
             operators: Vec::new(),
-            output: Dispatcher { exchange: Exchange::Forward, edges: Vec::new() },
+            output: Dispatcher { exchange: Exchange::Forward, edges: Vec::new(), meter: None },
         };
         self.fragments.push((0..self.workers).map(actor).collect());
         FragmentId(self.fragments.len() - 1)
@@ -102,10 +107,14 @@ impl Graph {
         barrier_gate: Option<Arc<Gate>>,
         make: impl FnMut(&ActorSetup<'_>) -> Result<Box<dyn Source>>,
     ) -> Result<FragmentId> {
-        let fragment = self.add_fragment();
+        let (fragment, meter) = (self.add_fragment(), self.meter.clone());
         self.for_each_actor(fragment, make, |actor, source| {
-            actor.source =
-                Some(SourceParts { name: name.to_owned(), source, barrier_gate: barrier_gate.clone() })
+            actor.source = Some(SourceParts {
+                name: name.to_owned(),
+                source,
+                barrier_gate: barrier_gate.clone(),
+                meter: meter.clone(),
+            })
         })?;
         Ok(fragment)
     }
@@ -116,7 +125,8 @@ impl Graph {
         fragment: FragmentId,
         make: impl FnMut(&ActorSetup<'_>) -> Result<Box<dyn Operator>>,
     ) -> Result<()> {
-        self.for_each_actor(fragment, make, |actor, operator| actor.operators.push(operator))
+        let meter = self.meter.clone();
+        self.for_each_actor(fragment, make, |actor, operator| actor.operators.push((operator, meter.clone())))
     }
 
     /// Ends the fragments `inputs`, and adds one that receives all their output.
@@ -128,7 +138,7 @@ impl Graph {
         let (earlier, added) = self.fragments.split_at_mut(target.0);
         for input in inputs {
             for (worker, sender) in earlier[input.0].iter_mut().enumerate() {
-                sender.output.exchange = exchange;
+                (sender.output.exchange, sender.output.meter) = (exchange, self.meter.clone());
                 for receiver in &mut added[0][if forward { worker..worker + 1 } else { 0..workers }] {
                     let (send, receive) = edge(edge_bytes, sender.waker.clone(), receiver.waker.clone());
                     sender.output.edges.push(send);

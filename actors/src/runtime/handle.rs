@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::task::Poll;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::{Actor, Addr, Arbiter, System};
 use tokio::sync::{oneshot, watch};
@@ -18,8 +18,8 @@ use super::flow::{NUDGE_COMMIT, NUDGE_READ, Waiter};
 use super::{CommitHook, Graph, Totals};
 use crate::clock::Clock;
 use crate::memory::{MemoryBudget, Pool};
-use crate::message::{Epoch, Epochs};
-use crate::metrics::{Metrics, SIDE_INPUT_MEMORY, STATE_STORE};
+use crate::message::{Epoch, Epochs, EventTime};
+use crate::metrics::{Metrics, SIDE_INPUT_MEMORY};
 use crate::rejects::RejectedRow;
 use crate::side_input::{CacheMetrics, SideInputCache, SideInputSpec};
 use crate::state::Store;
@@ -60,6 +60,8 @@ pub struct FlowSpec {
     pub max_restarts: Option<u32>,
     /// Whether it never gives up. Then each request fails instead, once it has waited through that many.
     pub persists: bool,
+    /// Whether it is a query's. Those share at most half of a worker that stored flows want.
+    pub is_query: bool,
     /// How many rejected rows it keeps.
     pub max_rejected_rows: usize,
     /// What its operators look rows up in. It reads no input until each has a version.
@@ -91,6 +93,12 @@ pub struct FlowStatus {
     pub totals: Totals,
     /// The first few rows that it rejected.
     pub first_rejected: Vec<RejectedRow>,
+    /// Whether it reads no input yet, as a side input has no version.
+    pub is_loading: bool,
+    /// When its last checkpoint was published, and how long that took from its barrier on.
+    pub last_checkpoint: Option<(EventTime, Duration)>,
+    /// When the oldest barrier was injected whose epoch is not published.
+    pub checkpoint_since: Option<Instant>,
 }
 
 /// The threads of one engine. Dropping it stops them with no further commit, and joins them.
@@ -129,11 +137,7 @@ impl Runtime {
         // Both queues are bounded by the epochs that flows may have under way.
         let (commits, to_commit) = crossbeam_channel::unbounded();
         let (committed, to_publish) = crossbeam_channel::unbounded();
-        let committer = Committer {
-            store: Arc::clone(&config.store),
-            store_bytes: config.metrics.gauge(STATE_STORE),
-            hook: config.commit_hook.clone(),
-        };
+        let committer = Committer { store: Arc::clone(&config.store), hook: config.commit_hook.clone() };
         let publisher = committer.clone();
         let cache_bytes = config.memory.share_bytes() / 2;
         let cache = SideInputCache::new(cache_bytes.max(1), CacheMetrics::new(&config.metrics))?

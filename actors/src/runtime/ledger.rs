@@ -71,6 +71,12 @@ impl Ledger {
         Ok(record::list(store, table(flow), REJECTED)?.into_iter().map(|(_, row)| row).collect())
     }
 
+    /// The last `count` of those, newest first.
+    pub fn last_rejected_rows(&self, store: &Store, flow: u32, count: usize) -> Result<Vec<RejectedRow>> {
+        let read = |number| record::get(store, table(flow), &rejected_key(number)).transpose();
+        self.kept.clone().rev().take(count).filter_map(read).collect()
+    }
+
     /// Enters an epoch, and adds the writes that store it to its `checkpoint`.
     pub(super) fn enter(
         &mut self,

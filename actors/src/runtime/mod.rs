@@ -14,7 +14,9 @@ mod flow;
 mod graph;
 mod handle;
 mod ledger;
+mod meter;
 mod source;
+mod turn;
 mod waker;
 
 pub use commit::{CommitHook, CommitStep};
@@ -22,6 +24,7 @@ pub use dispatch::Exchange;
 pub use graph::{ActorSetup, FragmentId, Graph};
 pub use handle::{FlowHandle, FlowSpec, FlowState, FlowStatus, Runtime, RuntimeConfig};
 pub use ledger::{Ledger, Totals};
+pub use meter::{Meter, Reading};
 pub use source::{Source, SourceStep};
 pub use waker::{Gate, Waker};
 

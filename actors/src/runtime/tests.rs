@@ -26,7 +26,7 @@ fn drain(aligner: &mut Aligner) -> Vec<String> {
 
 fn two_inputs() -> (EdgeSender, EdgeSender, Aligner) {
     let [(a, from_a), (b, from_b)] = [(); 2].map(|()| edge(1 << 20, Waker::default(), Waker::default()));
-    (a, b, Aligner::new(vec![from_a, from_b]))
+    (a, b, Aligner::new(vec![from_a, from_b], metrics::Histogram::noop()))
 }
 
 #[test]
@@ -52,7 +52,7 @@ fn the_watermark_is_the_least_of_the_inputs() {
 #[test]
 fn a_full_edge_keeps_the_order_and_loses_nothing() {
     let (mut sender, receiver) = edge(1, Waker::default(), Waker::default());
-    let mut aligner = Aligner::new(vec![receiver]);
+    let mut aligner = Aligner::new(vec![receiver], metrics::Histogram::noop());
     assert!(!send(&mut sender, [row(1), barrier(), row(2)]));
     assert_eq!(drain(&mut aligner), ["row 1"]);
     assert!(sender.flush());

@@ -167,6 +167,12 @@ impl TimeQueue {
             .filter(|&time| time < limit))
     }
 
+    /// The least watermark that is above the first item. After a restart it is unknown until the table is read.
+    pub(crate) fn next_due(&self) -> Option<EventTime> {
+        let first = self.fresh.first().into_iter().chain(self.stored.first()).min()?;
+        (!self.is_past_horizon(first)).then(|| EventTime(first.time().saturating_add(1)))
+    }
+
     /// Takes the first item, if its time is below `limit`.
     pub(crate) fn pop(&mut self, limit: i64) -> Result<Option<Item>> {
         self.pop_if(limit, |_| true)

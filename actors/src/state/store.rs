@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use rocksdb::{
@@ -132,6 +132,8 @@ pub struct Store {
     synced: AtomicU64,
     /// Held during a sync.
     syncing: Mutex<()>,
+    /// How long large epochs have waited for compaction.
+    pub(super) waited_us: AtomicU64,
 }
 
 /// The state as of one moment.
@@ -196,6 +198,7 @@ impl Store {
             unsynced: AtomicU64::new(0),
             synced: AtomicU64::new(0),
             syncing: Mutex::new(()),
+            waited_us: AtomicU64::new(0),
         })
     }
 
@@ -212,6 +215,7 @@ impl Store {
             unsynced: AtomicU64::new(0),
             synced: AtomicU64::new(0),
             syncing: Mutex::new(()),
+            waited_us: AtomicU64::new(0),
         })
     }
 
@@ -225,11 +229,19 @@ impl Store {
 
     /// Tries again if the last [`Self::reopen`] failed.
     pub fn ensure_open(&self) -> Result<()> {
-        let is_open = self.db.read_recursive().is_some();
-        if is_open { Ok(()) } else { self.reopen() }
+        if self.is_open() { Ok(()) } else { self.reopen() }
     }
 
-    fn with<T>(&self, family: Family, work: impl FnOnce(&DB, &ColumnFamily) -> Result<T>) -> Result<T> {
+    /// False from a failed write until it could be opened again.
+    pub fn is_open(&self) -> bool {
+        self.db.read_recursive().is_some()
+    }
+
+    pub(super) fn with<T>(
+        &self,
+        family: Family,
+        work: impl FnOnce(&DB, &ColumnFamily) -> Result<T>,
+    ) -> Result<T> {
         let db = self.db.read_recursive();
         let db = db.as_ref().ok_or(Error::StoreClosed)?.borrow_owner();
         work(db, family.handle(db)?)
@@ -324,7 +336,7 @@ impl Store {
                     apply(db, std::mem::take(&mut batch), self.durable)?;
                     // The epoch may name what was written ahead of it.
                     self.sync()?;
-                    wait_for_compaction(db, family)?;
+                    wait_for_compaction(db, family, &self.waited_us)?;
                     if property(db, family, "rocksdb.cur-size-active-mem-table")? > MAX_BLOCKING_FLUSH_BYTES {
                         db.flush_cf(family)?;
                     }
@@ -368,26 +380,20 @@ impl Store {
     pub fn remove_owner(&self, owner: u32) -> Result<()> {
         self.write(Family::State, &[Write::DeleteRange(owner_range(owner))])
     }
-
-    /// The size of the state's table files and memtables.
-    pub fn size_bytes(&self) -> Result<u64> {
-        self.with(Family::State, |db, family| {
-            let read = |name| property(db, family, name);
-            Ok(read("rocksdb.total-sst-files-size")? + read("rocksdb.cur-size-all-mem-tables")?)
-        })
-    }
 }
 
-fn property(db: &DB, family: &ColumnFamily, name: &str) -> Result<u64> {
+pub(super) fn property(db: &DB, family: &ColumnFamily, name: &str) -> Result<u64> {
     Ok(db.property_int_value_cf(family, name)?.unwrap_or_default())
 }
 
-fn wait_for_compaction(db: &DB, family: &ColumnFamily) -> Result<()> {
+fn wait_for_compaction(db: &DB, family: &ColumnFamily, waited_us: &AtomicU64) -> Result<()> {
     let read = |name| property(db, family, name);
     while read("rocksdb.num-files-at-level0")? >= tuning::MAX_FRESH_FILES
         && read("rocksdb.num-running-compactions")? > 0
     {
+        let since = Instant::now();
         std::thread::sleep(COMPACTION_POLL);
+        waited_us.fetch_add(since.elapsed().as_micros() as u64, SeqCst);
     }
     Ok(())
 }
@@ -401,7 +407,7 @@ fn apply(db: &DB, batch: WriteBatch, sync: bool) -> Result<()> {
     Ok(db.write_opt(batch, &options)?)
 }
 
-fn owner_range(owner: u32) -> KeyRange {
+pub(super) fn owner_range(owner: u32) -> KeyRange {
     let start = owner.to_be_bytes().to_vec();
     // No part has the number 0xff.
     let end = [&start[..], &[0xff]].concat();

@@ -12,7 +12,7 @@ use tidegate_actors::{Error, IoContext, Result};
 use super::identity::{Content, Fingerprint, Version};
 use super::listing::{Listed, Location, is_rotation_of};
 use super::text::Text;
-use crate::connector::scan::Cursor;
+use crate::connector::scan::{Cursor, Unit};
 use crate::format::Layout;
 
 /// How long the position of a file that is gone is kept, in case it comes back.
@@ -50,6 +50,8 @@ pub(crate) struct FileCursor {
 }
 
 impl Cursor for FileCursor {
+    const UNIT: Option<Unit> = Some(Unit::Bytes);
+
     fn name(&self) -> &str {
         &self.name
     }

@@ -1,7 +1,6 @@
 //! Looks at a table's files for its columns.
 
 use std::fs::File;
-use std::path::Path;
 
 use tidegate_actors::{Error, IoContext, Result};
 
@@ -18,7 +17,7 @@ const SAMPLE_BYTES: usize = 16 << 20;
 
 impl FileOptions {
     /// The columns of its files, and then those of their folders, with the places of the latter.
-    pub(crate) fn infer(&self, base_dir: &Path) -> Result<(Vec<Column>, Vec<usize>)> {
+    pub(crate) fn infer(&self, base_dir: &crate::connector::BaseDir) -> Result<(Vec<Column>, Vec<usize>)> {
         let location = self.location(base_dir);
         // A pipe that is followed may never have much.
         location.wait_for(if self.monitor_interval.is_some() { 1 } else { SAMPLE_BYTES as u64 })?;

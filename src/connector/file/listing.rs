@@ -5,13 +5,14 @@ use std::ffi::OsStr;
 use std::fs::{self, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use glob::{MatchOptions, Pattern};
 use tidegate_actors::{Error, IoContext, Result};
 
 use super::stdin::{self, Spool};
+use crate::connector::folders::{BaseDir, resolved};
 
 /// A file as a listing found it.
 #[derive(Clone)]
@@ -29,12 +30,13 @@ pub(crate) type Skips = Arc<dyn Fn(&str) -> Result<bool> + Send + Sync>;
 #[derive(Clone)]
 pub(crate) struct Location {
     skips: Option<Skips>,
-    base_dir: PathBuf,
+    base_dir: BaseDir,
     written: String,
 }
 
 /// What a walk takes.
-struct Walk {
+struct Walk<'a> {
+    base_dir: &'a BaseDir,
     /// By depth below the root; absent for everything.
     patterns: Option<(Pattern, Option<usize>)>,
     /// Links can lead to one file or folder twice.
@@ -58,18 +60,6 @@ pub(super) fn is_stdin(path: &str) -> bool {
     matches!(path, "-" | "/dev/stdin")
 }
 
-/// `path` with no link or `..` in it. Its end need not exist.
-fn resolved(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut so_far, part| {
-        if part == Component::ParentDir {
-            _ = so_far.pop()
-        } else {
-            so_far.push(part)
-        }
-        fs::canonicalize(&so_far).unwrap_or(so_far)
-    })
-}
-
 fn is_hidden(name: &OsStr) -> bool {
     matches!(name.as_encoded_bytes(), [b'.' | b'_', ..])
 }
@@ -83,8 +73,8 @@ fn unless_gone<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T>> 
 }
 
 impl Location {
-    pub(crate) fn new(base_dir: &Path, written: &str) -> Self {
-        Self { base_dir: base_dir.to_owned(), written: written.to_owned(), skips: None }
+    pub(crate) fn new(base_dir: &BaseDir, written: &str) -> Self {
+        Self { base_dir: base_dir.clone(), written: written.to_owned(), skips: None }
     }
 
     pub(crate) fn skipping(self, skips: Option<Skips>) -> Self {
@@ -110,7 +100,7 @@ impl Location {
         if self.is_stdin() {
             return stdin::NAME.to_owned();
         }
-        path.strip_prefix(&self.base_dir).unwrap_or(path).display().to_string()
+        path.strip_prefix(&*self.base_dir).unwrap_or(path).display().to_string()
     }
 
     /// The file or folder that the path starts with, and the glob that follows it.
@@ -134,7 +124,18 @@ impl Location {
         self.list_all()?.map(|files| files.into_iter().filter_map(kept).collect()).transpose()
     }
 
+    /// Fails if it starts where tables may not go. A listing checks each file below that too.
+    pub(super) fn check(&self) -> Result<()> {
+        if self.is_stdin() && self.base_dir.is_limited() {
+            return Err(Error::Input(
+                "a server does not read standard input; name a file in 'path'".to_owned(),
+            ));
+        }
+        self.base_dir.check(&self.root()?.0)
+    }
+
     fn list_all(&self) -> Result<Option<Vec<Listed>>> {
+        self.check()?;
         if self.is_stdin() {
             return Ok(Some(vec![Spool::get()?.listed()?]));
         }
@@ -153,7 +154,12 @@ impl Location {
                 self.show(&root)
             )));
         }
-        let mut walk = Walk { seen: [(metadata.dev(), metadata.ino())].into(), patterns, found: Vec::new() };
+        let mut walk = Walk {
+            base_dir: &self.base_dir,
+            seen: [(metadata.dev(), metadata.ino())].into(),
+            patterns,
+            found: Vec::new(),
+        };
         walk.folder(&root, "", walk.patterns.is_none())?;
         Ok(Some(walk.found))
     }
@@ -176,7 +182,8 @@ impl Location {
         let Some(entries) = unless_gone(fs::read_dir(folder), folder)? else { return Ok(Vec::new()) };
         let rotated = entries
             .flatten()
-            .filter(|entry| is_rotation_of(&entry.file_name().to_string_lossy(), &stem.to_string_lossy()));
+            .filter(|entry| is_rotation_of(&entry.file_name().to_string_lossy(), &stem.to_string_lossy()))
+            .filter(|entry| self.base_dir.check(&entry.path()).is_ok());
         Ok(rotated
             .filter_map(|entry| {
                 Some(Listed { name: name.to_owned(), metadata: entry.metadata().ok()?, path: entry.path() })
@@ -202,7 +209,7 @@ impl Location {
     }
 }
 
-impl Walk {
+impl Walk<'_> {
     /// Adds what is under `folder`, whose name starts with `prefix`. With `takes_all`, no pattern applies.
     fn folder(&mut self, folder: &Path, prefix: &str, takes_all: bool) -> Result<()> {
         let Some(entries) = unless_gone(fs::read_dir(folder), folder)? else { return Ok(()) };
@@ -228,6 +235,7 @@ impl Walk {
             {
                 continue;
             }
+            self.base_dir.check(&path)?;
             if metadata.is_dir() {
                 self.folder(&path, &format!("{name}/"), is_taken)?;
             } else {

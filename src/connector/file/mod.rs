@@ -14,7 +14,6 @@ mod stdin;
 mod text;
 pub(super) mod whole;
 
-use std::path::Path;
 use std::time::Duration;
 
 use ::parquet::basic::Compression;
@@ -25,9 +24,9 @@ use tidegate_actors::runtime::{FragmentId, Graph};
 
 use self::parquet::ParquetInput;
 use self::source::FileInput;
-use super::formats;
 use super::options::{Reader, parse_size};
 use super::scan::{Scan, ScanSetup};
+use super::{BaseDir, formats};
 use crate::catalog::TableInfo;
 use crate::error::{Result, refuse};
 use crate::format::{Decoder, Format, FormatOptions, raw};
@@ -58,16 +57,21 @@ pub(crate) struct FileOptions {
     partitions: Vec<(usize, String)>,
     has_metadata: bool,
     roll_bytes: u64,
-    roll_interval: Duration,
+    pub(crate) roll_interval: Duration,
 }
 
 impl FileOptions {
-    fn location(&self, base_dir: &Path) -> Location {
+    fn location(&self, base_dir: &BaseDir) -> Location {
         Location::new(base_dir, &self.path)
     }
 
+    pub(super) fn check_path(&self, base_dir: &BaseDir) -> tidegate_actors::Result<()> {
+        // A sink takes the path as it is, where a source sees a glob.
+        self.location(base_dir).check().and_then(|()| base_dir.check(self.path.as_ref()))
+    }
+
     /// Whether it would read the files that `sink` writes.
-    pub(super) fn reads_files_of(&self, sink: &Self, base_dir: &Path) -> bool {
+    pub(super) fn reads_files_of(&self, sink: &Self, base_dir: &BaseDir) -> bool {
         self.location(base_dir).would_list(&base_dir.join(&sink.path).join(sink::typical_name(sink)))
     }
 
@@ -88,7 +92,7 @@ impl FileOptions {
     pub(super) fn add_source(
         &self,
         graph: &mut Graph,
-        (base_dir, skips): (&Path, Option<Skips>),
+        (base_dir, skips): (&BaseDir, Option<Skips>),
         decoder: Decoder,
         setup: ScanSetup,
     ) -> tidegate_actors::Result<FragmentId> {

@@ -1,7 +1,6 @@
 //! Reads a table's files whole and outside any flow, as indexes and side inputs do.
 
 use std::fs::{self, File};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,7 +39,11 @@ pub(crate) struct FileTable {
 }
 
 impl FileTable {
-    pub(crate) fn of(table: &TableInfo, connector: &Connector, base_dir: &Path) -> Option<Self> {
+    pub(crate) fn of(
+        table: &TableInfo,
+        connector: &Connector,
+        base_dir: &crate::connector::BaseDir,
+    ) -> Option<Self> {
         let Kind::Filesystem(options) = &connector.kind else { return None };
         connector.is_file_table().then(|| Self {
             location: options.location(base_dir),

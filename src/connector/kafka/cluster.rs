@@ -17,7 +17,7 @@ use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
 use tidegate_actors::{Error, Result};
 
-use super::properties::Properties;
+use super::properties::{Properties, is_file};
 
 /// If no broker can be reached by then, a request is not given its whole timeout.
 const FIRST_WAIT: Duration = Duration::from_secs(2);
@@ -117,9 +117,7 @@ impl Cluster {
         openssl::init();
         let mut values = properties.values.clone();
         values.remove("auto.offset.reset");
-        for (_, path) in
-            values.iter_mut().filter(|(name, path)| name.ends_with(".location") && *path != "probe")
-        {
+        for (_, path) in values.iter_mut().filter(|(name, path)| is_file(name, path)) {
             *path = base_dir.join(&*path).to_string_lossy().into_owned();
         }
         Self { values, servers: properties.servers().to_owned(), timeout: properties.timeout }

@@ -87,6 +87,10 @@ impl RemoteLog for KafkaLog {
         }))
     }
 
+    fn files(&self) -> Result<Vec<&str>, String> {
+        self.properties.files()
+    }
+
     fn prune(&self, base_dir: &Path, last: i64) -> Result<()> {
         Cluster::new(&self.properties, base_dir).delete_before(&(self.topic.clone(), 0), last + 1)
     }

@@ -380,6 +380,10 @@ impl Remote for KafkaTable {
         self.stop.is_none()
     }
 
+    fn files(&self) -> Result<Vec<&str>, String> {
+        self.properties.files()
+    }
+
     fn upserts(&self) -> bool {
         self.upserts
     }

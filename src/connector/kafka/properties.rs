@@ -40,6 +40,8 @@ const IGNORED: [&str; 10] = [
     "send.buffer.bytes",
     "ssl.protocol",
 ];
+/// These load a library or run a command.
+const RUNS_CODE: [&str; 4] = ["plugin.library.paths", "sasl.kerberos.", "ssl.engine.", "ssl.providers"];
 
 static LOGIN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"\b(username|password)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s;]+))"#)
@@ -57,6 +59,11 @@ impl fmt::Debug for Properties {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.servers())
     }
+}
+
+/// Whether a property's value is a path.
+pub(super) fn is_file(name: &str, value: &str) -> bool {
+    (name.ends_with(".location") || name.ends_with(".file")) && value != "probe"
 }
 
 /// The user and the password of a PLAIN or SCRAM login module.
@@ -134,6 +141,18 @@ impl Properties {
 
     pub(super) fn get(&self, name: &str) -> Option<&str> {
         self.values.get(name).map(String::as_str)
+    }
+
+    /// The files that they name.
+    pub(super) fn files(&self) -> Result<Vec<&str>, String> {
+        if let Some(name) =
+            self.values.keys().find(|name| RUNS_CODE.iter().any(|start| name.starts_with(start)))
+        {
+            return Err(format!(
+                "the property '{name}' could run other code, so a server does not take it; remove it"
+            ));
+        }
+        Ok(self.values.iter().filter(|(name, path)| is_file(name, path)).map(|(_, path)| &path[..]).collect())
     }
 
     pub(super) fn servers(&self) -> &str {

@@ -84,6 +84,13 @@ impl Address {
         Ok(address)
     }
 
+    pub(super) fn files(&self) -> Vec<&str> {
+        [&self.authority_file, &self.certificate_file, &self.key_file]
+            .into_iter()
+            .filter_map(Option::as_deref)
+            .collect()
+    }
+
     pub(super) fn tls(&self, base_dir: &Path) -> Result<MakeTlsConnector, String> {
         let mut builder = SslConnector::builder(SslMethod::tls()).map_err(|cause| cause.to_string())?;
         let unreadable = |file: &str| {

@@ -98,6 +98,10 @@ impl Remote for PostgresTable {
             .then_some("the query updates rows that it has written, so the table needs a PRIMARY KEY, such as the query's GROUP BY keys")
     }
 
+    fn files(&self) -> Result<Vec<&str>, String> {
+        Ok(self.address.files())
+    }
+
     fn upserts(&self) -> bool {
         !self.key.is_empty()
     }

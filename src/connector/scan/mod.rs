@@ -11,19 +11,20 @@
 mod clock;
 mod pace;
 mod reader;
+mod report;
 mod shared;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 pub(crate) use clock::TimeColumn;
 pub(crate) use pace::Pace;
 pub(crate) use reader::Scan;
+pub(crate) use report::{PartitionReport, Progress, ScanReport, Unit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub(crate) use shared::{stored_cursors, stored_watermarks};
+pub(crate) use shared::{stored_cursors, stored_report, stored_watermarks};
 use tidegate_actors::Result;
 use tidegate_actors::checkpoint::Checkpoint;
 use tidegate_actors::message::{Barrier, Chunk, EventTime};
@@ -37,6 +38,9 @@ use super::{Reading, SourceOptions};
 
 /// A position in one partition. What it serializes is stored with each checkpoint.
 pub(crate) trait Cursor: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static {
+    /// What [`Self::remaining`] counts, if that says how much is left.
+    const UNIT: Option<Unit> = Some(Unit::Records);
+
     /// The partition's name, as it is shown.
     fn name(&self) -> &str;
 
@@ -126,13 +130,6 @@ pub(crate) trait Input: Send + Sync + 'static {
 
     /// Decodes a block. Any number run side by side.
     fn decode(&self, block: Self::Block, rejects: &mut Rejects) -> Result<Decoded>;
-}
-
-/// How much of the listed input is read, for a progress bar.
-#[derive(Debug, Default)]
-pub(crate) struct Progress {
-    pub(crate) done: AtomicU64,
-    pub(crate) total: AtomicU64,
 }
 
 /// What the plan tells a scan.

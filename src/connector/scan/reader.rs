@@ -16,11 +16,14 @@ use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::{FragmentId, Gate, Graph, Source, SourceStep};
 
 use super::pace::Standing;
+use super::report::Reports;
 use super::shared::{Finished, Lease, Partitions};
-use super::{Decoded, Input, Read, ScanSetup};
+use super::{Decoded, Input, Read, ScanReport, ScanSetup};
 
 /// Blocks that may be under way for each reader.
 const BLOCKS_PER_READER: usize = 2;
+/// How long a report waits for the lock.
+const REPORT_WAIT: Duration = Duration::from_millis(100);
 
 struct State<C> {
     partitions: Partitions<C>,
@@ -34,6 +37,10 @@ struct State<C> {
     /// When it last had data, on the wall clock, and whether that is past its idle timeout.
     last_active: EventTime,
     is_idle: bool,
+    /// The watermark that it last announced, and when that was new.
+    moved: (EventTime, EventTime),
+    /// Since when it has had data without a break.
+    behind_since: Option<Instant>,
     next_listing: Option<Instant>,
     /// Whether a listing must come before any more is read: at the start, and after a stale read.
     must_list: bool,
@@ -69,6 +76,7 @@ impl<I: Input> Scan<I> {
     ) -> Result<FragmentId> {
         let scan = Self::recover(&graph.environment, graph.workers, graph.max_rejected_rows, input, setup)?;
         scan.state.lock().stamp = graph.versions.stamp;
+        scan.setup.progress.scans.lock().insert(scan.setup.state.number, Arc::downgrade(&scan) as _);
         graph.source(&scan.setup.options.policy.name, barrier_gate, |actor| {
             scan.setup.pace.add_reader(scan.number, actor.waker);
             scan.input.add_reader(actor.waker);
@@ -89,6 +97,8 @@ impl<I: Input> Scan<I> {
             input,
             number: setup.pace.join(setup.time.is_some()),
             state: Mutex::new(State {
+                moved: (partitions.watermark(), environment.clock.now()),
+                behind_since: None,
                 partitions,
                 cut: Epoch::default(),
                 requested: 0,
@@ -130,8 +140,13 @@ impl<I: Input> Scan<I> {
     }
 
     /// Tells the other readers and scans that something changed.
-    fn announce(&self, state: &State<I::Cursor>) {
+    fn announce(&self, state: &mut State<I::Cursor>) {
         let watermark = state.partitions.watermark();
+        if watermark != state.moved.0 {
+            state.moved = (watermark, self.clock.now());
+        }
+        state.behind_since =
+            state.partitions.has_data().then(|| state.behind_since.unwrap_or_else(Instant::now));
         if let Some(gauge) = &self.watermark {
             gauge.set(match watermark {
                 EventTime::START => f64::NEG_INFINITY,
@@ -161,6 +176,9 @@ impl<I: Input> Scan<I> {
         }
         if state.is_idle {
             state.partitions.raise_watermark(self.setup.pace.for_idle());
+            if state.partitions.watermark() != state.moved.0 {
+                self.announce(state);
+            }
         }
         (left_ms > 0).then(|| Duration::from_millis(left_ms as u64))
     }
@@ -214,6 +232,19 @@ impl<I: Input> Scan<I> {
     }
 }
 
+impl<I: Input> Reports for Scan<I> {
+    fn report(&self) -> Option<ScanReport> {
+        let state = self.state.try_lock_for(REPORT_WAIT)?;
+        Some(ScanReport {
+            moved_at: Some(state.moved.1),
+            is_idle: state.is_idle,
+            has_answered: state.has_answered,
+            behind_ms: state.behind_since.map_or(0, |since| since.elapsed().as_millis().max(1) as i64),
+            ..state.partitions.report()
+        })
+    }
+}
+
 struct Reader<I: Input> {
     scan: Arc<Scan<I>>,
     worker: usize,
@@ -252,7 +283,7 @@ impl<I: Input> Source for Reader<I> {
         let admits = |partition| scan.admits(self.worker, partition);
         if let Some(rows) = state.partitions.admit(&scan.setup, is_one_partition, admits, rejects)? {
             self.unsent = rows.map(|rows| rows.chunk);
-            scan.announce(&state);
+            scan.announce(&mut state);
             return Ok(SourceStep::Worked);
         }
         let under_way = state.partitions.blocks_under_way();
@@ -291,7 +322,7 @@ impl<I: Input> Source for Reader<I> {
                 .map(|due| due.saturating_duration_since(Instant::now()));
             return Ok(SourceStep::Idle(until_listing.into_iter().chain(until_idle).min()));
         }
-        scan.announce(&state);
+        scan.announce(&mut state);
         Ok(SourceStep::Worked)
     }
 

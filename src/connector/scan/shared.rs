@@ -15,7 +15,7 @@ use tidegate_actors::state::{StateTableId, Store, record};
 use tidegate_actors::{Error, Result};
 
 use super::clock::{Clock, TimeColumn};
-use super::{Cursor, Decoded, Input, ScanSetup};
+use super::{Cursor, Decoded, Input, PartitionReport, ScanReport, ScanSetup};
 
 const SOURCE_KEY: &[u8] = b"source";
 const PARTITION_PREFIX: &[u8] = b"partition/";
@@ -100,6 +100,28 @@ pub(crate) fn stored_watermarks(
     ))
 }
 
+/// What the last commit tells of a scan.
+pub(crate) fn stored_report(store: &Store, table: StateTableId) -> Result<ScanReport> {
+    let (watermark, partitions) = stored_watermarks(store, table)?;
+    let laggard =
+        partitions.iter().filter(|(_, _, unread)| *unread).min_by_key(|(_, watermark, _)| *watermark);
+    Ok(ScanReport {
+        watermark,
+        moved_at: None,
+        partitions: partitions.len(),
+        laggard: laggard.cloned().map(|(name, watermark, _)| PartitionReport {
+            name,
+            watermark,
+            has_data: false,
+        }),
+        lead: partitions.iter().map(|(_, watermark, _)| *watermark).max().unwrap_or(watermark),
+        is_idle: false,
+        has_answered: true,
+        backlog: None,
+        behind_ms: 0,
+    })
+}
+
 /// A scan's committed position in each partition.
 pub(crate) fn stored_cursors<C: DeserializeOwned>(store: &Store, table: StateTableId) -> Result<Vec<C>> {
     Ok(record::list::<PartitionRecord<C>>(store, table, PARTITION_PREFIX)?
@@ -155,6 +177,31 @@ impl<C: Cursor> Partitions<C> {
 
     pub(super) fn watermark(&self) -> EventTime {
         self.source.watermark
+    }
+
+    /// What the partitions tell. The rest is as of a scan that is not running.
+    pub(super) fn report(&self) -> ScanReport {
+        let holding = self.holding.iter().map(|id| &self.records[id]);
+        let laggard =
+            holding.min_by_key(|partition| (partition.clock.watermark, partition.cursor.remaining() > 0));
+        let watermarks = self.records.values().map(|partition| partition.clock.watermark);
+        ScanReport {
+            watermark: self.source.watermark,
+            moved_at: None,
+            partitions: self.records.len(),
+            laggard: laggard.map(|partition| PartitionReport {
+                name: partition.name.clone(),
+                watermark: partition.clock.watermark,
+                has_data: partition.cursor.remaining() > 0,
+            }),
+            lead: watermarks.max().unwrap_or(self.source.watermark),
+            is_idle: false,
+            has_answered: true,
+            backlog: C::UNIT.map(|unit| {
+                (self.records.values().map(|partition| partition.cursor.remaining()).sum(), unit)
+            }),
+            behind_ms: 0,
+        }
     }
 
     pub(super) fn has_data(&self) -> bool {

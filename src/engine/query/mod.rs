@@ -41,14 +41,13 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
-    pub(super) fn ready(names: Vec<String>, chunk: Chunk) -> Self {
-        Self {
-            names,
-            types: chunk.columns().iter().map(|column| column.data_type().clone()).collect(),
-            follows: false,
-            chunks: stream::iter([Ok(chunk)]).boxed(),
-            scope: None,
-        }
+    pub(crate) fn ready(names: Vec<String>, chunk: Chunk) -> Self {
+        let types = chunk.columns().iter().map(|column| column.data_type().clone()).collect();
+        Self::of(names, types, false, stream::iter([Ok(chunk)]).boxed())
+    }
+
+    pub(crate) fn of(names: Vec<String>, types: Vec<DataType>, follows: bool, chunks: Chunks) -> Self {
+        Self { names, types, follows, chunks, scope: None }
     }
 
     /// The next rows. At their end, or with an error, the query's flows stop and their state goes.
@@ -93,7 +92,9 @@ impl Session {
         let types = bound.plan.schema().fields().iter().map(|field| field.data_type().clone()).collect();
         let split = Split::of(&scope, bound.plan)?;
         let follows = split.flows.iter().any(|plan| engine.follows(plan));
-        if follows && !(is_shown && self.streams) {
+        let may_follow =
+            is_shown && self.streams && (self.waits_for_flows || whole.is_none() && split.streams());
+        if follows && !may_follow {
             refuse!(
                 "the input has no end, so this query would never be done; make a materialized view of it, and read that or subscribe to it"
             );

@@ -11,7 +11,7 @@ use tidegate_actors::catch_panic;
 use tidegate_actors::runtime::{FlowHandle, Ledger};
 use tidegate_actors::state::shared::SharedTable;
 use tidegate_actors::state::{RowCodec, StateTableId};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 
 use super::{Chunks, QUERY_FLOW};
 use crate::catalog::FIRST_TEMPORARY_ID;
@@ -23,13 +23,22 @@ use crate::plan::{SINK_STATE, Sink, StreamPlan};
 use crate::sql::Semantics;
 
 /// The temporary flows of all running queries.
-#[derive(Default)]
 pub(in crate::engine) struct Queries {
     started: AtomicU32,
     running: Mutex<BTreeMap<u32, Running>>,
+    /// A scan holds a turn while it reads a piece, so that any number of scans take only so many cores.
+    turns: Arc<Semaphore>,
 }
 
 impl Queries {
+    pub(in crate::engine) fn new(threads: usize) -> Self {
+        Self {
+            started: AtomicU32::new(0),
+            running: Mutex::default(),
+            turns: Arc::new(Semaphore::new(threads)),
+        }
+    }
+
     pub(in crate::engine) fn running(&self) -> Vec<Running> {
         self.running.lock().values().cloned().collect()
     }
@@ -62,7 +71,7 @@ impl Scope {
         let side_inputs = self.engine.side_inputs_of(&plan, QUERY_FLOW, &self.engine.flows.lock())?;
         let flow = self.engine.launch(
             id,
-            QUERY_FLOW.to_owned(),
+            (QUERY_FLOW.to_owned(), None),
             (plan, side_inputs),
             sink(id),
             self.max_rejected_rows,
@@ -129,14 +138,21 @@ impl Scope {
 
     /// One snapshot of the committed rows of a materialized table.
     pub(super) fn stored_rows(&self, table: SharedTable, types: Vec<DataType>) -> Chunks {
-        let batch_rows = self.engine.config.batch_rows;
+        let (batch_rows, turns) = (self.engine.config.batch_rows, Arc::clone(&self.engine.queries.turns));
         let start = async move {
             let (sender, mut receiver) = mpsc::channel(2);
             tokio::task::spawn_blocking(move || {
                 let scan = || {
                     let codec = RowCodec::for_values(&types)?;
-                    table
-                        .scan(batch_rows, |piece| Ok(sender.blocking_send(Ok(piece.decode(&codec)?)).is_ok()))
+                    let take_turn = || futures::executor::block_on(turns.acquire()).ok();
+                    let mut turn = take_turn();
+                    table.scan(batch_rows, |piece| {
+                        let rows = piece.decode(&codec)?;
+                        drop(turn.take());
+                        let is_wanted = sender.blocking_send(Ok(rows)).is_ok();
+                        turn = take_turn();
+                        Ok(is_wanted)
+                    })
                 };
                 if let Err(error) = catch_panic(scan) {
                     drop(sender.blocking_send(Err(error.into())));

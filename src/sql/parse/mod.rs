@@ -6,11 +6,12 @@ mod table;
 
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
+use tidegate_actors::message::Epoch;
 
 use super::errors::{from_parser, place};
 use super::text::Text;
 use super::types::sql_type;
-use super::{Action, Conflict, InsertStatement, Name, ObjectKind, Query, Statement};
+use super::{Action, Conflict, InsertStatement, Name, ObjectKind, Query, Start, Statement};
 use crate::catalog::{Options, SqlType};
 use crate::error::{Error, Place, Result};
 
@@ -257,6 +258,12 @@ impl Script<'_> {
             Action::Set(name, Some(self.string()?))
         } else if self.takes("RESET") {
             Action::Set(self.string()?, None)
+        } else if self.takes("SUBSCRIBE TO") || self.takes("SUBSCRIBE") {
+            Action::Subscribe(self.name()?, self.start()?)
+        } else if self.takes("RESTART FLOW") {
+            Action::RestartFlow(self.name()?)
+        } else if self.takes("EXPLAIN WHY") {
+            Action::ExplainWhy(self.name()?)
         } else if self.takes("EXPLAIN PLAN FOR") || self.takes("EXPLAIN") {
             if self.sees("EXPLAIN") {
                 return Err(self.expected("a query or a flow"));
@@ -276,9 +283,19 @@ impl Script<'_> {
             Action::Query(self.query()?)
         } else {
             return Err(self.expected(
-                "a statement: CREATE, INSERT, UPDATE, DELETE, SELECT, DROP, ALTER, USE, SET, SHOW, DESCRIBE, EXPLAIN, or one on an index",
+                "a statement: CREATE, INSERT, UPDATE, DELETE, SELECT, SUBSCRIBE, DROP, ALTER, RESTART FLOW, USE, SET, SHOW, DESCRIBE, EXPLAIN, or one on an index",
             ));
         })
+    }
+
+    fn start(&mut self) -> Result<Start> {
+        if self.takes("WITH") {
+            return self.needs("BACKFILL").map(|()| Start::Backfill);
+        } else if !self.takes("AFTER") {
+            return Ok(Start::Now);
+        }
+        let expected = self.expected("the number of an epoch");
+        self.parser.parse_literal_uint().map(|epoch| Start::After(Epoch(epoch))).map_err(|_| expected)
     }
 
     fn insert(&mut self) -> Result<InsertStatement> {

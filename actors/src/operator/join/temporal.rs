@@ -159,6 +159,10 @@ impl Operator for TemporalJoin {
         self.release(&items).map(|()| Some(Output::nothing()))
     }
 
+    fn next_due(&self) -> Option<EventTime> {
+        self.queue.next_due()
+    }
+
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         self.expiry.commit(checkpoint, |key, _| self.current.clear(key))?;
         self.current.commit(checkpoint)?;

@@ -154,6 +154,10 @@ impl Operator for StreamingOver {
         Ok(if due.is_empty() { self.frontier.forward(0) } else { Some(Output::nothing()) })
     }
 
+    fn next_due(&self) -> Option<EventTime> {
+        self.timers.next_due()
+    }
+
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;
         self.rows.commit(checkpoint)?;

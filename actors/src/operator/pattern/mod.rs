@@ -340,6 +340,10 @@ impl Operator for MatchRecognize {
         }
     }
 
+    fn next_due(&self) -> Option<EventTime> {
+        self.timers.next_due()
+    }
+
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;
         self.rows.commit(checkpoint)?;

@@ -86,6 +86,10 @@ impl Operator for SortByTime {
         Ok(Some(Output::Chunk(Chunk::new(columns, items.len())?)))
     }
 
+    fn next_due(&self) -> Option<EventTime> {
+        self.queue.next_due()
+    }
+
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         self.queue.commit(self.frontier.watermark, checkpoint)
     }

@@ -72,8 +72,7 @@ impl WindowAggregate {
 
     /// The end of the earliest window that has rows, if the watermark has reached it.
     fn due_window(&self) -> Option<i64> {
-        let (earliest, _) = self.panes.first_key_value()?;
-        Some(earliest.first_end.max(self.next_end)).filter(|&end| end <= self.watermark.0)
+        self.next_due().filter(|&end| end <= self.watermark).map(|end| end.0)
     }
 
     fn panes_of(&self, end: i64) -> impl Iterator<Item = (&Pane, &panes::PaneGroups)> {
@@ -239,6 +238,10 @@ impl Operator for WindowAggregate {
         self.compact()?;
         self.forwarded = self.watermark;
         Ok(Some(Output::Watermark(self.watermark)))
+    }
+
+    fn next_due(&self) -> Option<EventTime> {
+        Some(EventTime(self.panes.first_key_value()?.0.first_end.max(self.next_end)))
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {

@@ -221,6 +221,10 @@ impl Operator for Sessions {
         Ok(Some(Output::Chunk(Chunk::new(columns, closed.len())?)))
     }
 
+    fn next_due(&self) -> Option<EventTime> {
+        self.timers.next_due()
+    }
+
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         self.sessions.commit(checkpoint)?;
         self.rows.commit(checkpoint)?;

@@ -1,8 +1,11 @@
 //! Every metric's name and help text, and the handle that registers them with one engine's recorder.
 
+mod registry;
+
 use std::sync::Arc;
 
 use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Recorder};
+pub use registry::Registry;
 
 /// A metric's name and help text.
 #[derive(Debug, Clone, Copy)]
@@ -26,6 +29,16 @@ metrics! {
     REJECTED_ROWS "tidegate_rejected_rows_total" "Rejected rows that were committed."
     SINK_TRANSACTIONS "tidegate_sink_transactions_total" "Times that a flow delivered committed changes to Kafka or PostgreSQL."
     WATERMARK "tidegate_watermark_seconds" "A source's watermark, in seconds since 1970."
+    SOURCE_BEHIND "tidegate_source_behind_seconds" "How long ago a source last had nothing left to read."
+    SOURCE_BACKLOG_BYTES "tidegate_source_backlog_bytes" "Bytes of text files that a source has found and not read."
+    SOURCE_BACKLOG_RECORDS "tidegate_source_backlog_records" "Records that a source has found and not read."
+    OPERATOR_ROWS_IN "tidegate_operator_rows_in_total" "Rows that an operator took."
+    OPERATOR_ROWS_OUT "tidegate_operator_rows_out_total" "Rows that an operator gave."
+    OPERATOR_BUSY "tidegate_operator_busy_seconds_total" "Time that an operator worked, summed over the workers."
+    OPERATOR_BACKPRESSURED "tidegate_operator_backpressured_seconds_total" "Time that an operator waited for what comes after it, summed over the workers."
+    FLOW_UP "tidegate_flow_up" "1 while a flow runs, and 0 while it has failed or waits to restart."
+    LAST_CHECKPOINT "tidegate_last_checkpoint_timestamp_seconds" "When a flow last finished a checkpoint, or else started, in seconds since 1970."
+    BARRIER_ALIGNMENT "tidegate_barrier_alignment_seconds" "Time from a barrier's arrival on an actor's first input until its arrival on the last."
     BARRIER_LATENCY "tidegate_barrier_latency_seconds" "Time from injecting a barrier until every actor has passed it."
     COMMIT_LATENCY "tidegate_commit_latency_seconds" "Time from then until the epoch is committed and published."
     BARRIERS "tidegate_barriers_total" "Barriers injected."
@@ -33,6 +46,13 @@ metrics! {
     RESTARTS "tidegate_flow_restarts_total" "Restarts of a flow after a failure."
     STATE_MEMORY "tidegate_state_memory_bytes" "A flow's state in memory: cached, dirty and sealed."
     STATE_STORE "tidegate_state_store_bytes" "The size of RocksDB's table files and memtables."
+    STATE_DISK "tidegate_state_disk_bytes" "An estimate of a flow's part of RocksDB's table files."
+    STORE_STALLS "tidegate_store_stall_seconds_total" "Time that writes waited for RocksDB's flushes and compactions."
+    STORE_PENDING_COMPACTION "tidegate_store_pending_compaction_bytes" "What RocksDB's compaction has yet to rewrite."
+    DISK_FREE "tidegate_disk_free_bytes" "The space left on the state folder's file system."
+    DISK_SIZE "tidegate_disk_size_bytes" "The size of the state folder's file system."
+    MEMORY_BUDGET "tidegate_memory_budget_bytes" "The memory budget."
+    MEMORY_USED "tidegate_memory_used_bytes" "What counts against the memory budget, by pool."
     STATE_READS "tidegate_state_reads_total" "Keys that missed in memory and were looked up in RocksDB."
     STATE_EVICTIONS "tidegate_state_evictions_total" "Clean entries evicted to keep the memory budget."
     STATE_EXPIRATIONS "tidegate_state_expirations_total" "Keys, or rows of a join, that the state's time to live removed."
@@ -56,6 +76,11 @@ metrics! {
     INDEX_FILES_REMOVED "tidegate_index_files_removed_total" "Files that actions on an index removed."
     INDEX_PAGES_READ "tidegate_index_pages_read_total" "Pages of an index that lookups and queries read."
     INDEX_ROWS_MASKED "tidegate_index_rows_masked_total" "Rows of an index that a row-id mask left out."
+    WORKERS "tidegate_workers" "Worker threads."
+    BUILD_INFO "tidegate_build_info" "Always 1; its label has the release."
+    SERVER_CONNECTIONS "tidegate_server_connections" "Open connections to the server."
+    SERVER_STATEMENTS "tidegate_server_statements_total" "Statements that clients ran."
+    SERVER_REFUSALS "tidegate_server_refusals_total" "Connections and requests that the server refused."
 }
 
 const METADATA: Metadata<'static> = Metadata::new("tidegate", Level::INFO, None);

@@ -24,4 +24,5 @@ cp "$data/nexmark.svg" docs/
 "$python" benches/footprint.py 5000000 50000000 -- --checkpoint-interval 100ms
 "$python" benches/side_inputs.py
 "$python" benches/kafka/windowed_count.py
+"$python" benches/clients.py
 cargo bench --locked --bench latency --bench cleaning --bench micro

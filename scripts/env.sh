@@ -71,9 +71,8 @@ tidegate_prepare() {
 
 # The tests start real servers: Prometheus, Kafka and PostgreSQL.
 tidegate_prepare_tests() {
-  export PATH="$PATH:$tidegate_cache/prometheus/bin"
-  tidegate_has prometheus || tidegate_conda prometheus prometheus || tidegate_apt prometheus ||
-    tidegate_missing "the tests need the prometheus server on the PATH. Install the package prometheus." || return
+  { tidegate_has prometheus && tidegate_has promtool && tidegate_has curl; } || tidegate_apt prometheus curl ||
+    tidegate_missing "the tests need prometheus, promtool and curl on the PATH. Install the packages prometheus and curl." || return
   { tidegate_has java && tidegate_has mvn && tidegate_has openssl; } || tidegate_apt default-jre-headless maven openssl ||
     tidegate_missing "the tests need Java 17, Maven and openssl. Install the packages default-jre-headless, maven and openssl." || return
   scripts/kafka.sh --classpath >/dev/null || return

@@ -1,19 +1,12 @@
-//! What a server must know of a statement before it runs: whose tables it reads, and what its parameters should be.
+//! What a statement's parameters should be, for clients that ask before they bind them.
 
 use std::collections::BTreeMap;
 
 use super::Session;
 use crate::catalog::{Column, SqlType};
-use crate::sql::{Action, Name, Names, Query};
+use crate::sql::{Action, Names};
 
 impl Session {
-    /// Whether a query names none of PostgreSQL's own tables, unless the user has one of that name.
-    pub(crate) fn has_tables_of(&self, query: &Query) -> bool {
-        let is_postgres =
-            |name: &Name| name.0.iter().any(|part| part.starts_with("pg_") || part == "information_schema");
-        query.tables().iter().all(|name| !is_postgres(name) || self.existing_table(name).is_ok())
-    }
-
     /// One for each parameter, from the column that it fills or what it is compared with. It is `None` where nothing tells.
     pub(crate) fn parameter_types(&self, action: &Action) -> Vec<Option<SqlType>> {
         let named = |columns: &[Column], name: &String| {

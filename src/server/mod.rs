@@ -31,6 +31,8 @@ use crate::sql::Statement;
 
 /// How long the end waits for statements that are under way, and then for threads.
 const GRACE: Duration = Duration::from_secs(10);
+/// How long it waits for clients to take their last answers.
+const FAREWELL: Duration = Duration::from_secs(1);
 /// Each scan of a table has a thread, which waits while its client is slow.
 const MAX_SCANS: usize = 2048;
 
@@ -58,6 +60,8 @@ struct Server {
     phase: watch::Sender<Phase>,
     /// Each write holds it shared, and the end takes it alone.
     writing: Arc<RwLock<()>>,
+    /// Each connection holds a receiver.
+    connections: watch::Sender<()>,
 }
 
 impl Server {
@@ -126,6 +130,7 @@ pub(crate) async fn serve(
         writers,
         phase,
         writing: Arc::default(),
+        connections: watch::Sender::new(()),
     });
     tracing::info!("the page and the API are at {scheme}://{}/", http.address);
     tracing::info!("PostgreSQL's protocol is at postgresql://{}/tidegate", postgres.address);
@@ -145,7 +150,8 @@ pub(crate) async fn serve(
     server.phase.send_replace(Phase::Stopping);
     tasks.iter().for_each(|task| task.abort());
     let _no_writes = tokio::time::timeout(GRACE, server.writing.write()).await;
-    let errors = engine.checkpoint().await;
+    let (errors, _) =
+        tokio::join!(engine.checkpoint(), tokio::time::timeout(FAREWELL, server.connections.closed()));
     tokio::task::block_in_place(|| runtimes.into_iter().for_each(|runtime| runtime.shutdown_timeout(GRACE)));
     let synced = engine.upkeep();
     tracing::info!("stopped");

@@ -81,7 +81,7 @@ fn written(own: &SqlType) -> DataType {
         SqlType::Time => DataType::Time(None, TimezoneInfo::None),
         SqlType::Timestamp(digits) => DataType::Timestamp(Some(digits.into()), TimezoneInfo::None),
         SqlType::TimestampLtz(digits) => DataType::Timestamp(Some(digits.into()), TimezoneInfo::WithTimeZone),
-        SqlType::Bytes => DataType::Bytea,
+        SqlType::Bytes => DataType::Bytes(None),
         SqlType::String | SqlType::Array(_) | SqlType::Map(..) | SqlType::Row(_) => DataType::Varchar(None),
     }
 }

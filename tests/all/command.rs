@@ -268,3 +268,44 @@ fn a_limit_that_abandons_a_flow_holds_up_no_other() {
         ) a JOIN g ON a.k = g.k";
     assert_eq!(Folder::new().spawn(script, "--memory 32MiB --workers 2").wait().lines(), ["n", "5"]);
 }
+
+#[test]
+fn logs_can_be_json_and_have_a_level() {
+    let folder = Folder::new();
+    let script = "SET 'parallelism.default' = '2';\nSELECT `a\nb`";
+    let levels = |flags| {
+        let entries = Vec::from_iter(
+            folder
+                .run(script, flags)
+                .stderr
+                .lines()
+                .map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()),
+        );
+        assert!(
+            entries.iter().all(|entry| entry["time"].is_string())
+                && entries.last().unwrap()["message"].as_str().unwrap().contains("`a\nb`")
+        );
+        Vec::from_iter(entries.iter().map(|entry| entry["level"].as_str().unwrap().to_owned()))
+    };
+    assert_eq!(levels("--log-format json"), ["warn", "error"]);
+    assert_eq!(levels("--log-format json --log-level error"), ["error"]);
+}
+
+#[test]
+fn bash_completes_flags_and_each_commands_help_has_an_example() {
+    let folder = Folder::new();
+    let ask =
+        "COMP_WORDS=(tidegate serve --pg); COMP_CWORD=2; _tidegate tidegate --pg serve; echo $COMPREPLY";
+    folder.write("complete.sh", folder.tidegate("completions bash").stdout + ask);
+    let completed = std::process::Command::new("bash").arg(folder.path("complete.sh")).output().unwrap();
+    assert_eq!(completed.stdout, b"--pg-listen\n");
+    for command in ["run", "sql", "serve", "explain", "backup", "test", "completions"] {
+        assert!(
+            folder
+                .tidegate(&format!("{command} --help"))
+                .stdout
+                .contains(&format!("\n  tidegate {command} ")),
+            "{command}"
+        );
+    }
+}

@@ -91,6 +91,16 @@ pub struct Ended {
     pub stderr: String,
 }
 
+impl From<Output> for Ended {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        Self {
+            code: status.code(),
+            stdout: String::from_utf8(stdout).unwrap(),
+            stderr: String::from_utf8(stderr).unwrap(),
+        }
+    }
+}
+
 impl Ended {
     /// The lines of stdout, given an exit of 0.
     #[track_caller]
@@ -110,11 +120,11 @@ impl Ended {
 }
 
 /// A job's folder, and the environment variables of its processes.
-pub struct Folder(TempDir, pub Vec<(&'static str, &'static str)>);
+pub struct Folder(Arc<TempDir>, pub Vec<(&'static str, &'static str)>);
 
 impl Folder {
     pub fn new() -> Self {
-        Self(TempDir::new().unwrap(), Vec::new())
+        Self(TempDir::new().unwrap().into(), Vec::new())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -162,12 +172,7 @@ impl Folder {
         let (reader, mut writer) = std::io::pipe().unwrap();
         writer.write_all(input.as_ref()).unwrap();
         drop(writer);
-        let Output { status, stdout, stderr } = self.command(arguments).stdin(reader).output().unwrap();
-        Ended {
-            code: status.code(),
-            stdout: String::from_utf8(stdout).unwrap(),
-            stderr: String::from_utf8(stderr).unwrap(),
-        }
+        self.command(arguments).stdin(reader).output().unwrap().into()
     }
 
     /// Runs `script` to its end, with results as CSV.
@@ -179,11 +184,15 @@ impl Folder {
     /// Starts `script`, with results as CSV and metrics on a free port.
     pub fn spawn(&self, script: &str, flags: &str) -> Running {
         self.write("job.sql", script);
-        let mut command = self.command(&format!("run job.sql --format csv --listen 127.0.0.1:0 {flags}"));
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        self.start(&format!("run job.sql --format csv --listen 127.0.0.1:0 {flags}"))
+    }
+
+    pub fn start(&self, arguments: &str) -> Running {
+        let mut child =
+            self.command(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (stdout, stderr) =
             (Collected::from(child.stdout.take().unwrap()), Collected::from(child.stderr.take().unwrap()));
-        Running { child: Killed(child), stdout, stderr }
+        Running { child: Killed(child), stdout, stderr, _folder: Arc::clone(&self.0) }
     }
 }
 
@@ -227,6 +236,7 @@ pub struct Running {
     child: Killed,
     pub stdout: Collected,
     pub stderr: Collected,
+    _folder: Arc<TempDir>,
 }
 
 impl Running {
@@ -238,8 +248,9 @@ impl Running {
     pub fn address(&self) -> String {
         wait_for("the metrics address", || {
             let stderr = self.stderr.so_far();
-            assert!(!stderr.contains("error:"), "{stderr}");
-            Some(stderr.split_once("http://")?.1.split_once('/')?.0.to_owned())
+            let address = stderr.split_once("http://").and_then(|(_, rest)| rest.split_once('/'));
+            assert!(address.is_some() || !stderr.contains("error:"), "{stderr}");
+            Some(address?.0.to_owned())
         })
     }
 

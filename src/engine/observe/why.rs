@@ -233,6 +233,9 @@ impl Diagnosis<'_> {
                     "{stands} {name} holds it until it is read to its end, since 'scan.order' is 'unsorted'."
                 ),
             ),
+            Some(PartitionReport { has_data: true, .. }) if report.partitions == 1 => {
+                self.say("watermark", severity, format!("{stands} It follows the rows as they are read."))
+            }
             Some(PartitionReport { name, has_data: true, .. }) => self.say(
                 "watermark",
                 severity,

@@ -13,6 +13,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
+use futures::future::OptionFuture;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -20,7 +21,6 @@ use serde::Deserialize;
 use tidegate_actors::metrics::Metrics;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Semaphore;
-use tokio_rustls::TlsAcceptor;
 
 use self::failure::{Failure, Parsed};
 use super::listen::{GREETING_TIMEOUT, Listener};
@@ -111,22 +111,36 @@ fn routes(http: &Arc<Http>) -> Router {
         .with_state(Arc::clone(http))
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, routes: Router) {
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    routes: Router,
+    server: Option<Arc<Server>>,
+) {
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(GREETING_TIMEOUT).max_buf_size(64 << 10);
+    let mut connection =
+        std::pin::pin!(builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes)));
+    let _open = server.as_ref().map(|server| server.connections.subscribe());
     // A connection that breaks is its client's concern.
-    drop(builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes)).await);
+    tokio::select! {
+        _ = connection.as_mut() => {}
+        Some(()) = OptionFuture::from(server.as_deref().map(Server::stopping)) => {
+            connection.as_mut().graceful_shutdown();
+            drop(connection.await)
+        }
+    }
 }
 
-async fn accept(listener: Listener, routes: Router, tls: Option<TlsAcceptor>, metrics: &Metrics) {
+async fn accept(listener: Listener, routes: Router, server: Option<&Arc<Server>>, metrics: &Metrics) {
+    let tls = server.and_then(|server| server.options.tls.as_ref()).map(|tls| tls.acceptor("http/1.1"));
     let serve = |stream, seat| {
-        let (routes, tls) = (routes.clone(), tls.clone());
+        let (routes, tls, server) = (routes.clone(), tls.clone(), server.cloned());
         tokio::spawn(async move {
             match tls {
-                None => converse(stream, routes).await,
+                None => converse(stream, routes, server).await,
                 Some(tls) => {
                     if let Ok(Ok(stream)) = tokio::time::timeout(GREETING_TIMEOUT, tls.accept(stream)).await {
-                        converse(stream, routes).await
+                        converse(stream, routes, server).await
                     }
                 }
             }
@@ -138,25 +152,18 @@ async fn accept(listener: Listener, routes: Router, tls: Option<TlsAcceptor>, me
 
 pub(super) async fn serve(listener: Listener, server: Arc<Server>) {
     let metrics = server.engine.metrics.labelled("protocol", "http");
-    let tls = server.options.tls.as_ref().map(|tls| tls.acceptor("http/1.1"));
     let [requests, streams] = [(); 2].map(|()| Arc::new(Semaphore::new(MAX_REQUESTS)));
     let http = Arc::new(Http { server, metrics: metrics.clone(), requests, streams });
-    accept(listener, routes(&http), tls, &metrics).await
+    accept(listener, routes(&http), Some(&http.server), &metrics).await
 }
 
 /// Serves only `/metrics`, for as long as the Tokio runtime lasts.
 pub(crate) fn serve_metrics(listener: Listener, engine: &Arc<Engine>) {
     tracing::info!("metrics are at http://{}/metrics", listener.address);
     let (metrics, engine) = (engine.metrics.labelled("protocol", "http"), Arc::downgrade(engine));
-    let page = async move || {
-        Weak::upgrade(&engine).map(|engine| exposition(&engine)).ok_or(StatusCode::SERVICE_UNAVAILABLE)
+    let page = async |State(engine): State<Weak<Engine>>| {
+        engine.upgrade().map(|engine| exposition(&engine)).ok_or(StatusCode::SERVICE_UNAVAILABLE)
     };
-    let routes = Router::new().route(
-        "/metrics",
-        get(move || {
-            let page = page.clone();
-            async move { page().await }
-        }),
-    );
+    let routes = Router::new().route("/metrics", get(page)).with_state(engine);
     tokio::spawn(async move { accept(listener, routes, None, &metrics).await });
 }

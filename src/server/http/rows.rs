@@ -1,10 +1,11 @@
-//! `POST /v1/tables/{name}/rows`: appends JSON lines to a stored table, all or none.
+//! `POST /v1/tables/{name}/rows`: appends JSON lines, or an array, to a stored table, all or none.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, Query, Request, State};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tidegate_actors::message::Chunk;
 
@@ -26,7 +27,9 @@ pub(super) struct Producer {
 fn decode(mut text: Vec<u8>, table: &TableInfo) -> Result<Chunk> {
     text.push(b'\n');
     let (mut lines, mut start) = (Vec::new(), if text.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 });
-    for end in memchr::memchr_iter(b'\n', &text) {
+    // One object or array may take any number of lines.
+    let is_one_value = serde_json::from_slice::<IgnoredAny>(&text[start..]).is_ok();
+    for end in memchr::memchr_iter(b'\n', &text).filter(|end| !is_one_value || end + 1 == text.len()) {
         lines.extend((!text[start..end].trim_ascii().is_empty()).then_some((start as u32, end as u32)));
         start = end + 1;
     }
@@ -42,10 +45,7 @@ fn decode(mut text: Vec<u8>, table: &TableInfo) -> Result<Chunk> {
     let parsed = decoder.parse_messages(&text, lines)?;
     if let Some((&row, fault)) = parsed.faults.first_key_value() {
         let line = 1 + count_lines(&text[..parsed.spans[row].0 as usize]);
-        return Err(Error::new(
-            ErrorKind::Data,
-            format!("line {line}: {fault}. Nothing was written; each line must be one JSON object"),
-        ));
+        return Err(Error::new(ErrorKind::Data, format!("line {line}: {fault}. Nothing was written")));
     }
     let rows = parsed.spans.len();
     let fitted =

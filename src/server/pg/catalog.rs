@@ -4,18 +4,25 @@
 //! names and columns of our tables and none of their rows, and runs nothing but queries.
 
 use std::collections::HashMap;
+use std::ops::ControlFlow;
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{AsArray, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::{MemorySchemaProvider, SchemaProvider, Session, TableProvider};
+use datafusion::common::ScalarValue;
 use datafusion::datasource::TableType;
 use datafusion::error::Result as Planned;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::logical_expr::{ColumnarValue, Expr, LogicalPlan, Volatility, create_udf};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, LogicalPlan, Signature, SimpleScalarUDF, TypeSignature, Volatility, create_udf,
+};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
-use datafusion::sql::sqlparser::ast::Statement;
+use datafusion::sql::sqlparser::ast::{self, Statement};
+use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion_pg_catalog::pg_catalog::PG_CATALOG_TABLES;
 use datafusion_pg_catalog::pg_catalog::context::EmptyContextProvider;
 use datafusion_pg_catalog::setup_pg_catalog;
 use datafusion_pg_catalog::sql::PostgresCompatibilityParser;
@@ -28,7 +35,7 @@ use crate::catalog::{DEFAULT_SCHEMA, SqlType, TableInfo, TableKind};
 use crate::engine::{Answer, Engine};
 use crate::error::{Error, Result};
 use crate::sql::{
-    Parameter, bind_parameters, from_datafusion, into_datafusion, is_shallow, parameter_count,
+    Name, Parameter, bind_parameters, from_datafusion, into_datafusion, is_shallow, parameter_count,
     parameter_types,
 };
 
@@ -42,6 +49,17 @@ const FUNCTIONS: [&str; 7] = [
     "session_user",
     "version",
 ];
+/// What these ask for is not kept here, so they give NULL.
+const UNKNOWN: [&str; 8] = [
+    "col_description",
+    "obj_description",
+    "pg_get_function_arguments",
+    "pg_get_function_result",
+    "pg_get_viewdef",
+    "pg_size_pretty",
+    "pg_table_size",
+    "shobj_description",
+];
 
 static PARSER: LazyLock<PostgresCompatibilityParser> = LazyLock::new(PostgresCompatibilityParser::new);
 
@@ -51,10 +69,36 @@ pub(super) fn is_named_in(words: &[&str]) -> bool {
         .any(|word| word.starts_with("pg_") || *word == "information_schema" || FUNCTIONS.contains(word))
 }
 
+pub(super) fn has_table(Name(parts): &Name) -> bool {
+    match &parts[..] {
+        [table] => PG_CATALOG_TABLES.contains(&&table[..]) || table == "pg_get_keywords",
+        [.., schema, _] => schema == "pg_catalog" || schema == "information_schema",
+        [] => false,
+    }
+}
+
 /// The query that `sql` is, if it is one.
 pub(super) fn parse(sql: &str) -> Option<Box<Statement>> {
-    let [query] = <[_; 1]>::try_from(PARSER.parse(sql).ok()?).ok()?;
-    (matches!(query, Statement::Query(_)) && is_shallow(&query)).then(|| Box::new(query))
+    let [mut query] = <[_; 1]>::try_from(PARSER.parse(sql).ok()?).ok()?;
+    if !matches!(query, Statement::Query(_)) || !is_shallow(&query) {
+        return None;
+    }
+    // DataFusion has no `ARRAY(SELECT ...)`. `psql` lists options and roles with it, of which there are none.
+    let mut parser = Parser::new(&PostgreSqlDialect {}).try_with_sql("CAST(make_array() AS TEXT[])").ok()?;
+    let empty = parser.parse_expr().ok()?;
+    _ = ast::visit_expressions_mut(&mut query, |expr| {
+        let is_empty = match expr {
+            ast::Expr::Function(call) => matches!(call.args, ast::FunctionArguments::Subquery(_)),
+            // It appends that to `pg_class.reloptions`, which is missing here.
+            ast::Expr::BinaryOp { op: ast::BinaryOperator::StringConcat, right, .. } => **right == empty,
+            _ => false,
+        };
+        if is_empty {
+            *expr = empty.clone();
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    Some(Box::new(query))
 }
 
 /// One of our tables, without its rows.
@@ -106,18 +150,18 @@ fn new_context(catalog: &str) -> Planned<SessionContext> {
         runtime,
     );
     setup_pg_catalog(&context, catalog, EmptyContextProvider).map_err(|cause| *cause)?;
-    let constant = |name, arguments, text: String| {
-        let value = move |_: &[ColumnarValue]| Ok(ColumnarValue::Scalar(text.as_str().into()));
-        context.register_udf(create_udf(
-            name,
-            arguments,
-            DataType::Utf8,
-            Volatility::Stable,
-            Arc::new(value),
-        ));
+    let constant = |name: &str, value: ScalarValue| {
+        let (signature, data_type) = (
+            Signature::one_of(vec![TypeSignature::Nullary, TypeSignature::VariadicAny], Volatility::Stable),
+            value.data_type(),
+        );
+        let give = Arc::new(move |_: &[ColumnarValue]| Ok(ColumnarValue::Scalar(value.clone())));
+        context.register_udf(SimpleScalarUDF::new_with_signature(name, signature, data_type, give).into());
     };
-    constant("version", Vec::new(), format!("PostgreSQL {}", settings::VERSION));
-    constant("pg_get_userbyid", vec![DataType::Int32], "tidegate".to_owned());
+    constant("version", format!("PostgreSQL {}", settings::VERSION).into());
+    ["pg_get_userbyid", "session_user"].into_iter().for_each(|name| constant(name, "tidegate".into()));
+    ["pg_function_is_visible", "pg_type_is_visible"].into_iter().for_each(|name| constant(name, true.into()));
+    UNKNOWN.into_iter().for_each(|name| constant(name, ScalarValue::Utf8(None)));
     let setting = |arguments: &[ColumnarValue]| {
         let names = ColumnarValue::values_to_arrays(arguments)?;
         let values: StringArray =

@@ -169,7 +169,13 @@ fn parse_one(sql: &str, piece: &Piece, before: usize, session: &Session) -> Repl
     });
     // A table of the user's may have a name or a column that starts with `pg_`.
     let is_ours = |[statement]: &[Statement; 1]| match &statement.action {
-        Action::Query(query) => query.reads_tables() && session.has_tables_of(query),
+        Action::Query(query) => {
+            query.reads_tables()
+                && !query
+                    .tables()
+                    .iter()
+                    .any(|name| catalog::has_table(name) && session.existing_table(name).is_err())
+        }
         _ => true,
     };
     let command = match own {

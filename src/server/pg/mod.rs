@@ -56,6 +56,7 @@ pub(super) async fn serve(listener: Listener, server: Arc<Server>) {
     });
     let serve = |stream: TcpStream, seat| {
         let (own, stream) = (Arc::clone(&postgres), stream.into_std());
+        let seat = (seat, postgres.server.connections.subscribe());
         postgres.server.readers.spawn(async move {
             if let Ok(stream) = stream.and_then(TcpStream::from_std) {
                 startup::converse(&own, stream).await;

@@ -9,6 +9,7 @@ use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, ScramAuth, gen_salted_pas
 use pgwire::api::auth::{self, AuthSource, LoginInfo, ServerParameterProvider, StartupHandler};
 use pgwire::api::{ClientInfo, PgWireConnectionState, PidSecretKeyGenerator};
 use pgwire::error::{PgWireError, PgWireResult};
+use pgwire::messages::startup::PasswordMessageFamily;
 use pgwire::messages::{PgWireBackendMessage as Backend, PgWireFrontendMessage as Frontend};
 use pgwire::tokio::server::{MaybeTls, PgWireMessageServerCodec, negotiate_tls};
 use tokio::net::TcpStream;
@@ -16,7 +17,7 @@ use tokio::sync::watch;
 use tokio_util::codec::Framed;
 
 use super::connection::Connection;
-use super::wire::{Bounded, Fault, PROTOCOL_VIOLATION, Reply, Wire};
+use super::wire::{Bounded, Fault, Fields, PROTOCOL_VIOLATION, Reply, Wire};
 use super::{MAX_SESSIONS, Postgres, settings};
 use crate::catalog::DEFAULT_CATALOG;
 use crate::server::Password;
@@ -114,23 +115,35 @@ async fn greet<'a>(postgres: &'a Postgres, socket: &mut Socket) -> Reply<tokio::
         .with_scram(ScramAuth::new(Arc::clone(verifier) as _))
         .with_pid_secret_key_generator(Arc::clone(&postgres.keys) as _);
     scram.on_startup(socket, first).await.map_err(failed)?;
-    while !matches!(socket.state(), PgWireConnectionState::ReadyForQuery) {
+    for is_first in [true, false] {
         let proof = next_proof(socket).await?;
+        // `pgwire` trusts the length within the first.
+        let Frontend::PasswordMessageFamily(PasswordMessageFamily::Raw(body)) = &proof else {
+            return Err(Fault::Gone);
+        };
+        if is_first && Fields(body).text().and_then(Fields::value).is_none() {
+            return Err(Fault::fatal(
+                PROTOCOL_VIOLATION,
+                "the server takes a password only by SCRAM-SHA-256",
+            ));
+        }
         scram.on_startup(socket, proof).await.map_err(failed)?;
+    }
+    if !matches!(socket.state(), PgWireConnectionState::ReadyForQuery) {
+        return Err(Fault::Gone);
     }
     Ok(place)
 }
 
-/// The next message of SCRAM. Any other is refused by its first byte, since it could be large.
+/// The next message of SCRAM. Its head is checked first, since another kind could be large.
 async fn next_proof(socket: &mut Socket) -> Reply<Frontend> {
-    if socket.read_buffer().is_empty() {
-        let first = tokio::io::AsyncReadExt::read_u8(socket.get_mut()).await?;
-        socket.read_buffer_mut().extend_from_slice(&[first]);
+    while socket.read_buffer().len() < 5 {
+        let byte = tokio::io::AsyncReadExt::read_u8(socket.get_mut()).await?;
+        socket.read_buffer_mut().extend_from_slice(&[byte]);
     }
-    if socket.read_buffer()[0] == b'p' {
-        next(socket).await
-    } else {
-        Err(Fault::fatal("28P01", "the server needs a password"))
+    match socket.read_buffer()[..5] {
+        [b'p', 0, 0, high, low] if u16::from_be_bytes([high, low]) > 4 => next(socket).await,
+        _ => Err(Fault::fatal("28P01", "the server needs a password")),
     }
 }
 

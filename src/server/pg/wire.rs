@@ -72,7 +72,49 @@ impl From<Error> for Fault {
     }
 }
 
-/// `pgwire`'s codec, which is given one whole message at a time, since it trusts the lengths within one.
+/// The rest of a message's body. Each step fails where the body ends too soon.
+pub(super) struct Fields<'a>(pub(super) &'a [u8]);
+
+impl Fields<'_> {
+    fn number<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    /// A string in UTF-8. `pgwire` would mend any other without a word.
+    pub(super) fn text(&mut self) -> Option<&mut Self> {
+        std::str::from_utf8(self.0.split_off(..=memchr::memchr(0, self.0)?)?).ok().map(|_| self)
+    }
+
+    /// A length and so many bytes, or -1.
+    pub(super) fn value(&mut self) -> Option<&mut Self> {
+        let length = i32::from_be_bytes(self.number()?);
+        self.skip(if length == -1 { 0 } else { length.try_into().ok()? })
+    }
+
+    fn skip(&mut self, bytes: usize) -> Option<&mut Self> {
+        self.0.split_off(..bytes).map(|_| self)
+    }
+
+    fn list(&mut self, item: impl Fn(&mut Self) -> Option<&mut Self>) -> Option<&mut Self> {
+        (0..u16::from_be_bytes(self.number()?)).try_fold(self, |rest, _| item(rest))
+    }
+
+    fn fit(&mut self, kind: u8) -> Option<&mut Self> {
+        match kind {
+            b'Q' => self.text(),
+            b'P' => self.text()?.text()?.list(|rest| rest.skip(4)),
+            b'B' => {
+                self.text()?.text()?.list(|rest| rest.skip(2))?.list(Self::value)?.list(|rest| rest.skip(2))
+            }
+            b'C' | b'D' => self.skip(1)?.text(),
+            b'E' => self.text()?.skip(4),
+            b'H' | b'S' | b'X' => Some(self),
+            _ => None,
+        }
+    }
+}
+
+/// `pgwire`'s codec. It trusts the lengths within a message, and so is given only whole ones that were checked.
 pub(super) struct Bounded {
     pub(super) inner: PgWireMessageServerCodec<()>,
     pub(super) max_bytes: usize,
@@ -88,7 +130,10 @@ impl Decoder for Bounded {
         let malformed = || {
             Fault::fatal(
                 PROTOCOL_VIOLATION,
-                format!("a message of the type {:?} is malformed or not supported", kind as char),
+                format!(
+                    "a message of the type {:?} is malformed, not supported, or has text that is not UTF-8",
+                    kind as char
+                ),
             )
         };
         if length > self.max_bytes {
@@ -103,15 +148,8 @@ impl Decoder for Bounded {
             return Ok(None);
         }
         let mut message = input.split_to(length + 1);
-        let texts = if kind == b'P' { 2 } else { usize::from(kind == b'Q') };
-        if message[5..].split(|&byte| byte == 0).take(texts).any(|text| std::str::from_utf8(text).is_err()) {
-            return Err(Fault::fatal(
-                "22021",
-                "the statement is not UTF-8; set the client's encoding to that",
-            ));
-        }
-        let decoded = tidegate_actors::catch_panic(|| Ok(self.inner.decode(&mut message)));
-        decoded.ok().and_then(Result::ok).flatten().map(Some).ok_or_else(malformed)
+        Fields(&message[5..]).fit(kind).filter(|rest| rest.0.is_empty()).ok_or_else(malformed)?;
+        self.inner.decode(&mut message).ok().flatten().map(Some).ok_or_else(malformed)
     }
 }
 

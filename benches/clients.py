@@ -13,7 +13,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from serving import Server, serving
 
 CLIENTS, SECONDS, ROUNDS, ROWS = 50, 8, 3, 200_000
-SETUP = f"""
+SETUP = """
 CREATE TABLE exported (id BIGINT, v INT) WITH ('connector' = 'filesystem', 'path' = 'rows.csv', 'format' = 'csv');
 CREATE MATERIALIZED VIEW stored AS SELECT id, SUM(v) AS v FROM exported GROUP BY id;
 SELECT COUNT(*) FROM stored;

@@ -47,6 +47,10 @@ def check_types(connection: Connection) -> None:
                 query = f"SELECT v, ARRAY[v, CAST(NULL AS {sql_type})] FROM typed WHERE v IS NOT DISTINCT FROM {mark}"
                 rows = connection.execute(query, [value], binary=binary).fetchall()
                 assert rows == [(value, [value, None])], (sql_type, mark, value, rows)
+    connection.execute("SET 'table.local-time-zone' = 'Asia/Tokyo'")
+    noon = datetime(2026, 1, 1, 12, tzinfo=UTC)
+    zoned = "SELECT %t, %b, CAST('2026-01-01 21:00:00' AS TIMESTAMP_LTZ(3)) AS local_noon"
+    assert connection.execute(zoned, [noon, noon]).fetchone() == (noon, noon, noon)
     seeded = random.Random(1)
     for _ in range(100):
         number = Decimal(
@@ -81,7 +85,9 @@ def check_flow(connection: Connection, follower: Connection) -> None:
     assert op == "commit" and connection.execute("INSERT INTO sales (shop, price) VALUES ('b', 1)").rowcount == 1
     assert next(changes)[1:] == ("+I", "b", 1)
     del changes
-    assert next(follower.cursor().stream(f"SUBSCRIBE takings AFTER {epoch}"))[1:] == ("+I", "b", 1)
+    assert next(follower.cursor().stream("SUBSCRIBE takings AFTER %s", [epoch]))[1:] == ("+I", "b", 1)
+    # It is how asyncpg resets a connection of its pool.
+    follower.execute("SELECT pg_advisory_unlock_all(); CLOSE ALL; UNLISTEN *; RESET ALL")
     assert follower.execute("SELECT 7").fetchone() == (7,)
 
 

@@ -71,7 +71,7 @@ impl Table {
                 return Ok(Epoch(written?.0));
             }
             let write = table.link.runtime.spawn(async move {
-                let epoch = writer
+                let (epoch, _) = writer
                     .append(
                         &rows,
                         producer.as_ref().map(|(name, sequence)| (&name[..], *sequence)),

@@ -4,6 +4,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Parser, Subcommand, ValueEnum};
 
 use crate::connector::options::{parse_duration, parse_size};
@@ -47,13 +48,14 @@ pub(super) struct Args {
         help_heading = "Logging"
     )]
     pub(super) log_format: LogFormat,
-    /// The least that is logged: error, warn or info
+    /// The least that is logged
     #[arg(
         long,
         global = true,
         value_name = "LEVEL",
         default_value = "info",
         env = "TIDEGATE_LOG_LEVEL",
+        value_parser = PossibleValuesParser::new(["error", "warn", "info"]).try_map(|level| level.parse::<tracing::Level>()),
         help_heading = "Logging"
     )]
     pub(super) log_level: tracing::Level,

@@ -71,6 +71,9 @@ pub fn main() -> ExitCode {
                 .print(&script)
                 .map_or_else(|error| console.fail(None, &[error]), |()| ExitCode::SUCCESS);
         }
+        Command::Serve(serve) if serve.path.as_ref().is_some_and(|path| path.is_dir()) => {
+            usable(Err(Error::invalid("JOB.sql is a folder; a state folder goes after --state")))
+        }
         Command::Serve(serve) if let Some(path) = &serve.path => Script::read(path),
         Command::Backup { .. } | Command::Serve(_) => Ok(Script { path: None, text: String::new() }),
         Command::Run(job) | Command::Explain(job) => Script::read(&job.path),

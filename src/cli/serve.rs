@@ -54,8 +54,10 @@ pub(super) async fn serve(
     allowed.extend(
         (allowed.is_empty() && *config.base_dir != *Path::new("/")).then(|| config.base_dir.to_path_buf()),
     );
-    let private =
-        [&config.state_dir, &flags.password_file, &flags.tls_key].into_iter().flatten().map(absolute);
+    let private = [&config.state_dir, &flags.password_file, &flags.tls_key, &flags.path]
+        .into_iter()
+        .flatten()
+        .map(absolute);
     let private = private.collect::<Result<Vec<_>, _>>()?;
     config.base_dir = config.base_dir.limited_to(&allowed, &private);
     if config.state_dir.is_none() {

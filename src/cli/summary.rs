@@ -23,7 +23,7 @@ fn rejects(report: &FlowReport, rejected: &RejectCount) -> impl Iterator<Item = 
         rejected,
         report.status.totals.rows_in.get(&rejected.source).copied().unwrap_or_default(),
         report.delays_ms.get(&rejected.source).copied().unwrap_or_default(),
-        report.unsorted.contains(&rejected.source),
+        report.unsorted.get(&rejected.source).copied(),
     );
     [text].into_iter().chain(advice).map(|line| format!("  {line}"))
 }

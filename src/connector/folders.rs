@@ -22,29 +22,35 @@ pub(crate) struct BaseDir {
     limits: Option<Arc<Limits>>,
 }
 
-/// An absolute `path` with no link or `..` in it. Its end need not exist.
+/// The most links in one path, as for the system.
+const MAX_LINKS: usize = 40;
+
+/// Appends `path` to `real`, without its links and `..`. Its end need not exist. It gives up at too many links, and at a `..`
+/// after a missing folder, which a sink would make on its way.
+fn follow(real: &mut PathBuf, path: &Path, links: &mut usize) -> Option<()> {
+    for part in path.components() {
+        if part == Component::ParentDir {
+            real.exists().then(|| real.pop())?;
+            continue;
+        }
+        real.push(part);
+        if let Ok(target) = fs::read_link(&real) {
+            *links = links.checked_sub(1)?;
+            real.pop();
+            follow(real, &target, links)?;
+        }
+    }
+    Some(())
+}
+
+fn real_path(path: &Path) -> Option<PathBuf> {
+    let mut real = PathBuf::new();
+    fs::canonicalize(path).ok().or_else(|| follow(&mut real, path, &mut { MAX_LINKS }).map(|()| real))
+}
+
+/// An absolute `path` with no link or `..` in it, if that can be told.
 pub(super) fn resolved(path: &Path) -> PathBuf {
-    fs::canonicalize(path).unwrap_or_else(|_| {
-        path.components().fold(PathBuf::new(), |mut so_far, part| {
-            if part == Component::ParentDir {
-                _ = so_far.pop()
-            } else {
-                so_far.push(part)
-            }
-            // A link whose target is missing would still be followed by whatever makes that.
-            let dangling = || Some(so_far.parent()?.join(fs::read_link(&so_far).ok()?));
-            match fs::canonicalize(&so_far) {
-                Ok(real) => real,
-                Err(cause)
-                    if cause.kind() == std::io::ErrorKind::NotFound
-                        && let Some(target) = dangling() =>
-                {
-                    resolved(&target)
-                }
-                Err(_) => so_far,
-            }
-        })
-    })
+    real_path(path).unwrap_or_else(|| path.to_owned())
 }
 
 impl From<PathBuf> for BaseDir {
@@ -76,13 +82,15 @@ impl BaseDir {
     /// Refuses a path that leads, by any link, out of the allowed folders.
     pub(super) fn check(&self, path: &Path) -> Result<()> {
         let Some(limits) = &self.limits else { return Ok(()) };
-        let real = resolved(&self.path.join(path));
-        let why = if limits.private.iter().any(|private| real.starts_with(private)) {
-            "is the server's own state or secret; choose a 'path' that leaves it out"
-        } else if !limits.allowed.iter().any(|allowed| real.starts_with(allowed)) {
-            "is outside the folders that this server lets tables use; add its folder with --allow-folder"
-        } else {
-            return Ok(());
+        let why = match real_path(&self.path.join(path)) {
+            None => "has a loop of links, or a `..` after a missing folder; write it without those",
+            Some(real) if limits.private.iter().any(|private| real.starts_with(private)) => {
+                "is the server's own state, script or secret; choose a 'path' that leaves it out"
+            }
+            Some(real) if limits.allowed.iter().any(|allowed| real.starts_with(allowed)) => return Ok(()),
+            Some(_) => {
+                "is outside the folders that this server lets tables use; add its folder with --allow-folder"
+            }
         };
         Err(Error::Input(format!("{} {why}", path.strip_prefix(&self.path).unwrap_or(path).display())))
     }

@@ -279,6 +279,11 @@ impl Connector {
         }
     }
 
+    /// Whether its files are declared unsorted, if it has files.
+    pub(crate) fn has_unsorted_files(&self) -> Option<bool> {
+        matches!(self.kind, Kind::Filesystem(_)).then_some(self.source.unsorted)
+    }
+
     /// Whether it is read as a changelog.
     pub(crate) fn is_changelog(&self) -> bool {
         match &self.kind {

@@ -8,7 +8,7 @@ use arrow::array::{ArrayRef, Int64Array, StringViewArray, new_null_array};
 use arrow::datatypes::DataType;
 use futures::future::select_all;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use tidegate_actors::message::Chunk;
+use tidegate_actors::message::{Chunk, Epoch};
 use tidegate_actors::state::RowCodec;
 use tidegate_actors::state::shared::{Position, SharedTable};
 use tokio::sync::{broadcast, watch};
@@ -17,7 +17,7 @@ use super::{Answer, Channel, Engine, Session};
 use crate::catalog::{TableInfo, TableKind};
 use crate::connector::Delivery;
 use crate::error::{Error, ErrorKind, Result, refuse};
-use crate::sql::{Name, Start};
+use crate::sql::{Name, Parameter, Start};
 
 const PIECE_ROWS: usize = 4096;
 /// How long a subscription is quiet before it looks at its flows, and again if a statement has stopped one.
@@ -182,12 +182,22 @@ fn as_rows(changes: &Chunk, delivery: Delivery) -> Result<Vec<Chunk>> {
 }
 
 impl Session {
-    pub(super) async fn subscribe(&self, name: &Name, start: Start) -> Result<Answer> {
+    pub(super) async fn subscribe(&self, name: &Name, start: Option<Start>) -> Result<Answer> {
         if !self.streams {
             refuse!(
                 "SUBSCRIBE has no end, and this call gives all its rows at once; use Engine::subscribe, or over HTTP the table's /changes"
             );
         }
+        let start = match (start, &self.parameters[..]) {
+            (Some(start), []) => start,
+            (None, [Parameter::Null | Parameter::Typed(None, _)]) => Start::Backfill,
+            (None, [Parameter::Typed(Some(text), _)]) if let Ok(epoch) = text.parse() => {
+                Start::After(Epoch(epoch))
+            }
+            _ => refuse!(
+                "the one parameter that SUBSCRIBE takes is AFTER $1: an epoch, or NULL for a backfill"
+            ),
+        };
         let table = self.existing_table(name)?;
         let own = [("epoch".to_owned(), DataType::Int64), ("op".to_owned(), DataType::Utf8View)];
         let columns =

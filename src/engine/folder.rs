@@ -64,7 +64,7 @@ impl StateFolder {
                 return Err(Error::new(
                     ErrorKind::Unavailable,
                     format!(
-                        "the state folder {} is in use by {first}; stop that one, or name another folder",
+                        "the state folder {} is in use by {first}; stop that one, name another folder, or read this one with `tidegate sql --read-only`",
                         path.display()
                     ),
                 ));

@@ -31,8 +31,8 @@ pub(crate) struct FlowReport {
     pub(crate) open_windows: u64,
     /// The declared watermark delay of each source that has one.
     pub(crate) delays_ms: BTreeMap<String, i64>,
-    /// The sources that are declared unsorted.
-    pub(crate) unsorted: Vec<String>,
+    /// Whether each source of files is declared unsorted.
+    pub(crate) unsorted: BTreeMap<String, bool>,
 }
 
 impl FlowReport {
@@ -50,8 +50,7 @@ impl FlowReport {
             unsorted: flow
                 .plan
                 .scans()
-                .filter(|(scan, _)| scan.connector.source.unsorted)
-                .map(|(scan, _)| scan.table.label())
+                .filter_map(|(scan, _)| Some((scan.table.label(), scan.connector.has_unsorted_files()?)))
                 .collect(),
         }
     }

@@ -129,7 +129,7 @@ impl Config {
         }
     }
 
-    /// How many threads may compute batch queries, and how many more may read tables for them.
+    /// How many threads may scan tables for queries, or compute a server's queries, at once.
     pub(crate) fn query_threads(&self) -> usize {
         self.workers.div_ceil(2)
     }
@@ -158,6 +158,7 @@ pub(crate) struct Engine {
     mirrors: Mutex<BTreeMap<u32, flows::Running>>,
     past: Mutex<inspect::Past>,
     queries: query::Queries,
+    pub(crate) turns: Arc<query::Turns>,
     /// A statement that changes definitions holds it alone, and a flow starts under it.
     definitions: tokio::sync::RwLock<()>,
     catalog: Arc<Catalog>,
@@ -245,7 +246,8 @@ impl Engine {
             flows: Mutex::default(),
             mirrors: Mutex::default(),
             past: Mutex::default(),
-            queries: query::Queries::new(config.query_threads()),
+            queries: Default::default(),
+            turns: query::Turns::new(config.query_threads()),
             catalog,
             planner,
             definitions: Default::default(),

@@ -19,6 +19,7 @@ impl Session {
             |table| self.existing_table(table).map(|table| table.physical_columns()).unwrap_or_default();
         let (query, filled): (_, Vec<Option<SqlType>>) = match action {
             Action::Query(query) => (query, Vec::new()),
+            Action::Subscribe(_, None) => return vec![Some(SqlType::BigInt)],
             Action::Explain(action) => return self.parameter_types(action),
             Action::Insert(inserts) if let [insert] = &inserts[..] => {
                 let columns = columns_of(&insert.table);

@@ -59,6 +59,9 @@ pub(super) fn set(settings: &mut Options, name: &str, value: Option<&str>) -> Re
         _ if starts_with_any(&FLINK_SEMANTICS) => {
             refuse!("'{name}' changes results in Flink, and is not supported; remove it")
         }
+        _ if OWN.iter().any(|own| strsim::damerau_levenshtein(own, name) <= 2) => {
+            refuse!("there is no setting '{name}'{}", did_you_mean(name, OWN))
+        }
         _ if starts_with_any(&FLINK_TUNING) => {
             tracing::warn!("the setting '{name}' only tunes Flink, and is ignored")
         }

@@ -273,13 +273,13 @@ impl StoredTable {
         )
     }
 
-    /// Adds rows once there is room, unless the `producer` has sent that sequence number or a later one.
+    /// Adds rows once there is room, unless the `producer` has sent that sequence number or a later one. It says whether it did.
     pub(crate) async fn append(
         &self,
         rows: &Chunk,
         producer: Option<(&str, u64)>,
         commit: bool,
-    ) -> Result<Epoch> {
+    ) -> Result<(Epoch, bool)> {
         if self.channel.unread_bytes.load(SeqCst) > MAX_UNREAD_BYTES {
             let reads: Vec<_> = self.channel.readers.lock().values().map(FlowHandle::read_input).collect();
             // A flow that has failed holds nobody up. The log keeps its rows.
@@ -287,10 +287,12 @@ impl StoredTable {
             self.channel.unread_bytes.store(0, SeqCst);
         }
         let _no_statement = self.channel.statements.read().await;
-        self.apply(rows, commit, |transaction| {
-            Ok(self.is_new(transaction, producer)?
-                && self.log(transaction, (None, Some(rows)), producer).map(|()| true)?)
-        })
+        let mut is_new = false;
+        let epoch = self.apply(rows, commit, |transaction| {
+            is_new = self.is_new(transaction, producer)?;
+            Ok(is_new && self.log(transaction, (None, Some(rows)), producer).map(|()| true)?)
+        })?;
+        Ok((epoch, is_new))
     }
 
     /// Whether a `producer` has sent neither this sequence number nor a later one. If so, it now has.

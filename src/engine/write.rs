@@ -82,7 +82,7 @@ impl Session {
         let sources = target(&table, &part)?.sources;
         let rows = gather(self.run_query(part.1, false).await?, &sources, &table.physical_columns()).await?;
         let stored = self.engine.tables.stored(&table)?;
-        (self.last_write, self.changed_rows) = (stored.append(&rows, None, true).await?, rows.len());
+        (self.last_write, self.changed_rows) = (stored.append(&rows, None, true).await?.0, rows.len());
         sync(stored).await
     }
 
@@ -129,6 +129,8 @@ impl Session {
         self.check_may_change(&table)?;
         if self.waits_for_flows {
             engine.settle_upstream(&bound.sources).await?;
+        } else if let Some(epoch) = self.after {
+            engine.catch_up_with(epoch, &bound.sources).await?;
         }
         let stored = engine.tables.stored(&table)?;
         let (definitions, alone) = (engine.definitions.read().await, stored.channel.statements.write().await);

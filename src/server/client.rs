@@ -1,6 +1,7 @@
 //! One client's statements, whatever its protocol.
 
 use std::sync::Arc;
+use std::task::Context;
 
 use tidegate_actors::message::Epoch;
 use tidegate_actors::metrics::{Metrics, SERVER_STATEMENTS};
@@ -8,11 +9,21 @@ use tokio::task::JoinSet;
 
 use super::{Phase, Server, notices};
 use crate::engine::{Answer, Session, guarded};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, refuse};
 use crate::sql::{Action, Parameter, Statement};
 
 /// A query that fails while definitions change may have seen half of a change, and is planned again.
 const PLANNING_ATTEMPTS: usize = 4;
+
+/// Parsing takes hundreds of times a script's size in memory.
+const MAX_SQL_BYTES: usize = 1 << 20;
+
+pub(super) fn check_size(sql: &str) -> Result<()> {
+    if sql.len() > MAX_SQL_BYTES {
+        refuse!("the SQL has over 1 MiB; split it, bind long values as parameters, or append rows over HTTP");
+    }
+    Ok(())
+}
 
 pub(super) enum Outcome {
     Rows(Answer),
@@ -43,13 +54,32 @@ pub(super) fn is_cancellable(action: &Action) -> bool {
 }
 
 impl Server {
+    /// Polls `work` in the queries' turns. It leaves the runtime's thread for that, so that sockets and timers never wait for it.
+    pub(super) async fn in_turns<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        let poll = |context: &mut Context<'_>| {
+            tokio::task::block_in_place(|| {
+                let _turn = self.engine.turns.take();
+                // Only within the runtime does DataFusion know when to yield.
+                self.readers.block_on(async { work.as_mut().poll(context) })
+            })
+        };
+        std::future::poll_fn(poll).await
+    }
+
+    /// Waits until the script has run, which may yet define or replace anything.
+    async fn started(&self) {
+        drop(self.phase.subscribe().wait_for(|phase| *phase != Phase::Starting).await);
+    }
+
     /// Runs `work` on the readers, for as long as it is awaited.
     pub(super) async fn read<T: Send + 'static>(
-        &self,
+        self: &Arc<Self>,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let mut task = JoinSet::new();
-        task.spawn_on(guarded(work), &self.readers);
+        self.started().await;
+        let (mut task, server) = (JoinSet::new(), Arc::clone(self));
+        task.spawn_on(async move { server.in_turns(guarded(work)).await }, &self.readers);
         task.join_next().await.and_then(Result::ok).unwrap_or_else(|| Err(stopping()))
     }
 
@@ -59,6 +89,7 @@ impl Server {
         is_cancellable: bool,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
+        self.started().await;
         let is_open = |_: &_| *self.phase.borrow() != Phase::Stopping;
         let writing = Arc::clone(&self.writing).try_read_owned().ok().filter(is_open).ok_or_else(stopping)?;
         let joined = if is_cancellable {
@@ -86,7 +117,7 @@ async fn write(session: &mut Session, server: &Server, statement: &Statement) ->
         return Ok(Outcome::Done(Some(session.changed_rows)));
     }
     let outcome = session.execute(statement).await;
-    session.changes.drain(..).for_each(|change| tracing::info!("a client {change}"));
+    session.changes.drain(..).for_each(|change| tracing::info!("a client {}", change.trim_start()));
     session.after = Some(server.engine.tables.fresh_epoch());
     outcome.and(server.engine.resume().await).map(|()| Outcome::Done(None))
 }
@@ -118,6 +149,7 @@ impl Client {
     }
 
     async fn read(&mut self, statement: &Statement) -> Result<Outcome> {
+        self.server.started().await;
         let mut attempts = 1..PLANNING_ATTEMPTS;
         loop {
             let before = self.server.engine.catalog_version();

@@ -1,7 +1,7 @@
 //! `tidegate serve`: one engine behind HTTP and PostgreSQL's protocol.
 //!
 //! Three groups of threads keep its work apart. The caller's runtime accepts connections and answers probes and scrapes.
-//! The *readers* plan and compute queries, and are few, so that clients leave the flows their cores. The *writers* run the
+//! The *readers* plan and compute queries, a few at a time, so that clients leave the flows their cores. The *writers* run the
 //! statements that change something, each to its end even if its client has gone.
 
 mod access;
@@ -33,8 +33,8 @@ use crate::sql::Statement;
 const GRACE: Duration = Duration::from_secs(10);
 /// How long it waits for clients to take their last answers.
 const FAREWELL: Duration = Duration::from_secs(1);
-/// Each scan of a table has a thread, which waits while its client is slow.
-const MAX_SCANS: usize = 2048;
+/// A query has a thread while it waits for its turn, and each of its scans one while its client is slow.
+const MAX_WAITING_THREADS: usize = 4096;
 
 pub(crate) struct Options {
     pub(crate) http: SocketAddr,
@@ -73,7 +73,7 @@ impl Server {
 
 fn threads(name: &str, count: usize) -> Result<Runtime> {
     let mut builder = Builder::new_multi_thread();
-    builder.worker_threads(count).max_blocking_threads(MAX_SCANS).thread_name(name).enable_all();
+    builder.worker_threads(count).max_blocking_threads(MAX_WAITING_THREADS).thread_name(name).enable_all();
     Ok(builder.thread_stack_size(PLANNING_STACK_BYTES).build().during("start the thread", Path::new(name))?)
 }
 
@@ -101,7 +101,7 @@ async fn start(engine: &Arc<Engine>, script: &[Statement]) -> Result<()> {
     session.streams = false;
     session.execute_all(script).await?;
     session.refit_stale().await?;
-    session.changes.iter().for_each(|change| tracing::info!("the script {change}"));
+    session.changes.iter().for_each(|change| tracing::info!("the script {}", change.trim_start()));
     engine.resume().await
 }
 

@@ -133,7 +133,8 @@ pub(crate) enum Action {
     /// With no value, back to the default.
     Set(String, Option<String>),
     Query(Query),
-    Subscribe(Name, Start),
+    /// With no start, it is `AFTER $1`.
+    Subscribe(Name, Option<Start>),
     RestartFlow(Name),
     Explain(Box<Action>),
     ExplainWhy(Name),

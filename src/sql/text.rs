@@ -43,6 +43,8 @@ impl<'a> Text<'a> {
             .map_err(|cause| Error::invalid(cause.message).at(place(cause.location)))?;
         let (mut offsets, mut at, mut chars) = (Vec::new(), Location::new(1, 1), sql.chars());
         let (mut statement_tokens, mut in_values, mut depth) = (0, false, 0);
+        // How many tokens came before the rows of the last `VALUES`, and the most that any row brought that to.
+        let (mut before_rows, mut most) = (0, 0);
         for token in &tokens {
             while at < token.span.start
                 && let Some(passed) = chars.next()
@@ -64,13 +66,17 @@ impl<'a> Text<'a> {
             } else {
                 0
             };
-            statement_tokens = if token.token == Token::SemiColon
-                || (in_values && depth == 0 && token.token == Token::Comma)
-            {
-                0
-            } else {
-                statement_tokens + usize::from(!is_blank(token))
-            };
+            if keyword(token) == Keyword::VALUES || !in_values {
+                statement_tokens = most.max(statement_tokens);
+                (before_rows, most) = (statement_tokens, 0);
+            }
+            match token.token {
+                Token::SemiColon => (statement_tokens, before_rows, most) = (0, 0, 0),
+                Token::Comma if in_values && depth == 0 => {
+                    (most, statement_tokens) = (most.max(statement_tokens), before_rows)
+                }
+                _ => statement_tokens += usize::from(!is_blank(token)),
+            }
             if statement_tokens > MAX_STATEMENT_TOKENS {
                 return Err(Error::invalid(format!(
                     "the statement has over {MAX_STATEMENT_TOKENS} words and symbols; split it with views"

@@ -9,8 +9,8 @@ use datafusion::common::DFSchema;
 use datafusion::common::tree_node::Transformed;
 use datafusion::error::Result;
 use datafusion::logical_expr::{
-    Cast, ColumnarValue, Expr, ExprSchemable, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
-    TryCast, Volatility, cast,
+    Cast, ColumnarValue, Expr, ExprSchemable, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl,
+    Signature, TryCast, Volatility, binary_expr, cast, lit, when,
 };
 use tidegate_actors::operator::time::Zone;
 
@@ -22,6 +22,8 @@ const READS_CLOCK: &str =
     "date_format date_part to_char hour minute second year quarter month week dayofyear dayofmonth dayofweek";
 /// Those that also give a time.
 const ROUNDS: [&str; 3] = ["FLOOR TO", "CEIL TO", "date_trunc"];
+/// Matches the text of a time that says its own offset, and so is in no other zone.
+const HAS_OFFSET: &str = r"\d:\d\d[\d:.]*\s*[A-Za-z+-]";
 
 /// Shifts a timestamp, or a number of seconds, to a zone's wall clock or from it.
 #[derive(Debug)]
@@ -110,10 +112,19 @@ pub(super) fn in_zone(
                 (true, DataType::Timestamp(_, Some(_))) => {}
                 (true, _) => **value = shift(std::mem::take(value), true),
                 (false, &DataType::Timestamp(unit, Some(_))) => {
+                    let text =
+                        value.get_type(schema)?.is_string().then(|| cast((**value).clone(), DataType::Utf8));
                     *field = Arc::new(
                         arrow::datatypes::Field::clone(field).with_data_type(DataType::Timestamp(unit, None)),
                     );
-                    expr = shift(expr, false);
+                    let (plain, local) = (expr.clone(), shift(expr, false));
+                    expr = match text {
+                        Some(text) => {
+                            let has_offset = binary_expr(text, Operator::RegexMatch, lit(HAS_OFFSET));
+                            when(has_offset, cast(plain, own_type)).otherwise(local)?
+                        }
+                        None => local,
+                    };
                 }
                 (false, _) => {}
             }

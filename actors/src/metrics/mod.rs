@@ -36,7 +36,7 @@ metrics! {
     OPERATOR_ROWS_OUT "tidegate_operator_rows_out_total" "Rows that an operator gave."
     OPERATOR_BUSY "tidegate_operator_busy_seconds_total" "Time that an operator worked, summed over the workers."
     OPERATOR_BACKPRESSURED "tidegate_operator_backpressured_seconds_total" "Time that an operator waited for what comes after it, summed over the workers."
-    FLOW_UP "tidegate_flow_up" "1 while a flow runs, and 0 while it has failed or waits to restart."
+    FLOW_UP "tidegate_flow_up" "1 while a flow runs, and 0 from a failure until its next checkpoint."
     LAST_CHECKPOINT "tidegate_last_checkpoint_timestamp_seconds" "When a flow last finished a checkpoint, or else started, in seconds since 1970."
     BARRIER_ALIGNMENT "tidegate_barrier_alignment_seconds" "Time from a barrier's arrival on an actor's first input until its arrival on the last."
     BARRIER_LATENCY "tidegate_barrier_latency_seconds" "Time from injecting a barrier until every actor has passed it."

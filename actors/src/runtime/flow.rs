@@ -355,6 +355,7 @@ impl Flow {
         }
         self.status.send_modify(|status| {
             status.totals.add(totals);
+            status.is_recovering &= !matches!(status.state, FlowState::Running);
             (status.last_checkpoint, status.checkpoint_since) =
                 (injected.map(|since| (now, since.elapsed())), next);
             let room = SAMPLE_ROWS - status.first_rejected.len();
@@ -380,7 +381,10 @@ impl Flow {
         }
         self.failures += 1;
         self.cancel();
-        self.status.send_modify(|status| status.state = FlowState::Restarting(error));
+        self.status.send_modify(|status| {
+            (status.last_failure, status.is_recovering) = (Some((error.clone(), Instant::now())), true);
+            status.state = FlowState::Restarting(error);
+        });
         if self.run.is_none() {
             self.retry_or_give_up(context);
         }

@@ -95,6 +95,10 @@ pub struct FlowStatus {
     pub first_rejected: Vec<RejectedRow>,
     /// Whether it reads no input yet, as a side input has no version.
     pub is_loading: bool,
+    /// Its last failure, and when that was.
+    pub last_failure: Option<(Error, Instant)>,
+    /// Whether it has published nothing since then.
+    pub is_recovering: bool,
     /// When its last checkpoint was published, and how long that took from its barrier on.
     pub last_checkpoint: Option<(EventTime, Duration)>,
     /// When the oldest barrier was injected whose epoch is not published.

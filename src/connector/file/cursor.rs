@@ -59,6 +59,12 @@ impl Cursor for FileCursor {
     fn remaining(&self) -> u64 {
         self.limit.saturating_sub(self.offset)
     }
+
+    fn ends_midway(&self) -> bool {
+        let is_lines = self.read.as_ref().is_none_or(|(layout, _)| layout.is_lines());
+        let is_plain = self.packed.is_none() && self.gone_since.is_none() && self.exhausted_bytes.is_none();
+        is_lines && is_plain && self.remaining() == 0 && self.offset < self.version.bytes
+    }
 }
 
 pub(super) fn changed(name: &str, lines: u64) -> Error {

@@ -47,6 +47,11 @@ pub(crate) trait Cursor: Clone + PartialEq + Serialize + DeserializeOwned + Send
     /// How much the last listing found beyond this position, in bytes or rows.
     fn remaining(&self) -> u64;
 
+    /// Whether it has nothing remaining but the start of a record.
+    fn ends_midway(&self) -> bool {
+        false
+    }
+
     /// How much of a bounded partition is still to be listed.
     fn unlisted(&self) -> u64 {
         0

@@ -32,6 +32,10 @@ pub(crate) struct ScanReport {
     pub(crate) laggard: Option<PartitionReport>,
     /// The greatest watermark of any.
     pub(crate) lead: EventTime,
+    /// One that ends in the middle of a record.
+    pub(crate) unfinished: Option<String>,
+    /// Whether this run has met a row that is dated too far in the future to move the watermark.
+    pub(crate) has_future_row: bool,
     /// Whether it is past its idle timeout.
     pub(crate) is_idle: bool,
     /// Whether its input has said what it holds.

@@ -115,6 +115,8 @@ pub(crate) fn stored_report(store: &Store, table: StateTableId) -> Result<ScanRe
             has_data: false,
         }),
         lead: partitions.iter().map(|(_, watermark, _)| *watermark).max().unwrap_or(watermark),
+        unfinished: None,
+        has_future_row: false,
         is_idle: false,
         has_answered: true,
         backlog: None,
@@ -195,6 +197,12 @@ impl<C: Cursor> Partitions<C> {
                 has_data: partition.cursor.remaining() > 0,
             }),
             lead: watermarks.max().unwrap_or(self.source.watermark),
+            unfinished: self
+                .records
+                .values()
+                .find(|partition| partition.cursor.ends_midway())
+                .map(|partition| partition.name.clone()),
+            has_future_row: self.warned_of_future,
             is_idle: false,
             has_answered: true,
             backlog: C::UNIT.map(|unit| {

@@ -22,11 +22,12 @@ fn interval(millis: i64) -> String {
 }
 
 /// What became of some rows of a source that has `read` rows in all and, for late ones, what would have kept them.
+/// Only a source of files `is_unsorted` or not.
 pub(crate) fn describe_rejects(
     RejectCount { source, reason, rows, shortfall_ms }: &RejectCount,
     read: u64,
     delay_ms: i64,
-    is_unsorted: bool,
+    is_unsorted: Option<bool>,
 ) -> (String, Option<String>) {
     let what = match reason {
         Reason::Malformed => "malformed",
@@ -34,19 +35,23 @@ pub(crate) fn describe_rejects(
         Reason::Error => "an expression failed",
         Reason::Late => {
             let read = read.max(*rows);
+            let share = 100.0 * *rows as f64 / read as f64;
+            let share = if share < 0.1 { "under 0.1".to_owned() } else { format!("{share:.1}") };
             let cause = match is_unsorted {
-                true => "They arrived after files with later times were read.",
-                false => "If its files are not in time order, set 'scan.order' = 'unsorted' on the table.",
+                Some(true) => "They arrived after files with later times were read. ",
+                Some(false) => {
+                    "If its files are not in time order, set 'scan.order' = 'unsorted' on the table. "
+                }
+                None => "",
             };
             return (
                 format!(
-                    "{} of {} ({:.1}%) of `{source}` came late, and missed a window that had closed.",
+                    "{} of {} ({share}%) of `{source}` came late, and missed a window that had closed.",
                     grouped(*rows),
                     count(read, "row"),
-                    100.0 * *rows as f64 / read as f64
                 ),
                 Some(format!(
-                    "{cause} A WATERMARK delay of {} would have kept them.",
+                    "{cause}A WATERMARK delay of {} would have kept them.",
                     interval(delay_ms.saturating_add(*shortfall_ms))
                 )),
             );

@@ -232,7 +232,7 @@ impl Engine {
         {
             let metrics = self.metrics.labelled("flow", &flow.name);
             let last_checkpoint = status.last_checkpoint.map_or(observed.started, |(at, _)| at);
-            metrics.gauge(names::FLOW_UP).set(f64::from(matches!(status.state, FlowState::Running)));
+            metrics.gauge(names::FLOW_UP).set(f64::from(!status.is_recovering));
             metrics.gauge(names::LAST_CHECKPOINT).set(last_checkpoint.0 as f64 / 1e3);
             metrics.gauge(names::STATE_DISK).set(disk_bytes as f64);
             // Of two scans of one table, the one that is further behind counts.

@@ -7,6 +7,7 @@
 mod point;
 mod scope;
 mod split;
+mod turns;
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 pub(super) use scope::Queries;
 use tidegate_actors::message::Chunk;
+pub(super) use turns::Turns;
 
 use self::scope::Scope;
 use self::split::{Split, as_flow};

@@ -11,7 +11,7 @@ use tidegate_actors::catch_panic;
 use tidegate_actors::runtime::{FlowHandle, Ledger};
 use tidegate_actors::state::shared::SharedTable;
 use tidegate_actors::state::{RowCodec, StateTableId};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 
 use super::{Chunks, QUERY_FLOW};
 use crate::catalog::FIRST_TEMPORARY_ID;
@@ -23,22 +23,13 @@ use crate::plan::{SINK_STATE, Sink, StreamPlan};
 use crate::sql::Semantics;
 
 /// The temporary flows of all running queries.
+#[derive(Default)]
 pub(in crate::engine) struct Queries {
     started: AtomicU32,
     running: Mutex<BTreeMap<u32, Running>>,
-    /// A scan holds a turn while it reads a piece, so that any number of scans take only so many cores.
-    turns: Arc<Semaphore>,
 }
 
 impl Queries {
-    pub(in crate::engine) fn new(threads: usize) -> Self {
-        Self {
-            started: AtomicU32::new(0),
-            running: Mutex::default(),
-            turns: Arc::new(Semaphore::new(threads)),
-        }
-    }
-
     pub(in crate::engine) fn running(&self) -> Vec<Running> {
         self.running.lock().values().cloned().collect()
     }
@@ -138,19 +129,18 @@ impl Scope {
 
     /// One snapshot of the committed rows of a materialized table.
     pub(super) fn stored_rows(&self, table: SharedTable, types: Vec<DataType>) -> Chunks {
-        let (batch_rows, turns) = (self.engine.config.batch_rows, Arc::clone(&self.engine.queries.turns));
+        let (batch_rows, turns) = (self.engine.config.batch_rows, Arc::clone(&self.engine.turns));
         let start = async move {
             let (sender, mut receiver) = mpsc::channel(2);
             tokio::task::spawn_blocking(move || {
                 let scan = || {
                     let codec = RowCodec::for_values(&types)?;
-                    let take_turn = || futures::executor::block_on(turns.acquire()).ok();
-                    let mut turn = take_turn();
+                    let mut turn = Some(turns.take());
                     table.scan(batch_rows, |piece| {
                         let rows = piece.decode(&codec)?;
                         drop(turn.take());
                         let is_wanted = sender.blocking_send(Ok(rows)).is_ok();
-                        turn = take_turn();
+                        turn = Some(turns.take());
                         Ok(is_wanted)
                     })
                 };

@@ -75,7 +75,11 @@ pub(super) async fn follow(
             (Feed::open(Arc::clone(&server.engine), table, start)?, mpsc::channel(1));
         tokio::spawn(async move {
             let pass_on = async {
-                while sender.send(guarded(next_lines(&mut feed, &writer)).await?).await.is_ok() {}
+                while sender
+                    .send(server.in_turns(guarded(next_lines(&mut feed, &writer))).await?)
+                    .await
+                    .is_ok()
+                {}
                 Ok(())
             };
             let ending = tokio::select! {

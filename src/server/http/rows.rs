@@ -71,9 +71,9 @@ pub(super) async fn append(
             refuse!("`producer` and `sequence` go together; give both or neither");
         }
         let (rows, stored) = (decode(body.bytes, &table)?, engine.tables.stored(&table)?);
-        let epoch = stored.append(&rows, producer.as_deref().zip(sequence), true).await?;
+        let (epoch, is_new) = stored.append(&rows, producer.as_deref().zip(sequence), true).await?;
         tokio::task::spawn_blocking(move || stored.sync()).await.map_err(Error::internal)??;
-        Ok(json!({ "rows": rows.len(), "epoch": epoch.0 }))
+        Ok(json!({ "rows": if is_new { rows.len() } else { 0 }, "epoch": epoch.0 }))
     };
     Ok(Json(http.server.write(false, work).await?))
 }

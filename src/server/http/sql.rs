@@ -10,13 +10,14 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tidegate_actors::message::Epoch;
 
+use super::guard::Body;
 use super::{Failure, Http};
 use crate::catalog::SqlType;
-use crate::engine::Answer;
+use crate::engine::{Answer, guarded};
 use crate::error::{Error, Result, refuse};
 use crate::format::ColumnText;
-use crate::server::client::{Client, Outcome};
-use crate::sql::{Parameter, parse_script};
+use crate::server::client::{Client, Outcome, check_size, is_cancellable, stopping};
+use crate::sql::{Parameter, Statement, parse_script};
 
 const DEFAULT_MAX_ROWS: usize = 10_000;
 /// The rows of one response stop here, whatever their number.
@@ -92,8 +93,13 @@ async fn rows_of(mut answer: Answer, most: usize, room: &mut usize) -> Result<Gi
     Ok(Given::Rows { columns, rows: serde_json::from_slice(&text).map_err(Error::internal)?, truncated })
 }
 
-async fn run_script(client: &mut Client, script: Script, results: &mut Vec<Given>) -> Result<()> {
-    let (statements, mut room) = (parse_script(&script.sql)?, MAX_RESULT_BYTES);
+async fn run_script(
+    client: &mut Client,
+    script: Script,
+    statements: &[Statement],
+    results: &mut Vec<Given>,
+) -> Result<()> {
+    let mut room = MAX_RESULT_BYTES;
     let parameters = script.params.into_iter().map(parameter).collect::<Result<Vec<_>>>()?;
     if !parameters.is_empty() && statements.len() != 1 {
         refuse!(
@@ -102,7 +108,7 @@ async fn run_script(client: &mut Client, script: Script, results: &mut Vec<Given
         );
     }
     client.session.after = script.after.map(Epoch);
-    for statement in &statements {
+    for statement in statements {
         results.push(match client.run(statement, parameters.clone()).await? {
             Outcome::Rows(answer) => rows_of(answer, script.max_rows.unwrap_or(DEFAULT_MAX_ROWS), &mut room)
                 .await
@@ -114,32 +120,39 @@ async fn run_script(client: &mut Client, script: Script, results: &mut Vec<Given
     Ok(())
 }
 
+async fn answer(mut client: Client, script: Script, statements: Vec<Statement>) -> Result<Response> {
+    let mut reply = Reply::default();
+    let failure =
+        run_script(&mut client, script, &statements, &mut reply.results).await.err().map(Failure::from);
+    (reply.epoch, reply.error) = (client.epoch().map(|epoch| epoch.0), failure.as_ref().map(Failure::json));
+    reply.notices = client.notices;
+    let text = serde_json::to_string(&reply).map_err(Error::internal)? + "\n";
+    let status = failure.map_or(StatusCode::OK, |failure| failure.status);
+    Ok((status, [(header::CONTENT_TYPE, "application/json")], text).into_response())
+}
+
 pub(super) async fn run(State(http): State<Arc<Http>>, request: Request) -> Result<Response, Failure> {
-    let body = http.body(request, &["application/json", "application/sql"]).await?;
-    let mut client = Client::new(&http.server, &http.metrics, false);
+    let Body { kind, bytes, place } = http.body(request, &["application/json", "application/sql"]).await?;
+    let (client, server) = (Client::new(&http.server, &http.metrics, false), Arc::clone(&http.server));
     let work = async move {
-        let script = match body.kind {
-            "application/sql" => String::from_utf8(body.bytes)
+        let script = match kind {
+            "application/sql" => String::from_utf8(bytes)
                 .map(|sql| Script { sql, ..Default::default() })
                 .map_err(|_| Error::invalid("the script is not UTF-8; send it as that")),
-            _ => serde_json::from_slice(&body.bytes).map_err(|cause| {
+            _ => serde_json::from_slice(&bytes).map_err(|cause| {
                 Error::invalid(format!(
                     r#"the body must be an object such as {{"sql": "SELECT 1"}}: {cause}"#
                 ))
             }),
         }?;
-        let mut reply = Reply::default();
-        let failure = run_script(&mut client, script, &mut reply.results).await.err().map(Failure::from);
-        (reply.epoch, reply.error) =
-            (client.epoch().map(|epoch| epoch.0), failure.as_ref().map(Failure::json));
-        reply.notices = client.notices;
-        drop(body.place);
-        let text = serde_json::to_string(&reply).map_err(Error::internal)? + "\n";
-        Ok((
-            failure.map_or(StatusCode::OK, |failure| failure.status),
-            [(header::CONTENT_TYPE, "application/json")],
-            text,
-        ))
+        let statements = check_size(&script.sql).and_then(|()| parse_script(&script.sql))?;
+        let may_be_given_up = statements.iter().all(|statement| is_cancellable(&statement.action));
+        let work = async move { (answer(client, script, statements).await, place).0 };
+        if may_be_given_up {
+            return work.await;
+        }
+        // A client that goes must not leave half of its script's writes.
+        tokio::spawn(async move { server.in_turns(guarded(work)).await }).await.map_err(|_| stopping())?
     };
-    Ok(http.server.read(work).await?.into_response())
+    Ok(http.server.read(work).await?)
 }

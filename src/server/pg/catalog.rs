@@ -15,7 +15,8 @@ use datafusion::datasource::TableType;
 use datafusion::error::Result as Planned;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, LogicalPlan, Signature, SimpleScalarUDF, TypeSignature, Volatility, create_udf,
+    ColumnarValue, Expr, LogicalPlan, ScalarUDF, Signature, SimpleScalarUDF, TypeSignature, Volatility,
+    create_udf,
 };
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
@@ -30,7 +31,7 @@ use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tidegate_actors::message::Chunk;
 
-use super::settings;
+use super::settings::{self, Settings};
 use crate::catalog::{DEFAULT_SCHEMA, SqlType, TableInfo, TableKind};
 use crate::engine::{Answer, Engine};
 use crate::error::{Error, Result};
@@ -49,8 +50,9 @@ const FUNCTIONS: [&str; 7] = [
     "session_user",
     "version",
 ];
-/// What these ask for is not kept here, so they give NULL.
-const UNKNOWN: [&str; 8] = [
+/// What these are about is not kept here, so they give NULL.
+const UNKNOWN: [&str; 9] = [
+    "pg_advisory_unlock_all",
     "col_description",
     "obj_description",
     "pg_get_function_arguments",
@@ -142,6 +144,45 @@ impl TableProvider for Outline {
     }
 }
 
+/// A function that gives one value, whatever its arguments.
+fn constant(name: &str, value: ScalarValue) -> ScalarUDF {
+    let signature =
+        Signature::one_of(vec![TypeSignature::Nullary, TypeSignature::VariadicAny], Volatility::Stable);
+    let data_type = value.data_type();
+    let give = Arc::new(move |_: &[ColumnarValue]| Ok(ColumnarValue::Scalar(value.clone())));
+    SimpleScalarUDF::new_with_signature(name, signature, data_type, give).into()
+}
+
+/// The session that a query comes from.
+pub(super) struct Asker<'a> {
+    pub(super) engine: &'a Engine,
+    pub(super) session: &'a crate::engine::Session,
+    pub(super) settings: &'a Settings,
+}
+
+impl Asker<'_> {
+    fn functions(&self) -> [ScalarUDF; 2] {
+        let (settings, schema) = (self.settings.clone(), self.session.schema.clone());
+        let setting = move |arguments: &[ColumnarValue]| {
+            let names = ColumnarValue::values_to_arrays(arguments)?;
+            let value = |name: Option<&str>| settings.get(&name?.to_lowercase(), &schema);
+            Ok(ColumnarValue::Array(Arc::new(
+                names[0].as_string::<i32>().iter().map(value).collect::<StringArray>(),
+            )))
+        };
+        [
+            constant("current_schema", self.session.schema.as_str().into()),
+            create_udf(
+                "current_setting",
+                vec![DataType::Utf8],
+                DataType::Utf8,
+                Volatility::Stable,
+                Arc::new(setting),
+            ),
+        ]
+    }
+}
+
 fn new_context(catalog: &str) -> Planned<SessionContext> {
     let config = SessionConfig::new().with_default_catalog_and_schema(catalog, DEFAULT_SCHEMA);
     let runtime = RuntimeEnvBuilder::new().with_memory_limit(MEMORY_BYTES, 1.0).build_arc()?;
@@ -150,31 +191,11 @@ fn new_context(catalog: &str) -> Planned<SessionContext> {
         runtime,
     );
     setup_pg_catalog(&context, catalog, EmptyContextProvider).map_err(|cause| *cause)?;
-    let constant = |name: &str, value: ScalarValue| {
-        let (signature, data_type) = (
-            Signature::one_of(vec![TypeSignature::Nullary, TypeSignature::VariadicAny], Volatility::Stable),
-            value.data_type(),
-        );
-        let give = Arc::new(move |_: &[ColumnarValue]| Ok(ColumnarValue::Scalar(value.clone())));
-        context.register_udf(SimpleScalarUDF::new_with_signature(name, signature, data_type, give).into());
-    };
+    let constant = |name, value| context.register_udf(constant(name, value));
     constant("version", format!("PostgreSQL {}", settings::VERSION).into());
     ["pg_get_userbyid", "session_user"].into_iter().for_each(|name| constant(name, "tidegate".into()));
     ["pg_function_is_visible", "pg_type_is_visible"].into_iter().for_each(|name| constant(name, true.into()));
     UNKNOWN.into_iter().for_each(|name| constant(name, ScalarValue::Utf8(None)));
-    let setting = |arguments: &[ColumnarValue]| {
-        let names = ColumnarValue::values_to_arrays(arguments)?;
-        let values: StringArray =
-            names[0].as_string::<i32>().iter().map(|name| settings::default(name?)).collect();
-        Ok(ColumnarValue::Array(Arc::new(values)))
-    };
-    context.register_udf(create_udf(
-        "current_setting",
-        vec![DataType::Utf8],
-        DataType::Utf8,
-        Volatility::Stable,
-        Arc::new(setting),
-    ));
     Ok(context)
 }
 
@@ -211,13 +232,10 @@ impl Catalogs {
         Ok(context.clone())
     }
 
-    async fn plan(
-        &self,
-        engine: &Engine,
-        catalog: &str,
-        query: Statement,
-    ) -> Planned<(SessionContext, LogicalPlan)> {
-        let context = self.context(engine, catalog)?;
+    async fn plan(&self, asker: &Asker<'_>, query: Statement) -> Planned<(SessionContext, LogicalPlan)> {
+        let context =
+            SessionContext::new_with_state(self.context(asker.engine, &asker.session.catalog)?.state());
+        asker.functions().into_iter().for_each(|function| context.register_udf(function));
         let plan = context
             .state()
             .statement_to_plan(datafusion::sql::parser::Statement::Statement(Box::new(query)))
@@ -230,29 +248,23 @@ impl Catalogs {
         Ok((context, plan))
     }
 
-    pub(super) async fn parameter_types(
-        &self,
-        engine: &Engine,
-        catalog: &str,
-        query: &Statement,
-    ) -> Result<Vec<Option<SqlType>>> {
+    pub(super) async fn parameter_types(&self, asker: &Asker<'_>, query: &Statement) -> Vec<Option<SqlType>> {
         let count = parameter_count(query);
-        let planned = if count > 0 { self.plan(engine, catalog, query.clone()).await.ok() } else { None };
+        let planned = if count > 0 { self.plan(asker, query.clone()).await.ok() } else { None };
         let mut types = planned.map(|(_, plan)| parameter_types(&plan)).unwrap_or_default();
-        Ok((0..count).map(|place| types.remove(&place)).collect())
+        (0..count).map(|place| types.remove(&place)).collect()
     }
 
     pub(super) async fn query(
         &self,
-        engine: &Engine,
-        catalog: &str,
+        asker: &Asker<'_>,
         query: &Statement,
         parameters: &[Parameter],
     ) -> Result<Answer> {
         let mut query = query.clone();
         bind_parameters(&mut query, parameters)?;
         let run = async {
-            let (context, plan) = self.plan(engine, catalog, query).await?;
+            let (context, plan) = self.plan(asker, query).await?;
             context.execute_logical_plan(plan).await?.execute_stream().await
         };
         let batches = run.await.map_err(from_datafusion)?;

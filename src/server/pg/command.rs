@@ -7,6 +7,7 @@ use super::wire::{Fault, Reply};
 use super::{catalog, settings};
 use crate::engine::Session;
 use crate::error::{Error, Place};
+use crate::server::client::check_size;
 use crate::sql::{Action, Piece, Statement, parse_script, split_script};
 
 pub(super) enum Command {
@@ -110,6 +111,9 @@ fn housekeeping(words: &[&str]) -> Reply<Option<Command>> {
         | ["set", "session", "characteristics", ..]
         | ["unlisten", ..]
         | ["close", "all"] => Command::Nothing,
+        ["set", "local", ..] => {
+            return unsupported("each statement commits on its own, so there is no SET LOCAL; use SET");
+        }
         ["set", "session", rest @ ..] => return housekeeping(&[&["set"], rest].concat()),
         ["set", "time", "zone", zone @ ..] => Command::Set("timezone".to_owned(), value(zone)),
         ["set", name, "=" | "to", given @ ..] if !name.starts_with('\'') => {
@@ -196,6 +200,7 @@ fn parse_one(sql: &str, piece: &Piece, before: usize, session: &Session) -> Repl
 
 /// Every statement of a script, or the first fault.
 pub(super) fn parse(sql: &str, session: &Session) -> Reply<Vec<Parsed>> {
+    check_size(sql)?;
     let pieces = split_script(sql).map_err(|error| Origin(sql.to_owned(), 0).blame(error))?;
     let mut before = (0, 0);
     let parse = |piece: &Piece| {

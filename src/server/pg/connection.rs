@@ -9,24 +9,23 @@ use pgwire::messages::{PgWireBackendMessage as Backend, PgWireFrontendMessage as
 use tidegate_actors::message::Chunk;
 
 use super::Postgres;
+use super::catalog::Asker;
 use super::command::{self, Command, Parsed};
 use super::extended::{Portal, Prepared};
 use super::portal::{Cursor, Progress};
-use super::settings::Settings;
+use super::settings::{Opening, Settings};
 use super::wire::{Fault, PROTOCOL_VIOLATION, Reply, TOO_LARGE, Wire, report};
-use crate::catalog::DEFAULT_SCHEMA;
 use crate::engine::{Answer, count, guarded};
 use crate::error::Error;
 use crate::server::client::{Client, Outcome, is_cancellable, is_write};
 use crate::server::listen::Refusal;
-use crate::sql::{Action, Name, Parameter, Statement};
+use crate::sql::{Action, Parameter, Statement};
 
 pub(super) struct Connection<'a> {
     pub(super) postgres: &'a Postgres,
     pub(super) wire: Wire,
     pub(super) client: Client,
-    /// The one that it connected to.
-    catalog: String,
+    opening: Opening,
     pub(super) settings: Settings,
     pub(super) prepared: HashMap<String, Arc<Prepared>>,
     pub(super) portals: HashMap<String, Portal>,
@@ -35,20 +34,10 @@ pub(super) struct Connection<'a> {
 }
 
 impl<'a> Connection<'a> {
-    pub(super) fn new(postgres: &'a Postgres, wire: Wire, catalog: String) -> Self {
-        let mut client = Client::new(&postgres.server, &postgres.metrics, true);
-        client.session.catalog = catalog.clone();
-        let (prepared, portals) = Default::default();
-        Self {
-            postgres,
-            wire,
-            client,
-            catalog,
-            settings: Settings::default(),
-            prepared,
-            portals,
-            transaction: None,
-        }
+    pub(super) fn new(postgres: &'a Postgres, wire: Wire, opening: Opening) -> Self {
+        let (client, settings, (prepared, portals)) =
+            (opening.client(postgres), opening.settings.clone(), Default::default());
+        Self { postgres, wire, client, opening, settings, prepared, portals, transaction: None }
     }
 
     pub(super) async fn run(mut self) {
@@ -72,7 +61,10 @@ impl<'a> Connection<'a> {
                 Frontend::Terminate(_) => return Ok(()),
                 Frontend::Sync(_) => Ok(()),
                 _ if skips => Ok(()),
-                message => guarded(async { Ok(self.handle(message).await) })
+                message => self
+                    .postgres
+                    .server
+                    .in_turns(guarded(async { Ok(self.handle(message).await) }))
                     .await
                     .unwrap_or_else(|panic| Err(panic.into())),
             };
@@ -159,14 +151,15 @@ impl<'a> Connection<'a> {
                 }
             }
             Command::Catalog(query) => {
-                let Postgres { catalogs, server, .. } = self.postgres;
-                self.wire
-                    .wait(catalogs.query(&server.engine, &self.client.session.catalog, query, &parameters))
-                    .await??
+                let asker = Asker {
+                    engine: &self.postgres.server.engine,
+                    session: &self.client.session,
+                    settings: &self.settings,
+                };
+                self.wire.wait(self.postgres.catalogs.query(&asker, query, &parameters)).await??
             }
             Command::Show(name) => {
-                let value =
-                    if name == "search_path" { &self.client.session.schema } else { self.settings.get(name) };
+                let value = self.settings.get(name, &self.client.session.schema);
                 let row =
                     Chunk::new(vec![Arc::new(StringArray::from(vec![value]))], 1).map_err(Error::from)?;
                 Answer::ready(vec![name.clone()], row)
@@ -188,26 +181,17 @@ impl<'a> Connection<'a> {
                 );
                 return Err(Fault::error("0A000", message));
             }
-            Command::Set(name, path) if name == "search_path" => {
-                let mut schemas = path
-                    .iter()
-                    .flat_map(|path| path.split(','))
-                    .map(|schema| schema.trim().trim_matches('"'));
-                let schema = schemas
-                    .find(|schema| !["$user", "pg_catalog", ""].contains(schema))
-                    .unwrap_or(DEFAULT_SCHEMA);
-                self.client.session.schema =
-                    self.client.session.existing_schema(&Name(vec![schema.to_owned()]))?.1;
+            Command::Set(name, value) => {
+                self.settings.set(&mut self.client.session, name, value.as_deref())?
             }
-            Command::Set(name, value) => self.settings.set(name, value.as_deref())?,
             Command::Deallocate(name) => {
                 self.prepared.retain(|own, _| name.as_ref().is_some_and(|name| name != own))
             }
             &Command::Reset(discards) => {
                 let after = self.client.epoch();
-                self.client = Client::new(&self.postgres.server, &self.postgres.metrics, true);
-                (self.client.session.catalog, self.client.session.after) = (self.catalog.clone(), after);
-                self.settings = Settings::default();
+                (self.client, self.settings) =
+                    (self.opening.client(self.postgres), self.opening.settings.clone());
+                self.client.session.after = after;
                 self.prepared.retain(|_, _| !discards);
             }
             _ => {}

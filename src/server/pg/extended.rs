@@ -11,6 +11,7 @@ use pgwire::messages::extendedquery::{
 };
 use pgwire::messages::response::EmptyQueryResponse;
 
+use super::catalog::Asker;
 use super::command::{self, Command, Parsed};
 use super::connection::Connection;
 use super::portal::{Progress, is_binary};
@@ -19,6 +20,7 @@ use super::{decode, encode};
 use crate::sql::Parameter;
 
 const MAX_PREPARED: usize = 4096;
+const MAX_PREPARED_BYTES: usize = 4 << 20;
 /// Each may hold a scan open.
 const MAX_PORTALS: usize = 8;
 
@@ -66,7 +68,7 @@ impl Connection<'_> {
         self.prepared.remove(&name);
         let held: usize =
             self.prepared.values().flat_map(|statement| &statement.parsed).map(Parsed::size_bytes).sum();
-        if self.prepared.len() >= MAX_PREPARED || held > self.postgres.server.options.max_request_bytes {
+        if self.prepared.len() >= MAX_PREPARED || held > MAX_PREPARED_BYTES {
             return Err(Fault::error(
                 "53400",
                 "the session has too many prepared statements; DEALLOCATE some",
@@ -82,10 +84,8 @@ impl Connection<'_> {
                 session.parameter_types(&statement.action)
             }
             Some(Command::Catalog(query)) => {
-                self.postgres
-                    .catalogs
-                    .parameter_types(&self.postgres.server.engine, &session.catalog, query)
-                    .await?
+                let asker = Asker { engine: &self.postgres.server.engine, session, settings: &self.settings };
+                self.postgres.catalogs.parameter_types(&asker, query).await
             }
             _ => Vec::new(),
         };

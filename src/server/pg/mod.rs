@@ -27,8 +27,8 @@ use super::Server;
 use super::listen::Listener;
 
 const MAX_SESSIONS: usize = 256;
-/// More are accepted than that, to be told so or to cancel a query.
-const MAX_CONNECTIONS: usize = 2 * MAX_SESSIONS;
+/// More are accepted than that, to log in, to be told so or to cancel a query.
+const MAX_CONNECTIONS: usize = 4 * MAX_SESSIONS;
 
 /// What the sessions share.
 struct Postgres {
@@ -36,7 +36,7 @@ struct Postgres {
     metrics: Metrics,
     tls: Option<TlsAcceptor>,
     verifier: Option<Arc<startup::Verifier>>,
-    keys: Arc<RandomPidSecretKeyGenerator>,
+    keys: RandomPidSecretKeyGenerator,
     sessions: Semaphore,
     /// By each session's process id: its secret, and what cancels its statement.
     cancels: Mutex<HashMap<i32, (SecretKey, watch::Sender<()>)>>,
@@ -48,7 +48,7 @@ pub(super) async fn serve(listener: Listener, server: Arc<Server>) {
         metrics: server.engine.metrics.labelled("protocol", "postgres"),
         tls: server.options.tls.as_ref().map(|tls| tls.acceptor("postgresql")),
         verifier: server.options.password.as_ref().map(|password| Arc::new(startup::Verifier::of(password))),
-        keys: Arc::default(),
+        keys: Default::default(),
         sessions: Semaphore::new(MAX_SESSIONS),
         cancels: Mutex::default(),
         catalogs: catalog::Catalogs::default(),

@@ -3,8 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::Postgres;
 use super::wire::{Fault, Reply};
 use crate::connector::options::parse_duration;
+use crate::engine::Session;
+use crate::server::client::Client;
+use crate::sql::Name;
 
 /// The release of PostgreSQL whose catalog clients find here.
 pub(super) const VERSION: &str = concat!("16.0 (Tidegate ", env!("CARGO_PKG_VERSION"), ")");
@@ -53,19 +57,69 @@ pub(super) fn default(name: &str) -> Option<&'static str> {
         .map(|(_, value)| value)
 }
 
+/// How a session starts, and what a reset brings it back to.
+pub(super) struct Opening {
+    catalog: String,
+    schema: String,
+    pub(super) settings: Settings,
+}
+
+impl Opening {
+    /// It takes the settings among a client's `parameters`, and the `-c name=value` in their `options`.
+    pub(super) fn new(
+        postgres: &Postgres,
+        catalog: String,
+        parameters: &BTreeMap<String, String>,
+    ) -> Reply<Self> {
+        let (mut session, mut settings) = (Session::new(&postgres.server.engine), Settings::default());
+        session.catalog = catalog;
+        for (name, value) in parameters.iter().filter(|(name, _)| FREE.iter().any(|(free, _)| free == name)) {
+            settings.set(&mut session, name, Some(value))?;
+        }
+        for option in parameters
+            .get("options")
+            .into_iter()
+            .flat_map(|options| options.split_whitespace())
+            .filter(|word| *word != "-c")
+        {
+            let Some((name, value)) =
+                option.trim_start_matches("-c").trim_start_matches("--").split_once('=')
+            else {
+                return Err(Fault::fatal(
+                    "42601",
+                    format!("expected -c name=value among the options, found `{option}`"),
+                ));
+            };
+            settings.set(&mut session, &name.to_lowercase().replace('-', "_"), Some(value))?;
+        }
+        Ok(Self { catalog: session.catalog, schema: session.schema, settings })
+    }
+
+    pub(super) fn client(&self, postgres: &Postgres) -> Client {
+        let mut client = Client::new(&postgres.server, &postgres.metrics, true);
+        (client.session.catalog, client.session.schema) = (self.catalog.clone(), self.schema.clone());
+        client
+    }
+}
+
 /// One session's. Names are in lower case.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Settings {
     values: BTreeMap<String, String>,
     pub(super) timeout: Option<Duration>,
 }
 
 impl Settings {
-    pub(super) fn get(&self, name: &str) -> &str {
-        self.values.get(name).map(String::as_str).or(default(name)).unwrap_or_default()
+    /// `schema` is the session's.
+    pub(super) fn get<'a>(&'a self, name: &str, schema: &'a str) -> Option<&'a str> {
+        if name == "search_path" {
+            Some(schema)
+        } else {
+            self.values.get(name).map(String::as_str).or(default(name))
+        }
     }
 
-    pub(super) fn set(&mut self, name: &str, value: Option<&str>) -> Reply {
+    pub(super) fn set(&mut self, session: &mut Session, name: &str, value: Option<&str>) -> Reply {
         let Some(start) = default(name) else {
             let message = format!(
                 "there is no setting {name}; Tidegate's own are quoted, as in SET 'table.exec.state.ttl' = '1 h'"
@@ -82,6 +136,11 @@ impl Settings {
             return is_same
                 .then_some(())
                 .ok_or_else(|| Fault::error("55P02", format!("{name} is always {start}{other_way}")));
+        } else if name == "search_path" {
+            let mut schemas = value.split(',').map(|schema| schema.trim().trim_matches('"'));
+            let schema =
+                schemas.find(|schema| !["$user", "pg_catalog", ""].contains(schema)).unwrap_or(start);
+            session.schema = session.existing_schema(&Name(vec![schema.to_owned()]))?.1;
         } else if name == "statement_timeout" {
             let timeout = value.parse().map(Duration::from_millis).or_else(|_| parse_duration(value));
             let timeout = timeout.map_err(|_| {

@@ -4,19 +4,20 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures::{SinkExt, StreamExt};
-use pgwire::api::auth::sasl::SASLAuthStartupHandler;
 use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, ScramAuth, gen_salted_password, random_nonce};
-use pgwire::api::auth::{self, AuthSource, LoginInfo, ServerParameterProvider, StartupHandler};
+use pgwire::api::auth::sasl::{SASLState, SCRAM_SHA_256_METHOD};
+use pgwire::api::auth::{self, AuthSource, LoginInfo, ServerParameterProvider};
 use pgwire::api::{ClientInfo, PgWireConnectionState, PidSecretKeyGenerator};
 use pgwire::error::{PgWireError, PgWireResult};
-use pgwire::messages::startup::PasswordMessageFamily;
+use pgwire::messages::startup::{Authentication, PasswordMessageFamily};
 use pgwire::messages::{PgWireBackendMessage as Backend, PgWireFrontendMessage as Frontend};
 use pgwire::tokio::server::{MaybeTls, PgWireMessageServerCodec, negotiate_tls};
 use tokio::net::TcpStream;
-use tokio::sync::watch;
+use tokio::sync::{SemaphorePermit, watch};
 use tokio_util::codec::Framed;
 
 use super::connection::Connection;
+use super::settings::Opening;
 use super::wire::{Bounded, Fault, Fields, PROTOCOL_VIOLATION, Reply, Wire};
 use super::{MAX_SESSIONS, Postgres, settings};
 use crate::catalog::DEFAULT_CATALOG;
@@ -69,18 +70,44 @@ async fn next(socket: &mut Socket) -> Reply<Frontend> {
     socket.next().await.and_then(Result::ok).ok_or(Fault::Gone)
 }
 
-/// Everything up to the first query. It returns the session's place.
-async fn greet<'a>(postgres: &'a Postgres, socket: &mut Socket) -> Reply<tokio::sync::SemaphorePermit<'a>> {
-    let (first, peer) = (next(socket).await?, socket.socket_addr());
-    let failed = |cause: PgWireError| match cause {
-        PgWireError::InvalidPassword(_) => {
-            Refusal::Password.counter(&postgres.metrics).increment(1);
-            tracing::warn!("{peer} gave a wrong password");
-            Fault::fatal("28P01", "the password is wrong")
+fn violation(cause: PgWireError) -> Fault {
+    Fault::fatal(PROTOCOL_VIOLATION, cause.to_string())
+}
+
+async fn check_password(postgres: &Postgres, verifier: &Arc<Verifier>, socket: &mut Socket) -> Reply {
+    let (scram, mut state) = (ScramAuth::new(Arc::clone(verifier) as _), SASLState::ScramClientFirstReceived);
+    socket.set_state(PgWireConnectionState::AuthenticationInProgress);
+    socket.send(Backend::Authentication(Authentication::SASL(vec![SCRAM_SHA_256_METHOD.to_owned()]))).await?;
+    while !matches!(state, SASLState::Finished) {
+        let Frontend::PasswordMessageFamily(proof) = next_proof(socket).await? else {
+            return Err(Fault::Gone);
+        };
+        // `pgwire` trusts the length within the first.
+        if let (SASLState::ScramClientFirstReceived, PasswordMessageFamily::Raw(body)) = (&state, &proof)
+            && Fields(body).text().and_then(Fields::value).is_none()
+        {
+            return Err(Fault::fatal(
+                PROTOCOL_VIOLATION,
+                "the server takes a password only by SCRAM-SHA-256",
+            ));
         }
-        other => Fault::fatal(PROTOCOL_VIOLATION, other.to_string()),
-    };
-    let startup = match &first {
+        let reply;
+        (reply, state) = match scram.process_scram_message(socket, proof, &state).await {
+            Err(PgWireError::InvalidPassword(_)) => {
+                Refusal::Password.counter(&postgres.metrics).increment(1);
+                tracing::warn!("{} gave a wrong password", socket.socket_addr());
+                return Err(Fault::fatal("28P01", "the password is wrong"));
+            }
+            step => step.map_err(violation)?,
+        };
+        socket.send(Backend::Authentication(reply)).await?;
+    }
+    Ok(())
+}
+
+/// Everything up to the first query. It returns the session's place, and how it starts.
+async fn greet<'a>(postgres: &'a Postgres, socket: &mut Socket) -> Reply<(SemaphorePermit<'a>, Opening)> {
+    let startup = match next(socket).await? {
         Frontend::Startup(startup) => startup,
         // Clients send it without TLS, and its secret is all that it needs.
         Frontend::CancelRequest(request) => {
@@ -96,6 +123,11 @@ async fn greet<'a>(postgres: &'a Postgres, socket: &mut Socket) -> Reply<tokio::
     if postgres.tls.is_some() && !socket.is_secure() {
         return Err(Fault::fatal("28000", "the server takes only TLS; connect with sslmode=verify-full"));
     }
+    auth::protocol_negotiation(socket, &startup).await.map_err(violation)?;
+    auth::save_startup_parameters_to_metadata(socket, &startup);
+    if let Some(verifier) = &postgres.verifier {
+        check_password(postgres, verifier, socket).await?;
+    }
     let Ok(place) = postgres.sessions.try_acquire() else {
         Refusal::Busy.counter(&postgres.metrics).increment(1);
         return Err(Fault::fatal(
@@ -103,36 +135,10 @@ async fn greet<'a>(postgres: &'a Postgres, socket: &mut Socket) -> Reply<tokio::
             format!("the server has {MAX_SESSIONS} sessions, which is its limit; close some"),
         ));
     };
-    let Some(verifier) = &postgres.verifier else {
-        auth::protocol_negotiation(socket, startup).await.map_err(failed)?;
-        auth::save_startup_parameters_to_metadata(socket, startup);
-        catalog_of(postgres, socket)?;
-        let (pid, secret) = postgres.keys.generate(socket);
-        socket.set_pid_and_secret_key(pid, secret);
-        return auth::finish_authentication(socket, &Announced).await.map(|()| place).map_err(failed);
-    };
-    let scram = SASLAuthStartupHandler::new(Arc::new(Announced))
-        .with_scram(ScramAuth::new(Arc::clone(verifier) as _))
-        .with_pid_secret_key_generator(Arc::clone(&postgres.keys) as _);
-    scram.on_startup(socket, first).await.map_err(failed)?;
-    for is_first in [true, false] {
-        let proof = next_proof(socket).await?;
-        // `pgwire` trusts the length within the first.
-        let Frontend::PasswordMessageFamily(PasswordMessageFamily::Raw(body)) = &proof else {
-            return Err(Fault::Gone);
-        };
-        if is_first && Fields(body).text().and_then(Fields::value).is_none() {
-            return Err(Fault::fatal(
-                PROTOCOL_VIOLATION,
-                "the server takes a password only by SCRAM-SHA-256",
-            ));
-        }
-        scram.on_startup(socket, proof).await.map_err(failed)?;
-    }
-    if !matches!(socket.state(), PgWireConnectionState::ReadyForQuery) {
-        return Err(Fault::Gone);
-    }
-    Ok(place)
+    let opening = Opening::new(postgres, catalog_of(postgres, socket)?, &startup.parameters)?;
+    let (pid, secret) = postgres.keys.generate(socket);
+    socket.set_pid_and_secret_key(pid, secret);
+    auth::finish_authentication(socket, &Announced).await.map(|()| (place, opening)).map_err(violation)
 }
 
 /// The next message of SCRAM. Its head is checked first, since another kind could be large.
@@ -156,10 +162,11 @@ pub(super) async fn converse(postgres: &Postgres, stream: TcpStream) {
     };
     let greeted =
         tokio::time::timeout_at(deadline, greet(postgres, &mut socket)).await.unwrap_or(Err(Fault::Gone));
-    let (_place, catalog) = match greeted.and_then(|place| Ok((place, catalog_of(postgres, &socket)?))) {
+    let (_place, opening) = match greeted {
         Ok(admitted) => admitted,
         Err(Fault::Error(report) | Fault::Fatal(report)) => {
-            return drop(socket.send(Backend::ErrorResponse((*report).into())).await);
+            let fatal = super::wire::report("FATAL", &report.code, report.message);
+            return drop(socket.send(Backend::ErrorResponse(fatal.into())).await);
         }
         Err(Fault::Gone) => return,
     };
@@ -167,6 +174,6 @@ pub(super) async fn converse(postgres: &Postgres, stream: TcpStream) {
     postgres.cancels.lock().insert(pid, (secret, cancel));
     let max_bytes = postgres.server.options.max_request_bytes;
     let wire = Wire::new(&postgres.server, socket.map_codec(|inner| Bounded { inner, max_bytes }), cancels);
-    Connection::new(postgres, wire, catalog).run().await;
+    Connection::new(postgres, wire, opening).run().await;
     postgres.cancels.lock().remove(&pid);
 }

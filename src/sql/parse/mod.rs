@@ -244,6 +244,9 @@ impl Script<'_> {
             || self.takes("ALTER MATERIALIZED VIEW")
         {
             let name = self.name_after("IF EXISTS")?;
+            if self.sees("SET") || self.sees("RESET") {
+                return Err(self.refusal("to change an option, run CREATE OR REPLACE with it, which keeps the state that fits; SHOW CREATE gives the text"));
+            }
             self.needs("RENAME TO")?;
             Action::Rename { name, to: self.name()? }
         } else if let Some(action) = self.index_action()? {
@@ -288,14 +291,16 @@ impl Script<'_> {
         })
     }
 
-    fn start(&mut self) -> Result<Start> {
+    fn start(&mut self) -> Result<Option<Start>> {
         if self.takes("WITH") {
-            return self.needs("BACKFILL").map(|()| Start::Backfill);
+            return self.needs("BACKFILL").map(|()| Some(Start::Backfill));
         } else if !self.takes("AFTER") {
-            return Ok(Start::Now);
+            return Ok(Some(Start::Now));
+        } else if self.parser.consume_token(&Token::Placeholder("$1".to_owned())) {
+            return Ok(None);
         }
-        let expected = self.expected("the number of an epoch");
-        self.parser.parse_literal_uint().map(|epoch| Start::After(Epoch(epoch))).map_err(|_| expected)
+        let expected = self.expected("the number of an epoch, or $1");
+        self.parser.parse_literal_uint().map(|epoch| Some(Start::After(Epoch(epoch)))).map_err(|_| expected)
     }
 
     fn insert(&mut self) -> Result<InsertStatement> {

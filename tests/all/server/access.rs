@@ -62,6 +62,22 @@ fn a_wrong_password_is_refused_on_both_ports() {
             .1
             .contains("refusals_total{protocol=\"postgres\",reason=\"password\"} 1\n")
     );
+    let connect = |target: &str| {
+        Ended::from(
+            server
+                .psql_command(&["SELECT current_schema(), current_setting('statement_timeout')"])
+                .args(["-d", target])
+                .output()
+                .unwrap(),
+        )
+    };
+    server.sql("CREATE SCHEMA x");
+    assert_eq!(
+        connect("dbname=tidegate options='-c search_path=x --statement-timeout=90s'").lines(),
+        ["x|90s"]
+    );
+    connect("nosuch").assert_says(2, &["there is no catalog `nosuch`"]);
+    connect("dbname=tidegate options='-c search_path=y'").assert_says(2, &["there is no schema `y`"]);
     server.assert_refuses(&files("password"), "the server's own");
     assert!(!server.process.stop_with(Signal::TERM).stderr.contains("sesam"));
 }
@@ -139,13 +155,15 @@ fn tables_reach_only_the_allowed_folders() {
     for (target, link) in [("", "door"), ("a.txt", "linked/b.txt"), ("new", "dangling")] {
         symlink(elsewhere.path(target), folder.path(link)).unwrap();
     }
+    symlink("loop", folder.path("loop")).unwrap();
+    symlink("missing/../far-loop", folder.path("far-loop")).unwrap();
     let outside = elsewhere.path("").display().to_string();
     let sibling = format!("in/../../{}", elsewhere.path("").file_name().unwrap().display());
     folder.run(&format!("CREATE TABLE old WITH ('connector' = 'filesystem', 'path' = '{outside}out', 'format' = 'csv') AS SELECT 1"), "--state state").assert_says(0, &[]);
 
     let server = Server::start(&folder, "--state state");
     assert_eq!(server.sql(&format!("{} SELECT * FROM f", files("in/*.txt"))), json!([["mine"]]));
-    for path in [&outside, &sibling, "door", "door/*.txt", "dangling/x", "missing/../../x"] {
+    for path in [&outside, &sibling, "door", "door/*.txt", "dangling/x"] {
         server.assert_refuses(&files(path), "--allow-folder");
     }
     let kafka = |property| {
@@ -158,6 +176,9 @@ fn tables_reach_only_the_allowed_folders() {
         (format!("{} CREATE INDEX i ON f (n)", files("linked")), "linked/b.txt is outside"),
         (format!("{} SELECT * FROM f", files("stat*")), "the server's own"),
         (files("state/db"), "the server's own"),
+        (files("state/made/../../in"), "a missing folder"),
+        (files("loop"), "a loop of links"),
+        (files("far-loop"), "a loop of links"),
         (files("-"), "standard input"),
         ("CREATE TABLE guessed WITH ('connector' = 'filesystem', 'path' = 'door', 'format' = 'csv')".to_owned(), "--allow-folder"),
         ("CREATE TABLE out WITH ('connector' = 'filesystem', 'path' = 'door/new', 'format' = 'csv') AS SELECT 1".to_owned(), "--allow-folder"),

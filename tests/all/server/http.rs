@@ -80,24 +80,24 @@ fn an_append_is_whole_or_nothing_and_survives_a_kill_and_a_retry() {
     ] {
         assert_eq!(server.post(path, LINES, "{\"k\":\"a\"}").0, 400, "{path}");
     }
-    let append = |server: &Server| {
+    let append = |server: &Server, written: u8| {
         let (_, reply) = server.post(
             "/v1/tables/T/rows?producer=p&sequence=1",
             LINES,
             "\u{feff}{\"k\":\"a\",\"V\":1}\r\n{\"k\":\"a\",\"v\":2}",
         );
-        assert_eq!(reply["rows"], 2, "{reply}");
+        assert_eq!(reply["rows"], written, "{reply}");
         let query = json!({"sql": "SELECT * FROM totals", "after": reply["epoch"]}).to_string();
         assert_eq!(
             server.post("/v1/sql", "application/json", query).1["results"][0]["rows"],
             json!([["a", 3]])
         );
     };
-    append(&server);
+    append(&server, 2);
     server.process.stop_with(Signal::KILL);
     let server = Server::start(&folder, "--state state");
     assert_eq!(server.sql("SELECT COUNT(*) FROM t"), json!([[2]]));
-    append(&server);
+    append(&server, 0);
     server.process.stop_with(Signal::TERM).assert_says(0, &["stopped"]);
 }
 
@@ -188,4 +188,34 @@ fn every_route_of_the_openapi_document_is_served() {
         assert!(![404, 405].contains(&status(&method)) && status("PUT") == 405, "{path}");
     }
     assert_eq!((paths.len(), server.get("/v1/other", &[]).0), (6, 404));
+}
+
+#[test]
+fn a_script_with_writes_runs_to_its_end_after_its_client_has_gone() {
+    let server = Server::start(&Folder::new(), "");
+    server.sql(TOTALS);
+    let script = "INSERT INTO t VALUES ('a', 1);".repeat(200);
+    let client = follow(server.curl("/v1/sql", &["-H", "Content-Type: application/sql", "-d", &script]));
+    server.wait_for_rows("SELECT COUNT(*) > 0 FROM t", json!([[true]]));
+    drop(client);
+    server.wait_for_rows("SELECT COUNT(*) FROM t", json!([[200]]));
+}
+
+#[test]
+fn a_delete_sees_the_results_of_its_sessions_writes() {
+    let server = Server::start(&Folder::new(), "");
+    let script = "CREATE TABLE p (k BIGINT); INSERT INTO p VALUES (49999), (60000);
+        CREATE TABLE g (k BIGINT) WITH ('connector' = 'datagen', 'fields.k.kind' = 'sequence', 'fields.k.start' = '0', 'fields.k.end' = '50000');
+        CREATE MATERIALIZED VIEW kept AS SELECT k FROM g; DELETE FROM p WHERE k NOT IN (SELECT k FROM kept); SELECT * FROM p";
+    assert_eq!(server.sql(script), json!([[49999]]));
+}
+
+#[test]
+fn sql_that_is_too_long_or_too_deep_is_refused() {
+    let server = Server::start(&Folder::new(), "");
+    server.assert_refuses(&format!("SELECT 1{}", " ".repeat(1 << 20)), "over 1 MiB");
+    let ones = "+1".repeat(9000);
+    for part in [format!("+(VALUES(1),(1)){ones}"), format!("+(VALUES(1{ones}),(1))")] {
+        server.assert_refuses(&format!("SELECT 1{}", part.repeat(3)), "words and symbols");
+    }
 }

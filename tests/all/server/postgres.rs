@@ -247,3 +247,18 @@ fn damaged_messages_end_at_most_their_own_session() {
     assert!(reply(raw_session(&server), &round).windows(seven.len()).any(|part| part == seven));
     server.process.stop_with(Signal::TERM).assert_says(0, &[]);
 }
+
+#[test]
+fn a_query_that_computes_without_a_pause_freezes_no_other_session() {
+    let server = Server::start(&Folder::new(), "--workers 1");
+    server.sql("CREATE TABLE g (a INT) WITH ('connector' = 'datagen', 'number-of-rows' = '200000', 'fields.a.min' = '0', 'fields.a.max' = '9');
+        CREATE MATERIALIZED VIEW n AS SELECT a FROM g; SELECT COUNT(*) FROM n");
+    let mut session = raw_session(&server);
+    session.write_all(&message(b'Q', b"SELECT COUNT(*) FROM n a, n b WHERE a.a + b.a = -1\0")).unwrap();
+    server.process.wait_for_metric("tidegate_server_statements_total{protocol=\"postgres\"", 1.0);
+    for _ in 0..10 {
+        assert_eq!(server.psql(&["SELECT COUNT(*) FROM n"]).lines(), ["200000"]);
+    }
+    session.set_nonblocking(true).unwrap();
+    assert!(session.read(&mut [0]).is_err());
+}

@@ -128,6 +128,7 @@ fn a_failed_flow_is_logged_and_explained_and_restarts_once_it_is_mended() {
     let server = Server::start(&folder, "--checkpoint-interval 10ms");
     server.sql(&format!("{} CREATE MATERIALIZED VIEW copy AS SELECT v FROM e; CREATE MATERIALIZED VIEW later AS SELECT v FROM copy", events(&followed("in"))));
     wait_for_findings(&server, "copy", &["has failed", "a.csv, line 1", "RESTART FLOW `copy`"]);
+    assert!(!server.sql("EXPLAIN WHY copy").to_string().contains("no rows"));
     wait_for_findings(&server, "later", &["flow `copy`, which is down"]);
     server.process.wait_until_it_says("error: flow `copy`");
     wait_for("the gauge", || (server.process.metric("tidegate_flow_up{") == 1.0).then_some(()));
@@ -170,4 +171,22 @@ fn it_names_the_operator_that_takes_the_time_and_those_before_it_wait() -> tideg
     );
     drop(release);
     engine.close()
+}
+
+#[test]
+fn it_names_rows_from_the_future_a_line_with_no_end_and_a_view_that_gives_nothing() {
+    let folder = Folder::new();
+    folder.write("a.csv", "1,2999-01-01 09:30:00\n1,2026-01-01 09:30:00");
+    let server = Server::start(&folder, "--checkpoint-interval 10ms");
+    server.sql(&format!(
+        "{}{HOURLY} CREATE MATERIALIZED VIEW later AS SELECT n FROM hourly",
+        events(&followed("a.csv"))
+    ));
+    wait_for_findings(&server, "hourly", &["'watermark.max-future'", "The last line of a.csv is not whole"]);
+    wait_for_findings(&server, "later", &["`hourly` has given no rows", "See EXPLAIN WHY `hourly`"]);
+    folder.append("a.csv", "\n");
+    wait_for_findings(&server, "hourly", &["2 rows in"]);
+    assert!(!server.sql("EXPLAIN WHY hourly").to_string().contains("not whole"));
+    server.assert_refuses("ALTER TABLE e SET ('watermark.max-future' = '1 d')", "CREATE OR REPLACE");
+    server.assert_refuses("SET 'table.exec.state.tll' = '1 h'", "did you mean `table.exec.state.ttl`");
 }

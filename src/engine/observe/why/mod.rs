@@ -1,5 +1,8 @@
 //! `EXPLAIN WHY`: what holds a flow's output back, in plain words, in the order in which rows meet it.
 
+mod load;
+mod time;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,10 +11,10 @@ use tidegate_actors::message::EventTime;
 use tidegate_actors::runtime::Ledger;
 use tidegate_actors::state::StateTableId;
 
+use super::Standing;
 use super::advice::{count, describe_rejects, grouped};
-use super::{Load, Standing};
-use crate::catalog::{FlowInfo, quoted};
-use crate::connector::scan::{PartitionReport, ScanReport, Unit, stored_report};
+use crate::catalog::{FlowInfo, TableKind, quoted};
+use crate::connector::scan::{ScanReport, Unit, stored_report};
 use crate::connector::{Connector, Kind};
 use crate::engine::Engine;
 use crate::engine::flows::Running;
@@ -20,10 +23,7 @@ use crate::plan::{ScanNode, StreamPlan, duration};
 
 /// A source that has had rows to read for this long is behind, and a checkpoint that takes this long is slow.
 const LONG_MS: i64 = 5000;
-/// A watermark that has stood for this long is worth a warning.
-const STALLED_MS: i64 = 60_000;
-/// From this part of the workers' time on, a flow is short of it.
-const LOADED: f64 = 0.5;
+const RECENT_FAILURE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -57,10 +57,6 @@ fn span(millis: i64) -> String {
     duration(if millis >= 1000 { millis - millis % 1000 } else { millis.max(0) })
 }
 
-fn percent(part: f64) -> String {
-    format!("{:.0}%", 100.0 * part)
-}
-
 impl Engine {
     pub(crate) fn diagnose(&self, flow: &FlowInfo) -> Result<Vec<Finding>> {
         let standing = self.standing(flow);
@@ -68,13 +64,19 @@ impl Engine {
         let (ledger, now) = (Ledger::read(&self.store, flow.id)?, self.config.clock.now());
         let mut diagnosis = Diagnosis { engine: self, flow, ledger, live, now, findings: Vec::new() };
         diagnosis.state(&standing);
+        diagnosis.restarts();
         diagnosis.upstream()?;
         // A flow that cannot be planned has said so in its state.
         let plan = standing.running.as_ref().map(|running| Arc::clone(&running.plan));
         if let Some(plan) = plan.or_else(|| self.replan(flow).ok().map(Arc::new)) {
             let scans = diagnosis.scans(&plan)?;
-            scans.iter().for_each(|(scan, report)| diagnosis.input(scan, report));
-            diagnosis.time(&plan, &scans)?;
+            scans
+                .iter()
+                .filter(|_| standing.error.is_none())
+                .for_each(|(scan, report)| diagnosis.input(scan, report));
+            if standing.error.is_none() {
+                diagnosis.time(&plan, &scans)?;
+            }
             diagnosis.operators(&scans);
             diagnosis.output()?;
             diagnosis.rejects(&plan)?;
@@ -109,8 +111,17 @@ impl Diagnosis<'_> {
             (Some(error), _) if *state == "failed" => {
                 self.say("state", Severity::Error, format!("The flow has failed: {error}"));
                 let name = quoted(&self.flow.name);
+                let reads_log = |&table: &u32| {
+                    self.engine.catalog.tables.get(table).is_ok_and(|table| table.keeping.is_some())
+                };
+                let caveat = match self.flow.sources.iter().any(reads_log) {
+                    true => {
+                        " A stored table's changes are all read again, also a row that was deleted since."
+                    }
+                    false => "",
+                };
                 self.advise(format!(
-                    "Mend that, and run RESTART FLOW {name}. It goes on from its last commit."
+                    "Mend that, and run RESTART FLOW {name}. It goes on from its last commit.{caveat}"
                 ));
             }
             (Some(error), _) => {
@@ -135,6 +146,22 @@ impl Diagnosis<'_> {
                     "The flow does not run in this process, so all here is as of its last commit. {done}"
                 ),
             ),
+        }
+    }
+
+    /// A flow that fails again and again runs in between.
+    fn restarts(&mut self) {
+        let Some(status) = self.live.map(|live| live.handle.status()) else { return };
+        let failure =
+            status.last_failure.filter(|(_, at)| status.is_recovering || at.elapsed() < RECENT_FAILURE);
+        if let Some((error, at)) = failure {
+            let (restarts, ago) = (count(status.restarts, "restart"), span(at.elapsed().as_millis() as i64));
+            let since = if status.is_recovering { ", and has finished no checkpoint since" } else { "" };
+            self.say(
+                "state",
+                Severity::Warning,
+                format!("It has had {restarts}. It last failed {ago} ago{since}: {error}"),
+            );
         }
     }
 
@@ -173,16 +200,35 @@ impl Diagnosis<'_> {
             };
             let text = format!("The flow has been behind on `{table}` for {}{left}.", span(report.behind_ms));
             self.say("input", Severity::Warning, text);
-        } else if read == 0 && report.behind_ms == 0 {
+        } else if read == 0 && report.behind_ms == 0 && (report.moved_at.is_some() || self.ledger.epoch.0 > 0)
+        {
             self.say("input", Severity::Warning, format!("`{table}` has given no rows."));
             match kind {
                 Kind::Filesystem(_) if report.partitions == 0 => {
                     self.advise("No file matches its 'path'. Names that start with . or _ are skipped.")
                 }
-                Kind::Filesystem(_) => self.advise("A last line is read once it has its line break."),
+                Kind::Table(_) if scan.table.kind == TableKind::MaterializedView => {
+                    self.advise(format!("See EXPLAIN WHY {}.", quoted(&table)))
+                }
                 Kind::Remote(_) => self.advise("Check its 'topic' and its 'scan.startup.mode'."),
                 _ => {}
             }
+        }
+        if let Some(file) = &report.unfinished {
+            self.say(
+                "input",
+                Severity::Note,
+                format!("The last line of {file} is not whole, and so is not read."),
+            );
+            self.advise("It is once it has its line break, and its quotes are closed.");
+        }
+        if report.has_future_row && scan.time.is_some() {
+            self.say(
+                "input",
+                Severity::Warning,
+                format!("`{table}` has rows dated in the future, which do not move its watermark."),
+            );
+            self.advise("Check their times. If they are right, raise 'watermark.max-future' on the table.");
         }
         if matches!(kind, Kind::Filesystem(_))
             && !scan.connector.is_unbounded()
@@ -190,145 +236,6 @@ impl Diagnosis<'_> {
         {
             self.say("input", Severity::Note, format!("`{table}` is not watched for new lines and files."));
             self.advise("To follow it, set 'source.monitor-interval' = '1 s' on the table.");
-        }
-    }
-
-    /// The watermark of the source that is furthest behind, and what waits for it.
-    fn time(&mut self, plan: &StreamPlan, scans: &[(&ScanNode, ScanReport)]) -> Result<()> {
-        let timed = || scans.iter().filter(|(scan, _)| scan.time.is_some());
-        let Some((scan, report)) = timed().min_by_key(|(_, report)| (report.is_idle, report.watermark))
-        else {
-            return Ok(());
-        };
-        let (table, watermark) = (scan.table.label(), report.watermark);
-        if watermark == EventTime::END {
-            self.say(
-                "watermark",
-                Severity::Note,
-                "The input has ended, and every window is closed.".to_owned(),
-            );
-            return Ok(());
-        }
-        let stood_ms = report.moved_at.map(|at| self.now.0 - at.0);
-        let severity = if stood_ms >= Some(STALLED_MS) { Severity::Warning } else { Severity::Note };
-        let since = report.moved_at.zip(stood_ms).filter(|(_, ms)| *ms >= 1000).map_or_else(
-            String::new,
-            |(at, ms)| {
-                format!(", and that has been so since {} UTC ({})", EventTime(at.0 - at.0 % 1000), span(ms))
-            },
-        );
-        let stands = match watermark {
-            EventTime::START => format!("`{table}` has no watermark yet{since}."),
-            _ => format!("The watermark of `{table}` is {watermark}{since}."),
-        };
-        let others = timed().map(|(_, other)| other.watermark).filter(|&other| other != EventTime::END).max();
-        let may_idle = scan.connector.source.idle_timeout.is_none() && scan.table.keeping.is_none();
-        let set_idle =
-            format!("To go on without a silent partition, set 'scan.watermark.idle-timeout' on `{table}`.");
-        match &report.laggard {
-            Some(PartitionReport { name, has_data: true, .. }) if scan.connector.source.unsorted => self.say(
-                "watermark",
-                severity,
-                format!(
-                    "{stands} {name} holds it until it is read to its end, since 'scan.order' is 'unsorted'."
-                ),
-            ),
-            Some(PartitionReport { has_data: true, .. }) if report.partitions == 1 => {
-                self.say("watermark", severity, format!("{stands} It follows the rows as they are read."))
-            }
-            Some(PartitionReport { name, has_data: true, .. }) => self.say(
-                "watermark",
-                severity,
-                format!("{stands} It follows {name}, which is still being read."),
-            ),
-            Some(PartitionReport { name, watermark: own, .. }) if report.lead > *own => {
-                let text = format!(
-                    "{stands} {name} holds it: that has no new rows, while another is at {}.",
-                    report.lead
-                );
-                self.say("watermark", Severity::Warning, text);
-                may_idle.then(|| self.advise(set_idle));
-            }
-            _ if let Some(ahead) = others.filter(|&other| other > watermark) => {
-                let text = format!(
-                    "{stands} It has no new rows, and so holds back another source, which is at {ahead}."
-                );
-                self.say("watermark", severity, text);
-                may_idle.then(|| self.advise(set_idle));
-            }
-            _ => self.say(
-                "watermark",
-                severity,
-                format!("{stands} All its rows are read, and only a later one moves it."),
-            ),
-        }
-        self.windows(plan, scan)
-    }
-
-    fn windows(&mut self, plan: &StreamPlan, scan: &ScanNode) -> Result<()> {
-        let Some(live) = self.live else {
-            let open = self.engine.open_windows(self.flow.id, plan)?;
-            if open > 0 {
-                self.say("window", Severity::Note, format!("It has {} open.", count(open, "window")));
-            }
-            return Ok(());
-        };
-        let operators = live.observed.operators.iter().zip(&live.observed.meters);
-        let due = operators.filter_map(|(operator, meter)| Some((meter.next_due()?, &operator.label))).min();
-        let Some((due, operator)) = due else { return Ok(()) };
-        let delay_ms = scan.time.and_then(|time| time.delay_ms).unwrap_or_default();
-        let delay =
-            if delay_ms > 0 { format!(", as the delay is {}", duration(delay_ms)) } else { String::new() };
-        let text = format!(
-            "The next window closes at {due}, in \"{operator}\". That takes a row of `{}` dated {} or later{delay}.",
-            scan.table.label(),
-            EventTime(due.0.saturating_add(delay_ms))
-        );
-        self.say("window", Severity::Note, text);
-        Ok(())
-    }
-
-    fn operators(&mut self, scans: &[(&ScanNode, ScanReport)]) {
-        let Some(observed) = self.live.map(|live| &live.observed) else { return };
-        let (loads, readings) = (observed.loads(), observed.readings());
-        let (_sink, before_sink) = observed.operators.split_last().unzip();
-        let swallows = before_sink.unwrap_or_default().iter().zip(&readings).find(|(operator, reading)| {
-            reading.rows_in > 0 && reading.rows_out == 0 && !operator.waits_for_time
-        });
-        if let Some((operator, reading)) = swallows {
-            let taken = count(reading.rows_in, "row");
-            let text =
-                format!("Since the flow started, \"{}\" has taken {taken} and given none.", operator.label);
-            self.say("operator", Severity::Warning, text);
-            self.advise("Check its condition against the rows, and that each of its inputs has some.");
-        }
-
-        let is_behind = scans.iter().any(|(_, report)| report.behind_ms >= LONG_MS);
-        let busy: f64 = loads.iter().map(|load| load.busy).sum();
-        let waited = loads.iter().map(|load| load.backpressured).fold(0.0, f64::max);
-        let busiest = observed.operators.iter().zip(&loads).max_by(|a, b| a.1.busy.total_cmp(&b.1.busy));
-        let Some((operator, Load { busy: own, .. })) = busiest else { return };
-        let severity = if is_behind { Severity::Warning } else { Severity::Note };
-        if busy >= LOADED || (is_behind && busy >= waited) {
-            let text = format!(
-                "\"{}\" is the busiest operator, with {} of the workers' time. The whole flow takes {}.",
-                operator.label,
-                percent(*own),
-                percent(busy.min(1.0))
-            );
-            self.say("bottleneck", severity, text);
-            is_behind.then(|| self.advise(match busy >= LOADED {
-                true => "Give it more cores and --workers. If tidegate_state_reads_total grows fast, raise --memory.",
-                false => "Other flows, queries or processes have the rest of the time, or its rows have few distinct keys.",
-            }));
-        } else if waited >= LOADED || is_behind {
-            let text = format!("Its operators wait for commits {} of the time.", percent(waited));
-            self.say("bottleneck", Severity::Warning, text);
-            self.advise("The disk or the sink is the limit. A higher --memory lets each commit take more.");
-        } else {
-            let text =
-                format!("No operator holds it back: the flow takes {} of the workers' time.", percent(busy));
-            self.say("bottleneck", Severity::Note, text);
         }
     }
 
@@ -380,7 +287,7 @@ impl Diagnosis<'_> {
                 rejected,
                 totals.rows_in.get(&rejected.source).copied().unwrap_or_default(),
                 scan.and_then(|scan| scan.time?.delay_ms).unwrap_or_default(),
-                scan.is_some_and(|scan| scan.connector.source.unsorted),
+                scan.and_then(|scan| scan.connector.has_unsorted_files()),
             );
             self.say("rejects", Severity::Warning, text);
             self.advise(

@@ -91,6 +91,7 @@ pub fn main() -> ExitCode {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name("tidegate-io")
+            .thread_stack_size(PLANNING_STACK_BYTES)
             .enable_all()
             .build();
         let (runtime, base_dir) =

@@ -55,16 +55,17 @@ pub(super) fn is_cancellable(action: &Action) -> bool {
 
 impl Server {
     /// Polls `work` in the queries' turns. It leaves the runtime's thread for that, so that sockets and timers never wait for it.
-    pub(super) async fn in_turns<T>(&self, work: impl Future<Output = T>) -> T {
-        let mut work = std::pin::pin!(work);
-        let poll = |context: &mut Context<'_>| {
+    pub(super) fn in_turns<T>(&self, work: impl Future<Output = T>) -> impl Future<Output = T> {
+        // A statement's future is large, and each that awaits it would hold a copy.
+        let mut work = Box::pin(work);
+        let poll = move |context: &mut Context<'_>| {
             tokio::task::block_in_place(|| {
                 let _turn = self.engine.turns.take();
                 // Only within the runtime does DataFusion know when to yield.
                 self.readers.block_on(async { work.as_mut().poll(context) })
             })
         };
-        std::future::poll_fn(poll).await
+        std::future::poll_fn(poll)
     }
 
     /// Waits until the script has run, which may yet define or replace anything.

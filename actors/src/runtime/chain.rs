@@ -12,6 +12,9 @@ use crate::checkpoint::Checkpoint;
 use crate::message::{Barrier, Message};
 use crate::operator::{Operator, Output};
 
+/// An operator, and its meter if it is one that `EXPLAIN` shows.
+pub(super) type Metered = (Box<dyn Operator>, Option<Arc<Meter>>);
+
 struct Stage {
     operator: Box<dyn Operator>,
     meter: Option<Arc<Meter>>,
@@ -46,11 +49,7 @@ pub(super) struct Chain {
 }
 
 impl Chain {
-    pub(super) fn new(
-        worker: usize,
-        operators: Vec<(Box<dyn Operator>, Option<Arc<Meter>>)>,
-        checkpoint: Checkpoint,
-    ) -> Self {
+    pub(super) fn new(worker: usize, operators: Vec<Metered>, checkpoint: Checkpoint) -> Self {
         let stages =
             operators.into_iter().map(|(operator, meter)| Stage { operator, meter, barrier: None }).collect();
         let stopwatch = Stopwatch(Instant::now());

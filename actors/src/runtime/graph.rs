@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::chain::Metered;
 use super::dispatch::Dispatcher;
 use super::edge::{EdgeReceiver, edge};
 use super::{Exchange, Gate, Meter, Source, Waker};
@@ -44,7 +45,7 @@ pub(super) struct ActorParts {
     pub(super) waker: Waker,
     pub(super) source: Option<SourceParts>,
     pub(super) inputs: Vec<EdgeReceiver>,
-    pub(super) operators: Vec<(Box<dyn Operator>, Option<Arc<Meter>>)>,
+    pub(super) operators: Vec<Metered>,
     pub(super) output: Dispatcher,
 }
 

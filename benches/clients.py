@@ -43,7 +43,7 @@ def flow_rate(server: Server) -> float:
 def with_clients(server: Server, query: str) -> tuple[float, float]:
     """The flow's rate, and the clients' queries a second."""
     script = server.folder / "query.sql"
-    script.write_text(query)
+    script.write_text(f"{query};\n")
     command = ["pgbench", "-n", "-M", "prepared", f"-c{CLIENTS}", f"-T{SECONDS + 3}", f"-f{script}", server.postgres]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as clients:
         time.sleep(1)

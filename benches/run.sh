@@ -3,6 +3,9 @@
 set -eu
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/tidegate
 command -v javac >/dev/null || { echo "error: Flink needs a JDK, version 17 or later." >&2 && exit 1; }
+for tool in perf pgbench; do
+  command -v $tool >/dev/null || { echo "error: $tool is missing. Install the packages linux-perf and postgresql." >&2 && exit 1; }
+done
 
 cargo build --locked --release
 export TIDEGATE="$CARGO_TARGET_DIR/release/tidegate"
@@ -20,6 +23,7 @@ trap 'rm -rf "$data"' EXIT
 "$python" benches/nexmark/nexmark.py check "$data/small"
 "$python" benches/nexmark/report.py "$data"
 cp "$data/nexmark.svg" docs/
+"$python" benches/nexmark/metering.py "$data/5000000"
 "$python" benches/footprint.py 5000000 50000000 500000000
 "$python" benches/footprint.py 5000000 50000000 -- --checkpoint-interval 100ms
 "$python" benches/side_inputs.py

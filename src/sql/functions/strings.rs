@@ -135,6 +135,8 @@ fn split_index(arguments: &Arguments) -> Result<ArrayRef> {
 }
 
 /// The `index`-th stretch between separators of `width` bytes that start at `separators`.
+// As a call, it makes Nexmark's q22 an eighth slower.
+#[inline(always)]
 fn nth_between(
     mut separators: impl Iterator<Item = usize>,
     width: usize,

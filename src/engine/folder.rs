@@ -19,13 +19,25 @@ const STORE_FOLDER: &str = "db";
 const INDEXES_FOLDER: &str = "indexes";
 const SPILL_FOLDER: &str = "spill";
 
+/// It lasts no longer than its file is open, so it ends with the process however that ends.
+pub(super) struct OwnerLock {
+    file: File,
+    process: u32,
+}
+
+/// To close the file is not enough: a child that any thread of the host is starting has it open too, until its `exec`.
+impl Drop for OwnerLock {
+    fn drop(&mut self) {
+        // A forked copy of the host must leave the lock to the original.
+        if self.process == std::process::id() {
+            drop(self.file.unlock());
+        }
+    }
+}
+
 pub(super) enum StateFolder {
     Temporary(TempDir),
-    /// The lock lasts as long as its file is open, so it ends with the process however that ends.
-    Claimed {
-        path: PathBuf,
-        _lock: File,
-    },
+    Claimed { path: PathBuf, _lock: OwnerLock },
 }
 
 impl StateFolder {
@@ -54,8 +66,8 @@ impl StateFolder {
                 );
             }
         }
-        let mut lock = File::options().create(true).append(true).open(&owner).during("open", &owner)?;
-        match lock.try_lock() {
+        let file = File::options().create(true).append(true).open(&owner).during("open", &owner)?;
+        match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::Error(cause)) => return Ok(Err(cause).during("lock", &owner)?),
             Err(TryLockError::WouldBlock) => {
@@ -70,7 +82,11 @@ impl StateFolder {
                 ));
             }
         }
-        lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id())).during("write", &owner)?;
+        let mut lock = OwnerLock { file, process: std::process::id() };
+        lock.file
+            .set_len(0)
+            .and_then(|()| writeln!(lock.file, "{}", lock.process))
+            .during("write", &owner)?;
         Ok(Self::Claimed { path: path.to_owned(), _lock: lock })
     }
 
@@ -135,5 +151,22 @@ impl StateFolder {
             [path, &path.join("..")].into_iter().try_for_each(|folder| File::open(folder)?.sync_all())
         };
         Ok(write().during("write", &marker)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_is_free_once_let_go_though_a_child_process_still_has_its_lock_file() {
+        let folder = TempDir::new().unwrap();
+        let claimed = StateFolder::claim(folder.path()).unwrap();
+        let StateFolder::Claimed { _lock: lock, .. } = &claimed else { unreachable!() };
+        // A fork copies descriptors in just this way.
+        let _in_child = lock.file.try_clone().unwrap();
+        assert_eq!(StateFolder::claim(folder.path()).err().unwrap().kind(), ErrorKind::Unavailable);
+        drop(claimed);
+        StateFolder::claim(folder.path()).unwrap();
     }
 }

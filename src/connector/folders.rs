@@ -25,32 +25,47 @@ pub(crate) struct BaseDir {
 /// The most links in one path, as for the system.
 const MAX_LINKS: usize = 40;
 
-/// Appends `path` to `real`, without its links and `..`. Its end need not exist. It gives up at too many links, and at a `..`
-/// after a missing folder, which a sink would make on its way.
-fn follow(real: &mut PathBuf, path: &Path, links: &mut usize) -> Option<()> {
-    for part in path.components() {
-        if part == Component::ParentDir {
-            real.exists().then(|| real.pop())?;
-            continue;
-        }
-        real.push(part);
-        if let Ok(target) = fs::read_link(&real) {
-            *links = links.checked_sub(1)?;
-            real.pop();
-            follow(real, &target, links)?;
-        }
-    }
-    Some(())
+/// Where a path leads, without its links and `..`. Its end need not exist.
+#[derive(Default)]
+struct Route {
+    end: PathBuf,
+    links: usize,
+    /// Whether it has a `..` after a missing folder, which a sink would make on its way.
+    has_detour: bool,
 }
 
-fn real_path(path: &Path) -> Option<PathBuf> {
-    let mut real = PathBuf::new();
-    fs::canonicalize(path).ok().or_else(|| follow(&mut real, path, &mut { MAX_LINKS }).map(|()| real))
+impl Route {
+    /// It gives up at too many links.
+    fn of(path: &Path) -> Option<Self> {
+        let mut route = Self::default();
+        match fs::canonicalize(path) {
+            Ok(end) => route.end = end,
+            Err(_) => route.follow(path)?,
+        }
+        Some(route)
+    }
+
+    fn follow(&mut self, path: &Path) -> Option<()> {
+        for part in path.components() {
+            if part == Component::ParentDir {
+                self.has_detour |= !self.end.exists();
+                self.end.pop();
+                continue;
+            }
+            self.end.push(part);
+            if let Ok(target) = fs::read_link(&self.end) {
+                self.links = Some(self.links + 1).filter(|links| *links <= MAX_LINKS)?;
+                self.end.pop();
+                self.follow(&target)?;
+            }
+        }
+        Some(())
+    }
 }
 
 /// An absolute `path` with no link or `..` in it, if that can be told.
 pub(super) fn resolved(path: &Path) -> PathBuf {
-    real_path(path).unwrap_or_else(|| path.to_owned())
+    Route::of(path).map_or_else(|| path.to_owned(), |route| route.end)
 }
 
 impl From<PathBuf> for BaseDir {
@@ -82,7 +97,8 @@ impl BaseDir {
     /// Refuses a path that leads, by any link, out of the allowed folders.
     pub(super) fn check(&self, path: &Path) -> Result<()> {
         let Some(limits) = &self.limits else { return Ok(()) };
-        let why = match real_path(&self.path.join(path)) {
+        let route = Route::of(&self.path.join(path)).filter(|route| !route.has_detour);
+        let why = match route.map(|route| route.end) {
             None => "has a loop of links, or a `..` after a missing folder; write it without those",
             Some(real) if limits.private.iter().any(|private| real.starts_with(private)) => {
                 "is the server's own state, script or secret; choose a 'path' that leaves it out"

@@ -47,6 +47,15 @@ impl Running {
 /// A stored flow in this engine, or why it could not start.
 pub(super) type Slot = Result<Running>;
 
+/// A slot's flow, or why it could not start or has failed for good.
+fn unless_failed(slot: &Slot) -> Result<&Running> {
+    let running = slot.as_ref().map_err(Error::clone)?;
+    match running.handle.status().state {
+        FlowState::Failed(error) => Err(running.explain_failure(error)),
+        _ => Ok(running),
+    }
+}
+
 impl Engine {
     pub(super) fn follows(&self, plan: &StreamPlan) -> bool {
         plan.is_unbounded() && self.config.until != Until::CaughtUp
@@ -300,26 +309,13 @@ impl Engine {
             self.check_replayed(*table)?;
         }
         let flows = self.flows.lock();
-        let check = |slot: &Slot| {
-            let running = slot.as_ref().map_err(Error::clone)?;
-            if let FlowState::Failed(error) = running.handle.status().state {
-                Err(running.explain_failure(error))
-            } else {
-                Ok(running.handle.clone())
-            }
-        };
-        upstream.iter().filter_map(|flow| flows.get(&flow.id)).map(check).collect()
+        let slots = upstream.iter().filter_map(|flow| flows.get(&flow.id));
+        slots.map(|slot| Ok(unless_failed(slot)?.handle.clone())).collect()
     }
 
     /// Why each flow that has failed for good did.
     pub(crate) fn failures(&self) -> BTreeSet<String> {
-        let failure = |slot: &Slot| match slot {
-            Ok(running) if let FlowState::Failed(error) = running.handle.status().state => {
-                Some(running.explain_failure(error))
-            }
-            _ => slot.as_ref().err().cloned(),
-        };
-        self.flows.lock().values().filter_map(failure).map(|error| error.to_string()).collect()
+        self.flows.lock().values().filter_map(|slot| Some(unless_failed(slot).err()?.to_string())).collect()
     }
 
     /// Whether some changes to a view come out only at a barrier, or wait for another flow's commit.

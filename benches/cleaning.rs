@@ -37,6 +37,7 @@ fn run(count: u32, period: i64, cleaning: Cleaning) -> Result<String> {
         batch_rows: 4096,
         clock: Default::default(),
         resumed_from: Default::default(),
+        audits: false,
     };
     let id = StateTableId { owner: 1, number: 2 };
     let mut table = StateTable::open(&environment, id, VirtualNodes::ALL, Some(cleaning))?;

@@ -31,6 +31,7 @@ fn environment() -> (Environment, TempDir) {
         batch_rows: BATCH_ROWS,
         clock: Default::default(),
         resumed_from: Default::default(),
+        audits: false,
     };
     (environment, folder)
 }
@@ -112,6 +113,7 @@ fn with_flow(chunks: usize, shuffles: usize, measure: impl FnOnce(&FlowHandle)) 
         clock,
         epochs: Default::default(),
         commit_hook: None,
+        seed: None,
     };
     let keys: ArrayRef = Arc::new(BinaryArray::from_iter_values((0..BATCH_ROWS as u64).map(key)));
     let numbers: ArrayRef = Arc::new(Int64Array::from_iter_values(0..BATCH_ROWS as i64));

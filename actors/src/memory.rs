@@ -38,6 +38,8 @@ struct Usage {
 #[derive(Debug)]
 pub struct MemoryBudget {
     total_bytes: usize,
+    /// For hot state and filters together.
+    cache_bytes: usize,
     engine: Arc<Usage>,
     /// This flow's part of the dirty and sealed rows.
     own_uncommitted_bytes: AtomicUsize,
@@ -46,13 +48,20 @@ pub struct MemoryBudget {
 impl MemoryBudget {
     /// A budget of `total_bytes` with nothing in use.
     pub fn new(total_bytes: usize) -> Arc<Self> {
-        Arc::new(Self { total_bytes, engine: Arc::default(), own_uncommitted_bytes: AtomicUsize::new(0) })
+        let cache_bytes = total_bytes / 4 + total_bytes / 8;
+        Arc::new(Self { total_bytes, cache_bytes, engine: Arc::default(), own_uncommitted_bytes: AtomicUsize::new(0) })
     }
 
     /// The same budget, for another flow.
     pub(crate) fn for_flow(&self) -> Arc<Self> {
+        self.with_cache_bytes(self.cache_bytes)
+    }
+
+    /// The same budget, with another size of the share from which operators evict.
+    pub(crate) fn with_cache_bytes(&self, cache_bytes: usize) -> Arc<Self> {
         Arc::new(Self {
             total_bytes: self.total_bytes,
+            cache_bytes,
             engine: Arc::clone(&self.engine),
             own_uncommitted_bytes: AtomicUsize::new(0),
         })
@@ -80,7 +89,7 @@ impl MemoryBudget {
 
     /// Whether operators should evict clean entries.
     pub fn cache_is_full(&self) -> bool {
-        self.used(Pool::Cache) + self.used(Pool::Filter) > self.share_bytes() + self.total_bytes / 8
+        self.used(Pool::Cache) + self.used(Pool::Filter) > self.cache_bytes
     }
 
     /// Whether this flow's sources should wait for commits to catch up. A flow that holds little goes on,
@@ -134,10 +143,10 @@ impl Reservation {
         self.bytes = bytes;
     }
 
-    /// Whether the cache is full, and this holds enough of it to be asked. Those that hold less have a quarter at most.
+    /// Whether the cache is full, and this holds enough of it to be asked. Those that hold less have a sixth at most.
     pub(crate) fn should_evict(&self) -> bool {
         let holders = self.budget.engine.cache_holders.load(Relaxed);
-        self.budget.cache_is_full() && self.bytes > self.budget.share_bytes() / 4 / holders.max(1)
+        self.budget.cache_is_full() && self.bytes > self.budget.cache_bytes / 6 / holders.max(1)
     }
 
     /// Moves the reserved bytes to a new reservation in `pool`.

@@ -29,6 +29,7 @@ pub(crate) fn environment(memory_bytes: usize, batch_rows: usize) -> (Environmen
         batch_rows,
         clock: Default::default(),
         resumed_from: Epoch::default(),
+        audits: false,
     };
     (environment, folder)
 }

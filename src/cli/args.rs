@@ -85,15 +85,27 @@ pub(super) enum Command {
         target: PathBuf,
     },
     /// Run scripted tests of a job: rows, watermarks, barriers, crashes and expected output
-    #[command(after_help = "Example:\n  tidegate test fraud.test")]
-    Test {
-        /// The tests' scripts
-        #[arg(value_name = "FILE", required = true)]
-        files: Vec<PathBuf>,
-    },
+    #[command(after_help = "Examples:\n  tidegate test fraud.test\n  tidegate test --chaos fraud.test")]
+    Test(Test),
     /// Print the completion script of a shell
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(clap::Args)]
+pub(super) struct Test {
+    /// The tests' scripts
+    #[arg(value_name = "FILE", required = true)]
+    pub(super) files: Vec<PathBuf>,
+    /// Also run each test in simulations, with crashes, rescaling and more barriers between its steps
+    #[arg(long)]
+    pub(super) chaos: bool,
+    /// The seed of the first simulation
+    #[arg(long, value_name = "N", default_value = "1", requires = "chaos")]
+    pub(super) seed: u64,
+    /// How many simulations of each test, with one seed after another
+    #[arg(long, value_name = "N", default_value = "20", requires = "chaos", value_parser = clap::value_parser!(u64).range(1..))]
+    pub(super) runs: u64,
 }
 
 #[derive(clap::Args)]

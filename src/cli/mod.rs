@@ -1,6 +1,7 @@
 //! The `tidegate` command. Its flags are public; this module is not.
 
 mod args;
+mod chaos;
 mod console;
 mod prompt;
 mod results;
@@ -63,7 +64,7 @@ pub fn main() -> ExitCode {
     let is_prompt =
         matches!(&command, Command::Sql(sql) if sql.command.is_none() && prompt::is_interactive());
     let script = match &command {
-        Command::Test { files } => return test::test(files, &console),
+        Command::Test(flags) => return test::test(flags, &console),
         &Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Args::command(), "tidegate", &mut script);
@@ -125,7 +126,7 @@ pub fn main() -> ExitCode {
                 let (config, options) = (checked(flags.config(base_dir)), usable(serve::options(flags)));
                 runtime.block_on(serve::serve(&script, flags, options, config, &console))
             }
-            Command::Test { .. } | Command::Completions { .. } => Ok(Vec::new()),
+            Command::Test(_) | Command::Completions { .. } => Ok(Vec::new()),
         }
     };
     let errors = std::thread::scope(|scope| {

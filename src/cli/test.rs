@@ -1,12 +1,14 @@
 //! `tidegate test`: scripts that drive a [`TestJob`]. `docs/testing.md` gives their format.
 
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 use std::process::ExitCode;
 
 use similar::{Algorithm, ChangeTag, utils::diff_slices};
 
 use super::Script;
+use super::args::Test;
+use super::chaos::Chaos;
 use super::console::{Console, printable};
 use crate::connector::options::parse_duration;
 use crate::error::{Error, Result, did_you_mean, refuse};
@@ -99,11 +101,23 @@ fn compare(expected: &[&str], mut found: Vec<String>, in_order: bool) -> Result<
     refuse!("the rows differ:{}", lines.collect::<String>())
 }
 
+/// What some changes add up to, which does not depend on where the barriers fell among them.
+fn net<'a>(changes: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    let mut counts = BTreeMap::<&str, isize>::new();
+    for change in changes {
+        let row = change.split_once(',').map_or(change, |(_, row)| row);
+        *counts.entry(row).or_default() += if change.starts_with('-') { -1 } else { 1 };
+    }
+    let copies = |(row, count): (&str, isize)| vec![format!("{},{row}", if count < 0 { "-D" } else { "+I" }); count.unsigned_abs()];
+    counts.into_iter().flat_map(copies).collect()
+}
+
 struct Run<'a> {
     folder: &'a Path,
     job: TestJob,
     /// How many of each flow's changes have been expected.
     seen: HashMap<String, usize>,
+    chaos: Option<Chaos>,
 }
 
 impl Run<'_> {
@@ -147,8 +161,15 @@ impl Run<'_> {
             ("expect", "output") => {
                 let output = job.output(rest)?;
                 let seen = self.seen.insert(rest.to_lowercase(), output.len()).unwrap_or(0);
-                compare(block, output.into_iter().skip(seen).collect(), false)
+                let found = Vec::from_iter(output.into_iter().skip(seen));
+                if self.chaos.is_none() {
+                    return compare(block, found, false);
+                }
+                let expected = net(block.iter().copied());
+                compare(&Vec::from_iter(expected.iter().map(String::as_str)), net(found.iter().map(String::as_str)), false)
             }
+            // A restart resets them.
+            ("expect", "metric") if self.chaos.is_some() => Ok(()),
             ("expect", "state") => compare(block, job.state(rest)?, false),
             ("expect", "metric") => {
                 compare(&[first_word(rest).1], vec![job.metric(first_word(rest).0)?.to_string()], true)
@@ -168,21 +189,52 @@ impl Run<'_> {
     }
 }
 
-/// Runs one test. An error comes with its line.
-fn run(folder: &Path, steps: &[&Step<'_>]) -> Result<(), (usize, Error)> {
-    let last = steps.last().map_or(1, |step| step.line);
-    let mut run =
-        Run { folder, job: TestJob::start("").map_err(|error| (last, error))?, seen: HashMap::new() };
-    steps.iter().try_for_each(|step| run.step(step).map_err(|error| (step.line, error)))?;
-    if steps.iter().any(|step| step.command == "expect") {
-        Ok(())
-    } else {
-        Err((last, Error::invalid("the test expects nothing; add an `expect`")))
+/// Whether the first of `steps` is a barrier, or only input leads up to one. Then the test cannot tell an earlier commit from none.
+fn leads_to_barrier(steps: &[&Step<'_>]) -> bool {
+    let is_input = |command: &&str| ["push", "retract", "watermark", "end"].contains(command);
+    steps.iter().map(|step| step.command).find(|command| !is_input(command)) == Some("barrier")
+}
+
+/// Runs one test once, with chaos if there is a seed. An error comes with its line.
+fn run_once(folder: &Path, steps: &[&Step<'_>], seed: Option<u64>) -> Result<(), (usize, Error)> {
+    let started = match seed {
+        Some(seed) => Chaos::start(seed).map(|(chaos, job)| (Some(chaos), job)),
+        None => TestJob::start("").map(|job| (None, job)),
+    };
+    let (chaos, job) = started.map_err(|error| (1, error))?;
+    let mut run = Run { folder, job, seen: HashMap::new(), chaos };
+    for (place, step) in steps.iter().enumerate() {
+        let may_commit = leads_to_barrier(&steps[place..]);
+        let struck = run.chaos.iter_mut().try_for_each(|chaos| chaos.strike(&mut run.job, step.line, may_commit));
+        match (struck.and_then(|()| run.step(step)), &mut run.chaos, seed) {
+            (Ok(()), Some(chaos), _) => {
+                let table = if step.command == "watermark" { first_word(step.argument).0 } else { step.argument };
+                chaos.note(&run.job, step.command, table)
+            }
+            (Ok(()), None, _) => {}
+            (Err(error), Some(chaos), Some(seed)) => {
+                let faults = chaos.log.join("\n    ");
+                let story = format!("{error}\n  It came after\n    {faults}\n  Replay it with --chaos --seed {seed} --runs 1");
+                return Err((step.line, Error::new(error.kind(), story)));
+            }
+            (Err(error), ..) => return Err((step.line, error)),
+        }
     }
+    Ok(())
+}
+
+fn run(folder: &Path, steps: &[&Step<'_>], flags: &Test) -> Result<(), (usize, Error)> {
+    run_once(folder, steps, None)?;
+    if !steps.iter().any(|step| step.command == "expect") {
+        let last = steps.last().map_or(1, |step| step.line);
+        return Err((last, Error::invalid("the test expects nothing; add an `expect`")));
+    }
+    let runs = if flags.chaos { flags.runs } else { 0 };
+    (0..runs).try_for_each(|number| run_once(folder, steps, Some(flags.seed.wrapping_add(number))))
 }
 
 /// Each test of a file, with its name and how it went.
-fn run_file(path: &Path, mut report: impl FnMut(&str, Result<(), (usize, Error)>)) {
+fn run_file(path: &Path, flags: &Test, mut report: impl FnMut(&str, Result<(), (usize, Error)>)) {
     let text = match Script::read(path) {
         Ok(script) => script.text,
         Err(error) => return report("", Err((1, error))),
@@ -195,17 +247,17 @@ fn run_file(path: &Path, mut report: impl FnMut(&str, Result<(), (usize, Error)>
         steps.split_at(steps.iter().position(|step| step.command == "test").unwrap_or(steps.len()));
     let folder = path.parent().unwrap_or(Path::new("."));
     if tests.is_empty() {
-        report("", run(folder, &setup.iter().collect::<Vec<_>>()));
+        report("", run(folder, &setup.iter().collect::<Vec<_>>(), flags));
     }
     for test in tests.chunk_by(|_, next| next.command != "test") {
-        report(test[0].argument, run(folder, &setup.iter().chain(&test[1..]).collect::<Vec<_>>()));
+        report(test[0].argument, run(folder, &setup.iter().chain(&test[1..]).collect::<Vec<_>>(), flags));
     }
 }
 
-pub(super) fn test(files: &[PathBuf], console: &Console) -> ExitCode {
+pub(super) fn test(flags: &Test, console: &Console) -> ExitCode {
     let (mut passed, mut failed) = (0, 0);
-    for path in files {
-        run_file(path, |name, outcome| {
+    for path in &flags.files {
+        run_file(path, flags, |name, outcome| {
             let name = if name.is_empty() { String::new() } else { format!(": {name}") };
             *if outcome.is_ok() { &mut passed } else { &mut failed } += 1;
             let line = match outcome {

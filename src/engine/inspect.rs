@@ -95,6 +95,7 @@ impl Engine {
             batch_rows: self.config.batch_rows,
             clock: self.config.clock.clone(),
             resumed_from: Epoch::default(),
+            audits: false,
         };
         let counts = plan
             .states()

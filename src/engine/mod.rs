@@ -40,7 +40,7 @@ pub(crate) use inspect::FlowReport;
 pub(crate) use observe::{count, describe_rejects};
 use parking_lot::Mutex;
 pub(crate) use query::Answer;
-pub(crate) use session::{Session, guarded};
+pub(crate) use session::{Choices, Session, guarded};
 use tables::Tables;
 pub(crate) use tables::{Channel, StoredTable};
 use tidegate_actors::clock::Clock;
@@ -103,6 +103,8 @@ pub(crate) struct Config {
     pub(crate) recorder: Option<Arc<dyn metrics::Recorder + Send + Sync>>,
     pub(crate) instruments: Option<Arc<Instruments>>,
     pub(crate) commit_hook: Option<CommitHook>,
+    /// With one, the flows run in a simulation.
+    pub(crate) seed: Option<u64>,
 }
 
 impl Config {
@@ -126,6 +128,7 @@ impl Config {
             recorder: None,
             instruments: None,
             commit_hook: None,
+            seed: None,
         }
     }
 
@@ -152,7 +155,7 @@ impl Config {
 pub(crate) struct Engine {
     // Fields drop in order: the threads, then all that hold the store, then its folder.
     watchers: Mutex<side_inputs::Watchers>,
-    runtime: Runtime,
+    pub(crate) runtime: Runtime,
     flows: Mutex<BTreeMap<u32, flows::Slot>>,
     /// By the ids of their tables.
     mirrors: Mutex<BTreeMap<u32, flows::Running>>,
@@ -236,6 +239,7 @@ impl Engine {
             batch_rows: config.batch_rows,
             checkpoint_interval: config.checkpoint_interval,
             commit_hook: config.commit_hook.clone(),
+            seed: config.seed,
         })?;
         let engine = Arc::new(Self {
             watchers: Mutex::default(),

@@ -40,6 +40,9 @@ pub(crate) struct Session {
     pub(crate) changes: Vec<String>,
 }
 
+/// What `USE` and `SET` have chosen in a session.
+pub(crate) struct Choices(String, String, Options);
+
 /// Turns a panic in `work`, such as one inside DataFusion, into an error.
 pub(crate) async fn guarded<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     AssertUnwindSafe(work)
@@ -99,6 +102,14 @@ impl Session {
     /// The same session on another engine.
     pub(crate) fn moved_to(self, engine: &Arc<Engine>) -> Self {
         Self { engine: Arc::clone(engine), ..self }
+    }
+
+    pub(crate) fn into_choices(self) -> Choices {
+        Choices(self.catalog, self.schema, self.settings)
+    }
+
+    pub(crate) fn choose(&mut self, Choices(catalog, schema, settings): Choices) {
+        (self.catalog, self.schema, self.settings) = (catalog, schema, settings);
     }
 
     async fn dispatch(&mut self, action: &Action, conflict: Conflict) -> Result<Option<Answer>> {

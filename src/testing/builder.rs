@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 use tidegate_actors::IoContext;
+use tidegate_actors::clock::Clock;
 
 use super::TestJob;
 use super::faults::Trap;
@@ -22,6 +23,7 @@ pub struct TestJobBuilder {
     batch_rows: Option<usize>,
     memory_bytes: Option<usize>,
     timeout: Duration,
+    seed: Option<u64>,
     extensions: EngineBuilder,
 }
 
@@ -32,6 +34,7 @@ impl Default for TestJobBuilder {
             batch_rows: None,
             memory_bytes: None,
             timeout: Duration::from_secs(60),
+            seed: None,
             extensions: EngineBuilder::default(),
         }
     }
@@ -58,6 +61,14 @@ impl TestJobBuilder {
         Self { timeout, ..self }
     }
 
+    /// Simulates the job: all its actors and commits run on one thread, a step at a time, in an order that `seed` decides.
+    ///
+    /// The same calls with the same seed take the same steps in one release, so a race that a seed finds can be replayed.
+    /// The job runs only during calls, its clock starts at the last midnight in UTC, and each call that feeds it adds a millisecond.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
     /// Takes the functions, aggregates, operators and sinks of an engine's builder, and nothing else of it.
     pub fn extensions_of(self, engine: EngineBuilder) -> Self {
         Self { extensions: engine, ..self }
@@ -81,9 +92,11 @@ impl TestJobBuilder {
             until: Until::CaughtUp,
             instruments: Some(Arc::clone(&instruments)),
             commit_hook: Some(trap.hook()),
+            seed: self.seed,
+            clock: if self.seed.is_some() { Clock::stopped() } else { Clock::default() },
             ..default
         };
-        let mut job = TestJob { live: None, config, instruments, trap, timeout: self.timeout, folder };
+        let mut job = TestJob { live: None, choices: None, config, instruments, trap, timeout: self.timeout, folder };
         job.restart()?;
         job.execute(script)?;
         Ok(job)

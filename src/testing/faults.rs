@@ -46,6 +46,8 @@ enum TrapState {
     #[default]
     Off,
     Armed(runtime::CommitStep),
+    /// One commit fails there.
+    Faulty(runtime::CommitStep),
     /// No step of any commit happens after this, as in a process that has died.
     Sprung,
 }
@@ -59,8 +61,13 @@ impl Trap {
         Arc::new(move |step| {
             let mut state = trap.0.lock();
             // A commit with nothing to show skips `Publishing`.
-            if matches!(*state, TrapState::Armed(armed) if step >= armed) {
-                *state = TrapState::Sprung;
+            match *state {
+                TrapState::Armed(armed) if step >= armed => *state = TrapState::Sprung,
+                TrapState::Faulty(faulty) if step >= faulty => {
+                    *state = TrapState::Off;
+                    return Err(tidegate_actors::Error::Unavailable("the test made this commit fail".to_owned()));
+                }
+                _ => {}
             }
             if *state == TrapState::Sprung { Err(tidegate_actors::Error::Crashed) } else { Ok(()) }
         })
@@ -70,8 +77,11 @@ impl Trap {
 impl TestJob {
     /// Stops the job as `kill -9` would: all that is not committed is lost. Held barriers and paused outputs are let go.
     pub fn crash(&mut self) {
+        self.live.iter().for_each(|live| live.engine.runtime.linger());
         *self.trap.0.lock() = TrapState::Sprung;
-        self.live = None;
+        if let Some(Live { session, .. }) = self.live.take() {
+            self.choices = Some(session.into_choices());
+        }
         self.instruments.open_gates();
     }
 
@@ -89,23 +99,33 @@ impl TestJob {
         refuse!("the job has no flow, so it has no commit to crash in")
     }
 
+    /// Makes the next commit that reaches `step` fail there, as a full disk would. Its flow then restarts by itself.
+    pub fn fail_at(&mut self, step: CommitStep) -> Result<()> {
+        self.live()?;
+        *self.trap.0.lock() = TrapState::Faulty(step.in_runtime());
+        Ok(())
+    }
+
     /// Starts the job from its last commit, crashing it first if it runs. Its flows come from the
-    /// stored catalog, and read again what was pushed since that commit. Metrics start from zero.
+    /// stored catalog, and read again what was pushed since that commit. Metrics start from zero, and `USE` and `SET` still hold.
     pub fn restart(&mut self) -> Result<()> {
         self.restart_with_workers(self.config.workers)
     }
 
     /// [`Self::restart`] with another number of workers.
     pub fn restart_with_workers(&mut self, workers: usize) -> Result<()> {
-        let config = Config { workers, ..self.config.clone() };
+        let seed = self.config.seed.map(|last| fastrand::Rng::with_seed(last).u64(..));
+        let config = Config { workers, seed, ..self.config.clone() };
         config.check()?;
         self.crash();
         *self.trap.0.lock() = TrapState::Off;
         self.config = config.clone();
+        let choices = self.choices.take();
         self.live = Some(block_on(self.timeout, async {
             let engine = Engine::open(config)?;
             let mut session = Session::new(&engine);
             session.waits_for_flows = false;
+            choices.into_iter().for_each(|choices| session.choose(choices));
             Ok(Live {
                 session,
                 flows: engine.start_flows().await?.into_iter().collect::<Result<_>>()?,

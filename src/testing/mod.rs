@@ -56,7 +56,7 @@ use self::faults::Trap;
 use crate::catalog::{FlowInfo, TableInfo, TableKind};
 use crate::connector::Connector;
 use crate::connector::manual::{Instruments, decode_lines};
-use crate::engine::{Config, Engine, PLANNING_STACK_BYTES, Session};
+use crate::engine::{Choices, Config, Engine, PLANNING_STACK_BYTES, Session};
 use crate::error::{Error, ErrorKind, Result, refuse};
 use crate::format::parse_event_time;
 use crate::sql::{parse_name, parse_script};
@@ -65,6 +65,8 @@ use crate::sql::{parse_name, parse_script};
 pub struct TestJob {
     /// Absent between a crash and a restart.
     live: Option<Live>,
+    /// Kept from a crash until the restart.
+    choices: Option<Choices>,
     config: Config,
     instruments: Arc<Instruments>,
     trap: Arc<Trap>,
@@ -231,8 +233,12 @@ impl TestJob {
     }
 
     fn read_input(&self) -> Result<()> {
+        if self.config.seed.is_some() {
+            self.config.clock.advance(Duration::from_millis(1));
+        }
         let reads: Vec<_> = self.live()?.flows.iter().map(FlowHandle::read_input).collect();
         if self.instruments.is_output_paused() {
+            self.live()?.engine.runtime.linger();
             return Ok(());
         }
         block_on(self.timeout, try_join_all(reads).map_ok(drop).err_into())
@@ -250,7 +256,13 @@ impl TestJob {
     pub fn inject_barrier(&mut self) -> Result<()> {
         let live = self.live.as_mut().ok_or_else(crashed)?;
         live.engine.refresher(|_| true)()?;
-        live.commits.extend(live.flows.iter().map(|flow| flow.commit(true).map_ok(drop).boxed()));
+        // A flow that a statement stops meanwhile has no commit to wait for.
+        let unless_stopped = |outcome| match outcome {
+            Ok(_) | Err(tidegate_actors::Error::Stopped) => Ok(()),
+            Err(error) => Err(error),
+        };
+        live.commits.extend(live.flows.iter().map(|flow| flow.commit(true).map(unless_stopped).boxed()));
+        live.engine.runtime.linger();
         Ok(())
     }
 
@@ -258,5 +270,26 @@ impl TestJob {
     pub fn wait_for_commit(&mut self) -> Result<()> {
         let commits = std::mem::take(&mut self.live.as_mut().ok_or_else(crashed)?.commits);
         block_on(self.timeout, try_join_all(commits).map_ok(drop).err_into())
+    }
+}
+
+/// What `tidegate test --chaos` needs to know.
+#[cfg(feature = "cli")]
+impl TestJob {
+    pub(crate) fn has_flows(&self) -> bool {
+        self.live.as_ref().is_some_and(|live| !live.flows.is_empty())
+    }
+
+    fn tables_behind_side_inputs(&self) -> Vec<u32> {
+        self.live().and_then(|live| live.engine.tables_behind_side_inputs()).unwrap_or_default()
+    }
+
+    pub(crate) fn has_side_inputs(&self) -> bool {
+        !self.tables_behind_side_inputs().is_empty()
+    }
+
+    pub(crate) fn feeds_side_input(&self, table: &str) -> bool {
+        let table = self.live().and_then(|live| live.session.existing_table(&parse_name(table)?));
+        table.is_ok_and(|table| self.tables_behind_side_inputs().contains(&table.id))
     }
 }

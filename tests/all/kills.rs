@@ -1,13 +1,12 @@
 //! `kill -9` on the real process.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use rustix::process::Signal;
 
-use crate::process::{Folder, sorted, wait_for, written};
+use crate::process::{Folder, net, sorted, wait_for, written};
 
 const KILLS: usize = 30;
 const ROWS_PER_KILL: usize = 4000;
@@ -45,17 +44,6 @@ fn input(random: &mut TestRng) -> String {
         )
     };
     (0..KILLS * ROWS_PER_KILL).map(row).collect()
-}
-
-/// The rows that Debezium changes add up to, each with how many times it is there.
-fn net(changes: &[String]) -> BTreeMap<String, i64> {
-    let mut rows = BTreeMap::new();
-    for change in changes.iter().map(|change| serde_json::from_str::<serde_json::Value>(change).unwrap()) {
-        let (side, weight) = if change["op"] == "d" { ("before", -1) } else { ("after", 1) };
-        *rows.entry(change[side].to_string()).or_default() += weight;
-    }
-    rows.retain(|_, weight| *weight != 0);
-    rows
 }
 
 #[test]

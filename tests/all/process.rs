@@ -1,5 +1,6 @@
 //! Runs the real binary in a temporary folder.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -64,6 +65,17 @@ pub fn written(folder: &Path) -> Vec<String> {
             })
             .collect(),
     )
+}
+
+/// The rows that Debezium changes add up to, each with how many times it is there.
+pub fn net(changes: &[String]) -> BTreeMap<String, i64> {
+    let mut rows = BTreeMap::new();
+    for change in changes.iter().map(|change| serde_json::from_str::<serde_json::Value>(change).unwrap()) {
+        let (side, weight) = if change["op"] == "d" { ("before", -1) } else { ("after", 1) };
+        *rows.entry(change[side].to_string()).or_default() += weight;
+    }
+    rows.retain(|_, weight| *weight != 0);
+    rows
 }
 
 /// The rows of a `SELECT`, as a Parquet file.

@@ -16,7 +16,7 @@ fn blocks(page: &str) -> Vec<(&str, &str)> {
 }
 
 #[test]
-fn the_scripted_tests_pass() {
+fn the_scripted_tests_pass_also_in_chaos() {
     let folder = Folder::new();
     folder.copy(&project("tests/scripts"), "scripts");
     folder.copy(&project("examples/fraud"), "fraud");
@@ -24,7 +24,7 @@ fn the_scripted_tests_pass() {
     for (language, name) in [("sql", "spent.sql"), ("text", "spent.test")] {
         folder.write(name, manual.iter().find(|block| block.0 == language).unwrap().1);
     }
-    let run = folder.tidegate("test scripts/clock.test scripts/late.test fraud/fraud.test spent.test");
+    let run = folder.tidegate("test --chaos --runs 5 scripts/clock.test scripts/late.test fraud/fraud.test spent.test");
     assert_eq!(run.code, Some(0), "{}", run.stdout);
 }
 
@@ -49,6 +49,26 @@ fn a_failed_test_shows_its_line_and_a_diff_and_the_others_still_run() {
         "  line 1: there is no command `barier`; did you mean `barrier`?",
     ];
     assert_eq!(Vec::from_iter(run.stdout.lines()), expected);
+}
+
+#[test]
+fn chaos_finds_an_answer_that_hangs_on_a_race_and_its_seed_replays_it() {
+    let folder = Folder::new();
+    let rows = (1..=12).map(|v| format!("push t\n  {v}\n")).collect::<String>();
+    folder.write(
+        "a.test",
+        format!(
+            "sql CREATE SCHEMA s; USE s; CREATE TABLE t (v INT, seen AS PROCTIME()) WITH ('connector' = 'datagen');
+               CREATE MATERIALIZED VIEW m AS SELECT SUM(v) AS total, LAST_VALUE(v) AS last FROM t\n{rows}barrier
+test sum\nexpect query SELECT total FROM m\n  78\ntest last\nexpect query SELECT last FROM m\n  12\n"
+        ),
+    );
+    folder.tidegate("test a.test").assert_says(0, &["2 passed"]);
+    let found = folder.tidegate("test --chaos a.test");
+    found.assert_says(1, &["1 passed, 1 failed"]);
+    assert!(found.stdout.contains("FAILED  a.test: last"), "{}", found.stdout);
+    let replay = found.stdout.split_once("Replay it with").unwrap().1;
+    assert_eq!(folder.tidegate(&format!("test a.test {replay}")).stdout, found.stdout);
 }
 
 #[test]

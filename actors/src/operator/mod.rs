@@ -53,6 +53,8 @@ pub struct Environment {
     pub clock: Clock,
     /// The flow's last epoch that wrote anything. No two runs that commit start from the same one.
     pub resumed_from: Epoch,
+    /// Whether each commit compares the watermark caches with their tables, which reads those whole.
+    pub audits: bool,
 }
 
 impl Environment {

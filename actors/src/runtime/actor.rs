@@ -3,13 +3,11 @@
 //! It works in short slices and never waits. At a full edge or an empty input it yields, and is woken.
 
 use std::collections::VecDeque;
-use std::future::Future;
-use std::pin::{Pin, pin};
+use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::task::{self, Poll};
+use std::task;
 use std::time::{Duration, Instant};
 
-use actix::{Actor, ActorContext, ActorFuture, AsyncContext, Context, Handler};
 use metrics::Counter;
 
 use super::align::Aligner;
@@ -17,7 +15,6 @@ use super::chain::{Chain, Step};
 use super::coordinator::{Event, Link};
 use super::dispatch::Dispatcher;
 use super::graph::{ActorParts, SourceParts};
-use super::turn::Turn;
 use super::{FlowSpec, SourceStep, Waker};
 use crate::checkpoint::Checkpoint;
 use crate::memory::MemoryBudget;
@@ -27,10 +24,8 @@ use crate::operator::{Environment, Output};
 use crate::rejects::Reason;
 use crate::{Result, catch_panic};
 
-/// How often an actor that is held up adds that time to its meters.
-const HELD_UP_REPORT: Duration = Duration::from_millis(250);
 /// How often a source that paused for memory looks again.
-const MEMORY_PAUSE: Duration = Duration::from_millis(2);
+pub(super) const MEMORY_PAUSE: Duration = Duration::from_millis(2);
 
 /// What the coordinator tells an actor.
 #[derive(Clone)]
@@ -40,10 +35,6 @@ pub(super) enum Control {
     /// For sources: report when all that the input holds now is read.
     CatchUp(u64),
     Stop,
-}
-
-impl actix::Message for Control {
-    type Result = ();
 }
 
 struct SourceInput {
@@ -60,11 +51,15 @@ enum Input {
 }
 
 /// Why a slice ended.
-enum Pause {
+pub(super) enum Pause {
     /// It has more to do.
     Yield,
     /// It waits to be woken, or at most this long.
     Wait(Option<Duration>),
+    /// It waits to be woken by what comes after it, and that time counts as backpressure.
+    HeldUp,
+    /// It has failed its run, and is to be dropped.
+    Failed,
 }
 
 pub(super) struct FlowActor {
@@ -72,12 +67,10 @@ pub(super) struct FlowActor {
     input: Input,
     chain: Chain,
     output: Dispatcher,
-    waker: Waker,
-    /// When the earliest timer fires.
-    timer: Option<Instant>,
+    pub(super) waker: Waker,
     memory: Arc<MemoryBudget>,
     max_rejected_rows: usize,
-    is_query: bool,
+    pub(super) is_query: bool,
     /// Since when it cannot go on, and the place of the operator that is to blame. Past the last, that is a later actor or the commit.
     held_up: Option<(Instant, usize)>,
     rows_out: Counter,
@@ -120,7 +113,6 @@ impl FlowActor {
             chain: Chain::new(parts.worker, parts.operators, Checkpoint::new(max_rejected_rows)),
             output: parts.output,
             waker: parts.waker,
-            timer: None,
             memory: Arc::clone(&environment.memory),
             max_rejected_rows,
             is_query,
@@ -133,7 +125,7 @@ impl FlowActor {
 
     fn hold_up(&mut self, culprit: usize) -> Pause {
         self.held_up = Some((Instant::now(), culprit));
-        Pause::Wait(Some(HELD_UP_REPORT))
+        Pause::HeldUp
     }
 
     /// The culprit was busy meanwhile, and all before it were backpressured.
@@ -150,10 +142,18 @@ impl FlowActor {
         }
     }
 
-    fn run_slice(&mut self) -> Result<Pause> {
-        let turn = Turn::begin(self.is_query);
-        self.account_for_wait(turn.started);
-        self.chain.stopwatch.0 = turn.started;
+    /// Works from `now` until it must wait, or its turn `is_over`. Whatever ends its wait wakes `task`.
+    pub(super) fn run_slice(&mut self, task: &task::Waker, now: Instant, is_over: impl FnMut() -> bool) -> Pause {
+        self.waker.begin_slice(task);
+        catch_panic(|| self.work(now, is_over)).unwrap_or_else(|error| {
+            self.link.fail(error);
+            Pause::Failed
+        })
+    }
+
+    fn work(&mut self, now: Instant, mut is_over: impl FnMut() -> bool) -> Result<Pause> {
+        self.account_for_wait(now);
+        self.chain.stopwatch.0 = now;
         while !self.link.is_cancelled() {
             let is_sent = self.output.flush();
             if !is_sent || !self.chain.is_ready() {
@@ -171,7 +171,7 @@ impl FlowActor {
                     }
                 }
             }
-            if turn.is_over() {
+            if is_over() {
                 return Ok(Pause::Yield);
             }
         }
@@ -257,75 +257,24 @@ impl FlowActor {
         Ok(None)
     }
 
-    fn wake_after(&mut self, timeout: Duration, context: &mut Context<Self>) {
-        let due = Instant::now() + timeout;
-        // A timer that is nearly as early will do: asking again for the same moment must not pile them up.
-        if self.timer.is_none_or(|set| due + MEMORY_PAUSE < set) {
-            self.timer = Some(due);
-            context.run_later(timeout, |actor, _| {
-                actor.timer = None;
-                actor.waker.wake();
-            });
-        }
-    }
-
-    fn fail(&self, error: crate::Error, context: &mut Context<Self>) {
-        self.link.fail(error);
-        context.stop();
-    }
-}
-
-impl Actor for FlowActor {
-    type Context = Context<Self>;
-
-    fn started(&mut self, context: &mut Context<Self>) {
-        context.spawn(Pump);
-    }
-}
-
-impl Handler<Control> for FlowActor {
-    type Result = ();
-
-    fn handle(&mut self, control: Control, context: &mut Context<Self>) {
+    /// Breaks if the actor is to be dropped.
+    pub(super) fn obey(&mut self, control: Control) -> ControlFlow<()> {
         match (control, &mut self.input) {
-            (Control::Stop, _) => context.stop(),
+            (Control::Stop, _) => return ControlFlow::Break(()),
             (Control::Barrier(barrier), Input::Source(input)) => input.barriers.push_back(barrier),
             (Control::CatchUp(ticket), Input::Source(input)) => {
                 let requested = catch_panic(|| {
                     input.parts.source.request_catch_up(ticket);
                     Ok(())
                 });
-                requested.unwrap_or_else(|error| self.fail(error, context));
+                if let Err(error) = requested {
+                    self.link.fail(error);
+                    return ControlFlow::Break(());
+                }
             }
             (_, Input::Edges(_)) => {}
         }
         self.waker.wake();
-    }
-}
-
-/// Runs a slice each time the actor is woken.
-struct Pump;
-
-impl ActorFuture<FlowActor> for Pump {
-    type Output = ();
-
-    fn poll(
-        self: Pin<&mut Self>,
-        actor: &mut FlowActor,
-        context: &mut Context<FlowActor>,
-        task: &mut task::Context<'_>,
-    ) -> Poll<()> {
-        actor.waker.begin_slice(task.waker());
-        match catch_panic(|| actor.run_slice()) {
-            // Unlike waking ourselves, this lets timers and actors that other threads woke go first.
-            Ok(Pause::Yield) => drop(pin!(tokio::task::yield_now()).poll(task)),
-            Ok(Pause::Wait(Some(timeout))) => actor.wake_after(timeout, context),
-            Ok(Pause::Wait(None)) => {}
-            Err(error) => {
-                actor.fail(error, context);
-                return Poll::Ready(());
-            }
-        }
-        Poll::Pending
+        ControlFlow::Continue(())
     }
 }

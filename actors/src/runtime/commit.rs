@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender};
 
+use super::RuntimeConfig;
 use super::coordinator::{Event, Link};
 use crate::checkpoint::{Checkpoint, Task};
 use crate::message::Epoch;
@@ -42,13 +43,16 @@ pub(super) struct Commit {
     pub(super) link: Arc<Link>,
 }
 
-#[derive(Clone)]
 pub(super) struct Committer {
-    pub(super) store: Arc<Store>,
-    pub(super) hook: Option<CommitHook>,
+    store: Arc<Store>,
+    hook: Option<CommitHook>,
 }
 
 impl Committer {
+    pub(super) fn new(config: &RuntimeConfig) -> Self {
+        Self { store: Arc::clone(&config.store), hook: config.commit_hook.clone() }
+    }
+
     fn reach(&self, step: CommitStep) -> Result<()> {
         self.hook.as_ref().map_or(Ok(()), |hook| hook(step))
     }
@@ -56,28 +60,33 @@ impl Committer {
     /// The commit thread. It ends when `commits` is closed.
     pub(super) fn commit_all(&self, commits: &Receiver<Commit>, publisher: &Sender<Commit>) {
         while let Ok(first) = commits.recv() {
-            let mut batch: Vec<Commit> = [first].into_iter().chain(commits.try_iter()).collect();
-            for commit in batch.iter_mut().filter(|commit| !commit.link.is_cancelled()) {
-                let prepares = std::mem::take(&mut commit.checkpoint.prepares);
-                catch_panic(|| self.prepare(prepares)).unwrap_or_else(|error| commit.link.fail(error));
-            }
-            // An epoch that follows one that failed must not be written.
-            batch.retain(|commit| !commit.link.is_cancelled());
-            if let Err(error) = catch_panic(|| self.write(&batch)) {
-                batch.iter().for_each(|commit| commit.link.fail(error.clone()));
-                // The batch still holds its links, so no flow restarts before this.
-                if let Err(error) = self.store.reopen() {
-                    tracing::warn!("after a failed commit, {error}");
-                }
-                continue;
-            }
-            for mut commit in batch {
-                commit.checkpoint.sealed.clear();
-                commit.checkpoint.pins.clear();
-                // The publisher outlives this thread.
-                drop(publisher.send(commit));
-            }
+            let written = self.commit_batch([first].into_iter().chain(commits.try_iter()).collect());
+            // The publisher outlives this thread.
+            written.into_iter().for_each(|commit| drop(publisher.send(commit)));
         }
+    }
+
+    /// Returns the epochs that were written.
+    pub(super) fn commit_batch(&self, mut batch: Vec<Commit>) -> Vec<Commit> {
+        for commit in batch.iter_mut().filter(|commit| !commit.link.is_cancelled()) {
+            let prepares = std::mem::take(&mut commit.checkpoint.prepares);
+            catch_panic(|| self.prepare(prepares)).unwrap_or_else(|error| commit.link.fail(error));
+        }
+        // An epoch that follows one that failed must not be written.
+        batch.retain(|commit| !commit.link.is_cancelled());
+        if let Err(error) = catch_panic(|| self.write(&batch)) {
+            batch.iter().for_each(|commit| commit.link.fail(error.clone()));
+            // The batch still holds its links, so no flow restarts before this.
+            if let Err(error) = self.store.reopen() {
+                tracing::warn!("after a failed commit, {error}");
+            }
+            return Vec::new();
+        }
+        for commit in &mut batch {
+            commit.checkpoint.sealed.clear();
+            commit.checkpoint.pins.clear();
+        }
+        batch
     }
 
     fn prepare(&self, tasks: Vec<Task>) -> Result<()> {
@@ -119,7 +128,7 @@ impl Committer {
         })
     }
 
-    fn publish_one(&self, Commit { epoch, mut checkpoint, collected, link }: Commit) {
+    pub(super) fn publish_one(&self, Commit { epoch, mut checkpoint, collected, link }: Commit) {
         // Its next run catches up, and this one's end must not wait for a server that is down.
         if checkpoint.publishes_slowly && link.is_cancelled() {
             return;

@@ -1,23 +1,24 @@
 //! The coordinator: the actor that starts flows, times their barriers and hears of their failures.
 //! What it does for one flow is in [`super::flow`].
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use std::time::Instant;
 
-use actix::{Actor, Addr, ArbiterHandle, AsyncContext, Context, Handler, System};
-use crossbeam_channel::Sender;
 use tokio::sync::{oneshot, watch};
 
-use super::commit::Commit;
 use super::flow::{Flow, Waiter};
+use super::graph::MAX_INPUT_BYTES;
+use super::scheduler::{Mailbox, Scheduler};
 use super::{FlowSpec, FlowStatus, RuntimeConfig, Totals};
 use crate::checkpoint::Checkpoint;
+use crate::memory::Pool;
 use crate::message::Epoch;
+use crate::metrics::SIDE_INPUT_MEMORY;
 use crate::rejects::RejectedRow;
-use crate::side_input::{Attached, SideInputCache};
-use crate::{Error, catch_panic};
+use crate::side_input::{Attached, CacheMetrics, SideInputCache};
+use crate::{Error, Result, catch_panic};
 
 /// Something that happened to a flow, or that is asked of it.
 pub(super) enum Event {
@@ -42,8 +43,8 @@ pub(super) enum Event {
     Failed(Error),
     /// No actor or commit of the run is left.
     Drained,
-    /// The back-off after a failure is over.
-    Retry,
+    /// It is new, or the back-off after a failure is over. A flow that was stopped and started again meanwhile has another status.
+    Start(watch::Receiver<FlowStatus>),
     /// Dirty state nears its share of the budget.
     MemoryPressure,
     /// A source waits for memory.
@@ -57,28 +58,23 @@ pub(super) enum Event {
 pub(super) enum Command {
     Start(FlowSpec, watch::Sender<FlowStatus>),
     Flow(u32, Event),
-    Shutdown,
-}
-
-impl actix::Message for Command {
-    type Result = ();
 }
 
 /// Ties the actors and commits of one run of a flow to the coordinator. When the last reference
 /// goes, the run has drained, so nothing of it can be mistaken for the next run's.
 pub(super) struct Link {
     pub(super) flow: u32,
-    coordinator: Addr<Coordinator>,
+    coordinator: Mailbox,
     cancelled: AtomicBool,
 }
 
 impl Link {
-    pub(super) fn new(flow: u32, coordinator: Addr<Coordinator>) -> Arc<Self> {
+    pub(super) fn new(flow: u32, coordinator: Mailbox) -> Arc<Self> {
         Arc::new(Self { flow, coordinator, cancelled: AtomicBool::new(false) })
     }
 
     pub(super) fn send(&self, event: Event) {
-        self.coordinator.do_send(Command::Flow(self.flow, event));
+        self.coordinator.send(Command::Flow(self.flow, event));
     }
 
     /// Stops the run's actors and keeps its later epochs from being written. True the first time.
@@ -107,69 +103,78 @@ impl Drop for Link {
 /// What all flows share.
 pub(super) struct Services {
     pub(super) config: RuntimeConfig,
-    pub(super) arbiters: Vec<ArbiterHandle>,
-    pub(super) commits: Sender<Commit>,
     pub(super) cache: Arc<SideInputCache>,
+    /// The most bytes that wait on all the input edges of one actor.
+    pub(super) input_bytes: usize,
+    /// See [`crate::operator::Environment::audits`].
+    pub(super) audits: bool,
+}
+
+impl Services {
+    pub(super) fn new(config: RuntimeConfig) -> Result<Self> {
+        let share_bytes = config.memory.share_bytes();
+        let memory = config.memory.reserve(Pool::Cache, config.metrics.gauge(SIDE_INPUT_MEMORY));
+        let cache = SideInputCache::new((share_bytes / 2).max(1), CacheMetrics::new(&config.metrics))?;
+        Ok(Self {
+            cache: Arc::new(cache.within(share_bytes / 2, memory)),
+            input_bytes: MAX_INPUT_BYTES.min(share_bytes / 4 / config.workers),
+            audits: false,
+            config,
+        })
+    }
+}
+
+/// All that a flow can reach.
+pub(super) struct Context {
+    pub(super) services: Services,
+    pub(super) mailbox: Mailbox,
+    pub(super) scheduler: Box<dyn Scheduler>,
 }
 
 pub(super) struct Coordinator {
-    services: Services,
-    flows: HashMap<u32, Flow>,
+    context: Context,
+    flows: BTreeMap<u32, Flow>,
 }
 
 impl Coordinator {
-    pub(super) fn new(services: Services) -> Self {
-        Self { services, flows: HashMap::new() }
+    pub(super) fn new(services: Services, mailbox: Mailbox, scheduler: Box<dyn Scheduler>) -> Self {
+        Self { context: Context { services, mailbox, scheduler }, flows: BTreeMap::new() }
     }
 
-    fn request_barriers(&mut self, wants: impl Fn(&Flow) -> bool) {
-        for flow in self.flows.values_mut().filter(|flow| wants(flow)) {
-            flow.request_barrier(&mut self.services);
+    pub(super) fn obey(&mut self, command: Command) {
+        match command {
+            Command::Start(spec, status) => {
+                let (id, start) = (spec.id, Event::Start(status.subscribe()));
+                self.flows.insert(id, Flow::new(spec, status, &self.context.services.config));
+                self.dispatch(id, start);
+            }
+            Command::Flow(id, event) => self.dispatch(id, event),
         }
     }
 
-    fn dispatch(&mut self, id: u32, event: Event, context: &mut Context<Self>) {
+    pub(super) fn request_barriers(&mut self, wants: impl Fn(&Flow) -> bool) {
+        for flow in self.flows.values_mut().filter(|flow| wants(flow)) {
+            flow.request_barrier(&self.context);
+        }
+    }
+
+    pub(super) fn cancel_all(&mut self) {
+        self.flows.values_mut().for_each(Flow::cancel);
+    }
+
+    fn dispatch(&mut self, id: u32, event: Event) {
         match event {
             // A flow with an epoch under way is about to free its memory anyway.
             Event::MemoryPressure => return self.request_barriers(Flow::is_between_epochs),
-            Event::Published { .. } | Event::Drained => self.services.config.memory.rearm(),
+            Event::Published { .. } | Event::Drained => self.context.services.config.memory.rearm(),
             _ => {}
         }
         let Some(flow) = self.flows.get_mut(&id) else { return };
-        if let Err(error) = catch_panic(|| flow.handle(event, &mut self.services, context)) {
-            flow.fail(error, context);
+        if let Err(error) = catch_panic(|| flow.handle(event, &self.context)) {
+            flow.fail(error, &self.context);
         }
         if flow.is_stopped() {
             self.flows.remove(&id);
-        }
-    }
-}
-
-impl Actor for Coordinator {
-    type Context = Context<Self>;
-
-    fn started(&mut self, context: &mut Context<Self>) {
-        if let Some(interval) = self.services.config.checkpoint_interval {
-            context.run_interval(interval, |coordinator, _| coordinator.request_barriers(|_| true));
-        }
-    }
-}
-
-impl Handler<Command> for Coordinator {
-    type Result = ();
-
-    fn handle(&mut self, command: Command, context: &mut Context<Self>) {
-        match command {
-            Command::Start(spec, status) => {
-                let id = spec.id;
-                self.flows.insert(id, Flow::new(spec, status, &self.services.config));
-                self.dispatch(id, Event::Retry, context);
-            }
-            Command::Flow(id, event) => self.dispatch(id, event, context),
-            Command::Shutdown => {
-                self.flows.values_mut().for_each(Flow::cancel);
-                System::current().stop();
-            }
         }
     }
 }

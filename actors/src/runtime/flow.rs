@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use actix::{Actor, Addr, AsyncContext, Context};
 use metrics::{Counter, Histogram};
 use tokio::sync::{oneshot, watch};
 
 use super::actor::{Control, FlowActor};
 use super::commit::Commit;
-use super::coordinator::{Command, Coordinator, Event, Link, Services};
+use super::coordinator::{Command, Context, Event, Link};
+use super::scheduler::Controls;
 use super::{FlowSpec, FlowState, FlowStatus, Graph, Ledger, RuntimeConfig, Totals};
 use crate::checkpoint::Checkpoint;
 use crate::message::{Barrier, Epoch, EventTime};
@@ -61,7 +61,7 @@ struct Run {
     link: Option<Arc<Link>>,
     /// Absent, as the actors are, until each has a first version.
     side_inputs: Option<Attached>,
-    actors: Vec<Addr<FlowActor>>,
+    actors: Vec<Controls>,
     /// Each source actor's index, and the ticket that it has caught up with.
     sources: BTreeMap<usize, u64>,
     collecting: VecDeque<Collecting>,
@@ -73,7 +73,7 @@ struct Run {
 
 impl Run {
     fn tell_sources(&self, control: Control) {
-        self.sources.keys().for_each(|&index| self.actors[index].do_send(control.clone()));
+        self.sources.keys().for_each(|&index| self.actors[index](control.clone()));
     }
 }
 
@@ -126,27 +126,22 @@ impl Flow {
         self.run.as_ref().is_some_and(|run| run.unpublished.is_empty())
     }
 
-    pub(super) fn request_barrier(&mut self, services: &mut Services) {
+    pub(super) fn request_barrier(&mut self, context: &Context) {
         self.barrier_due = true;
-        if let Err(error) = catch_panic(|| self.advance(services)) {
+        if let Err(error) = catch_panic(|| self.advance(context)) {
             self.run.iter().flat_map(|run| &run.link).for_each(|link| link.fail(error.clone()));
         }
     }
 
-    pub(super) fn handle(
-        &mut self,
-        event: Event,
-        services: &mut Services,
-        context: &mut Context<Coordinator>,
-    ) -> Result<()> {
+    pub(super) fn handle(&mut self, event: Event, context: &Context) -> Result<()> {
         match event {
-            Event::Retry => self.start(services, context)?,
-            Event::Opened(side_inputs) => self.launch(*side_inputs, services)?,
+            Event::Start(status) if status.has_changed().is_ok() => self.start(context)?,
+            Event::Opened(side_inputs) => self.launch(*side_inputs, context)?,
             Event::Stale(stamp) => {
                 let side_inputs = self.run.as_ref().and_then(|run| run.side_inputs.as_ref());
                 self.barrier_due |= side_inputs.is_some_and(|side_inputs| side_inputs.current.stamp < stamp);
             }
-            Event::Passed(epoch, checkpoint) => self.collect(epoch, *checkpoint, services)?,
+            Event::Passed(epoch, checkpoint) => self.collect(epoch, *checkpoint, context)?,
             Event::CaughtUp { actor, ticket } => {
                 if let Some(run) = &mut self.run {
                     run.sources.insert(actor, ticket);
@@ -154,7 +149,7 @@ impl Flow {
             }
             Event::Published { epoch, totals, rejected, collected } => {
                 self.commit_latency.record(collected.elapsed());
-                self.published(epoch, &totals, rejected, services.config.clock.now());
+                self.published(epoch, &totals, rejected, context.services.config.clock.now());
             }
             Event::Failed(error) => return Err(error),
             Event::Drained => {
@@ -174,20 +169,20 @@ impl Flow {
                 self.cancel();
             }
             Event::Paused => self.barrier_due |= self.is_between_epochs(),
-            Event::MemoryPressure => {}
+            Event::Start(_) | Event::MemoryPressure => {}
         }
-        self.advance(services)
+        self.advance(context)
     }
 
-    fn start(&mut self, services: &mut Services, context: &mut Context<Coordinator>) -> Result<()> {
-        let config = &services.config;
+    fn start(&mut self, context: &Context) -> Result<()> {
+        let config = &context.services.config;
         config.store.ensure_open()?;
         let ledger = Ledger::read(&config.store, self.spec.id)?;
         config.epochs.pass(ledger.epoch);
-        let link = Link::new(self.spec.id, context.address());
+        let link = Link::new(self.spec.id, context.mailbox.clone());
         let (id, specs, metrics) = (self.spec.id, self.spec.side_inputs.clone(), self.metrics.clone());
         let (store, cache, opener) =
-            (Arc::clone(&config.store), Arc::clone(&services.cache), Arc::clone(&link));
+            (Arc::clone(&config.store), Arc::clone(&context.services.cache), Arc::clone(&link));
         let open = move |opener: &Link| {
             Attached::open(id, specs, (&store, &cache, &metrics), &|| opener.is_cancelled())
         };
@@ -202,21 +197,21 @@ impl Flow {
             started: Instant::now(),
         });
         if self.spec.side_inputs.is_empty() {
-            return self.launch(open(&opener)?, services);
+            return self.launch(open(&opener)?, context);
         }
         self.status.send_modify(|status| status.is_loading = true);
-        tokio::task::spawn_blocking(move || match catch_panic(|| open(&opener)) {
+        context.scheduler.run_errand(Box::new(move || match catch_panic(|| open(&opener)) {
             Ok(side_inputs) => opener.send(Event::Opened(Box::new(side_inputs))),
             Err(error) => opener.fail(error),
-        });
+        }));
         Ok(())
     }
 
     /// Starts the actors of the run.
-    fn launch(&mut self, side_inputs: Attached, services: &Services) -> Result<()> {
+    fn launch(&mut self, side_inputs: Attached, context: &Context) -> Result<()> {
         let Some(run) = &mut self.run else { return Ok(()) };
         let Some(link) = &run.link else { return Ok(()) };
-        let config = &services.config;
+        let config = &context.services.config;
         let environment = Environment {
             store: Arc::clone(&config.store),
             memory: config.memory.for_flow(),
@@ -224,6 +219,7 @@ impl Flow {
             batch_rows: config.batch_rows,
             clock: config.clock.clone(),
             resumed_from: run.ledger.epoch,
+            audits: context.services.audits,
         };
         let max_rejected_rows = self.spec.max_rejected_rows;
         let mut graph = Graph {
@@ -233,19 +229,19 @@ impl Flow {
             versions: side_inputs.current.clone(),
             freshness: side_inputs.freshness.clone(),
             meter: None,
+            input_bytes: context.services.input_bytes,
             fragments: Vec::new(),
         };
         (self.spec.build)(&mut graph)?;
 
         let (mut actors, mut sources) = (Vec::new(), BTreeMap::new());
-        for (parts, arbiter) in
-            graph.fragments.into_iter().flat_map(|fragment| fragment.into_iter().zip(&services.arbiters))
-        {
+        for parts in graph.fragments.into_iter().flatten() {
+            let worker = parts.worker;
             if parts.source.is_some() {
                 sources.insert(actors.len(), 0);
             }
             let actor = FlowActor::new(actors.len(), parts, &graph.environment, &self.spec, Arc::clone(link));
-            actors.push(FlowActor::start_in_arbiter(arbiter, |_| actor));
+            actors.push(context.scheduler.start_actor(worker, actor));
         }
         (run.actors, run.sources, run.side_inputs) = (actors, sources, Some(side_inputs));
         if !self.waiters.is_empty() || self.nudged.is_some() {
@@ -273,7 +269,7 @@ impl Flow {
     }
 
     /// Answers those who only waited for the sources, and injects a barrier if one is wanted and allowed.
-    fn advance(&mut self, services: &mut Services) -> Result<()> {
+    fn advance(&mut self, context: &Context) -> Result<()> {
         let Some(run) = self.run.as_mut().filter(|run| run.link.is_some()) else { return Ok(()) };
         let Some(side_inputs) = &mut run.side_inputs else {
             // It has read nothing, so a last commit need not wait for a long load.
@@ -304,7 +300,7 @@ impl Flow {
         let mut checkpoint = Checkpoint::new(self.spec.max_rejected_rows);
         let barrier = Barrier {
             versions: side_inputs.next(&mut checkpoint)?,
-            epoch: services.config.epochs.next(),
+            epoch: context.services.config.epochs.next(),
             flush: ready.iter().any(|(waiter, ..)| waiter.commit == Some(true)),
         };
         ready.into_iter().for_each(|(_, _, epoch)| *epoch = Some(barrier.epoch));
@@ -323,7 +319,7 @@ impl Flow {
     }
 
     /// Takes one actor's share of an epoch. With the last, the epoch goes to the commit thread.
-    fn collect(&mut self, epoch: Epoch, share: Checkpoint, services: &Services) -> Result<()> {
+    fn collect(&mut self, epoch: Epoch, share: Checkpoint, context: &Context) -> Result<()> {
         let Some(Run { link: Some(link), collecting, ledger, .. }) = &mut self.run else { return Ok(()) };
         let found = collecting.iter_mut().find(|collecting| collecting.epoch == epoch);
         let found = found.ok_or_else(|| Error::Internal(format!("{epoch:?} was never injected")))?;
@@ -337,7 +333,7 @@ impl Flow {
                 ledger.enter(self.spec.id, epoch, self.spec.max_rejected_rows, &mut checkpoint)?;
             }
             let commit = Commit { epoch, checkpoint, collected: Instant::now(), link: Arc::clone(link) };
-            services.commits.send(commit).map_err(|_| Error::Stopped)?;
+            context.scheduler.commit(commit)?;
         }
         Ok(())
     }
@@ -371,11 +367,11 @@ impl Flow {
             && let Some(link) = run.link.take()
         {
             link.cancel();
-            run.actors.iter().for_each(|actor| actor.do_send(Control::Stop));
+            run.actors.iter().for_each(|actor| actor(Control::Stop));
         }
     }
 
-    pub(super) fn fail(&mut self, error: Error, context: &mut Context<Coordinator>) {
+    pub(super) fn fail(&mut self, error: Error, context: &Context) {
         if self.run.as_ref().is_some_and(|run| run.started.elapsed() >= HEALTHY_RUN) {
             self.failures = 0;
         }
@@ -391,7 +387,7 @@ impl Flow {
     }
 
     /// Decides what follows a failure, once nothing of the failed run is left.
-    fn retry_or_give_up(&mut self, context: &mut Context<Coordinator>) {
+    fn retry_or_give_up(&mut self, context: &Context) {
         let FlowState::Restarting(error) = self.status.borrow().state.clone() else { return };
         if self.is_stopped() {
             return;
@@ -416,12 +412,6 @@ impl Flow {
         tracing::warn!("flow `{}` restarts from its last commit in {back_off:?}: {error}", self.spec.name);
         self.restarts.increment(1);
         self.status.send_modify(|status| status.restarts += 1);
-        // A flow that is stopped and started again meanwhile has another status.
-        let (id, status) = (self.spec.id, self.status.subscribe());
-        context.run_later(back_off, move |_, context| {
-            if status.has_changed().is_ok() {
-                context.notify(Command::Flow(id, Event::Retry));
-            }
-        });
+        context.scheduler.remind(back_off, Command::Flow(self.spec.id, Event::Start(self.status.subscribe())));
     }
 }

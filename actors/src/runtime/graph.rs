@@ -12,7 +12,7 @@ use crate::side_input::{Freshness, Versions};
 use crate::state::VirtualNodes;
 
 /// The most bytes that wait on all the input edges of one actor.
-const MAX_INPUT_BYTES: usize = 4 << 20;
+pub(super) const MAX_INPUT_BYTES: usize = 4 << 20;
 
 /// Names a fragment of a [`Graph`].
 #[derive(Debug, Clone, Copy)]
@@ -63,6 +63,7 @@ pub struct Graph {
     pub freshness: Freshness,
     /// Measures the sources, operators and exchanges that are added next.
     pub meter: Option<Arc<Meter>>,
+    pub(super) input_bytes: usize,
     pub(super) fragments: Vec<Vec<ActorParts>>,
 }
 
@@ -134,8 +135,7 @@ impl Graph {
     pub fn exchange(&mut self, inputs: &[FragmentId], exchange: Exchange) -> FragmentId {
         let target = self.add_fragment();
         let (workers, forward) = (self.workers, exchange == Exchange::Forward);
-        let actor_bytes = MAX_INPUT_BYTES.min(self.environment.memory.share_bytes() / 4 / workers);
-        let edge_bytes = (actor_bytes / (inputs.len() * if forward { 1 } else { workers })).max(1);
+        let edge_bytes = (self.input_bytes / (inputs.len() * if forward { 1 } else { workers })).max(1);
         let (earlier, added) = self.fragments.split_at_mut(target.0);
         for input in inputs {
             for (worker, sender) in earlier[input.0].iter_mut().enumerate() {

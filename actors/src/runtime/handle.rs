@@ -1,29 +1,28 @@
-//! The runtime's threads, and the handles through which the engine drives flows.
+//! The runtime, and the handles through which the engine drives flows.
 
 use std::future::poll_fn;
-use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::task::Poll;
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use actix::{Actor, Addr, Arbiter, System};
 use tokio::sync::{oneshot, watch};
 
-use super::commit::Committer;
-use super::coordinator::{Command, Coordinator, Event, Services};
+use super::coordinator::{Command, Event, Services};
 use super::flow::{NUDGE_COMMIT, NUDGE_READ, Waiter};
+use super::scheduler::Mailbox;
+use super::simulation::Simulation;
+use super::threads::Threads;
 use super::{CommitHook, Graph, Totals};
 use crate::clock::Clock;
-use crate::memory::{MemoryBudget, Pool};
+use crate::memory::MemoryBudget;
 use crate::message::{Epoch, Epochs, EventTime};
-use crate::metrics::{Metrics, SIDE_INPUT_MEMORY};
+use crate::metrics::Metrics;
 use crate::rejects::RejectedRow;
-use crate::side_input::{CacheMetrics, SideInputCache, SideInputSpec};
+use crate::side_input::SideInputSpec;
 use crate::state::Store;
-use crate::{Error, IoContext, Result};
+use crate::{Error, Result};
 
 /// What a runtime is made of.
 pub struct RuntimeConfig {
@@ -45,6 +44,8 @@ pub struct RuntimeConfig {
     pub epochs: Epochs,
     /// Injects faults.
     pub commit_hook: Option<CommitHook>,
+    /// With one it starts no thread, and has no checkpoint interval: all runs within waits on its flows, in an order that this decides.
+    pub seed: Option<u64>,
 }
 
 /// Adds a flow's sources and operators to an empty graph, from the last commit.
@@ -105,57 +106,21 @@ pub struct FlowStatus {
     pub checkpoint_since: Option<Instant>,
 }
 
-/// The threads of one engine. Dropping it stops them with no further commit, and joins them.
+/// Runs the flows of one engine. Dropping it stops them with no further commit, and joins its threads.
 pub struct Runtime {
-    coordinator: Addr<Coordinator>,
-    /// In the order in which they end.
-    threads: Vec<JoinHandle<()>>,
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    thread::Builder::new().name(name.to_owned()).spawn(work).during("start the thread", Path::new(name))
-}
-
-/// Runs the actix system, which needs a thread that has no other runtime.
-fn run_system(mut services: Services, started: &crossbeam_channel::Sender<Result<Addr<Coordinator>>>) {
-    let system = System::new();
-    let workers = (0..services.config.workers)
-        .map(|worker| Arbiter::builder().name(move |_, _| format!("tidegate-w{worker}")).try_build());
-    let workers =
-        match workers.collect::<Result<Vec<_>, _>>().during("start the thread", Path::new("tidegate-w")) {
-            Ok(workers) => workers,
-            Err(error) => return drop(started.send(Err(error))),
-        };
-    services.arbiters = workers.iter().map(Arbiter::handle).collect();
-    drop(started.send(Ok(system.block_on(async { Coordinator::new(services).start() }))));
-    drop(system.run());
-    for worker in workers {
-        worker.stop();
-        drop(worker.join());
-    }
+    coordinator: Mailbox,
+    _threads: Option<Threads>,
 }
 
 impl Runtime {
-    /// Starts the threads.
+    /// Starts with no flow.
     pub fn start(config: RuntimeConfig) -> Result<Self> {
-        // Both queues are bounded by the epochs that flows may have under way.
-        let (commits, to_commit) = crossbeam_channel::unbounded();
-        let (committed, to_publish) = crossbeam_channel::unbounded();
-        let committer = Committer { store: Arc::clone(&config.store), hook: config.commit_hook.clone() };
-        let publisher = committer.clone();
-        let cache_bytes = config.memory.share_bytes() / 2;
-        let cache = SideInputCache::new(cache_bytes.max(1), CacheMetrics::new(&config.metrics))?
-            .within(cache_bytes, config.memory.reserve(Pool::Cache, config.metrics.gauge(SIDE_INPUT_MEMORY)));
-        let services = Services { config, arbiters: Vec::new(), commits, cache: Arc::new(cache) };
-        let (started, on_start) = crossbeam_channel::bounded(1);
-        let threads = vec![
-            spawn("tidegate-coord", move || run_system(services, &started))?,
-            spawn("tidegate-commit", move || committer.commit_all(&to_commit, &committed))?,
-            spawn("tidegate-publish", move || publisher.publish_all(&to_publish))?,
-        ];
-        let coordinator =
-            on_start.recv().map_err(|_| Error::Internal("the coordinator did not start".to_owned()))??;
-        Ok(Self { coordinator, threads })
+        let (seed, services) = (config.seed, Services::new(config)?);
+        if let Some(seed) = seed {
+            return Ok(Self { coordinator: Mailbox::Simulated(Simulation::start(services, seed)), _threads: None });
+        }
+        let threads = Threads::start(services)?;
+        Ok(Self { coordinator: Mailbox::Threads(threads.coordinator.clone()), _threads: Some(threads) })
     }
 
     /// Starts a flow from its last commit. No other flow with its id may be running.
@@ -163,15 +128,23 @@ impl Runtime {
         let (sender, status) = watch::channel(FlowStatus::default());
         let handle =
             FlowHandle { id: spec.id, coordinator: self.coordinator.clone(), status, nudges: Arc::default() };
-        self.coordinator.do_send(Command::Start(spec, sender));
+        self.coordinator.send(Command::Start(spec, sender));
         handle
+    }
+
+    /// Lets a simulation take some steps that nobody waits for, as threads do by themselves.
+    pub fn linger(&self) {
+        if let Mailbox::Simulated(simulation) = &self.coordinator {
+            simulation.linger();
+        }
     }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.coordinator.do_send(Command::Shutdown);
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        if let Mailbox::Simulated(simulation) = &self.coordinator {
+            simulation.stop();
+        }
     }
 }
 
@@ -180,7 +153,7 @@ impl Drop for Runtime {
 #[derive(Clone)]
 pub struct FlowHandle {
     id: u32,
-    coordinator: Addr<Coordinator>,
+    coordinator: Mailbox,
     status: watch::Receiver<FlowStatus>,
     nudges: Arc<AtomicU8>,
 }
@@ -189,8 +162,8 @@ impl FlowHandle {
     fn wait(&self, catch_up: bool, commit: Option<bool>) -> impl Future<Output = Result<Epoch>> + use<> {
         let (reply, answer) = oneshot::channel();
         self.coordinator
-            .do_send(Command::Flow(self.id, Event::Wait(Waiter { catch_up, commit, failures: 0, reply })));
-        async { answer.await.unwrap_or(Err(Error::Stopped)) }
+            .send(Command::Flow(self.id, Event::Wait(Waiter { catch_up, commit, failures: 0, reply })));
+        self.coordinator.until(async { answer.await.unwrap_or(Err(Error::Stopped)) })
     }
 
     /// Waits until the sources have emitted what their inputs hold now. It commits nothing.
@@ -211,7 +184,7 @@ impl FlowHandle {
     /// Tells the flow that its input has grown, and whether to commit once it has read that. Nudges that pile up count as one.
     pub fn nudge(&self, commit: bool) {
         if self.nudges.fetch_or(if commit { NUDGE_COMMIT } else { NUDGE_READ }, SeqCst) == 0 {
-            self.coordinator.do_send(Command::Flow(self.id, Event::Nudge(Arc::clone(&self.nudges))));
+            self.coordinator.send(Command::Flow(self.id, Event::Nudge(Arc::clone(&self.nudges))));
         }
     }
 
@@ -223,8 +196,8 @@ impl FlowHandle {
     /// Stops the flow with no further commit, and waits until nothing of it runs.
     pub fn stop(&self) -> impl Future<Output = ()> + use<> {
         let (reply, stopped) = oneshot::channel();
-        self.coordinator.do_send(Command::Flow(self.id, Event::Stop(reply)));
-        async { stopped.await.unwrap_or_default() }
+        self.coordinator.send(Command::Flow(self.id, Event::Stop(reply)));
+        self.coordinator.until(async { stopped.await.unwrap_or_default() })
     }
 
     /// What the flow has done so far.
@@ -253,7 +226,8 @@ impl FlowHandle {
     /// Waits until the flow has failed for good or is stopped.
     pub async fn failure(&self) -> Error {
         let mut status = self.status.clone();
-        let failed = status.wait_for(|status| matches!(status.state, FlowState::Failed(_))).await;
+        let failed = status.wait_for(|status| matches!(status.state, FlowState::Failed(_)));
+        let failed = self.coordinator.until(failed).await;
         match failed.as_deref() {
             Ok(FlowStatus { state: FlowState::Failed(error), .. }) => error.clone(),
             _ => Error::Stopped,

@@ -15,7 +15,10 @@ mod graph;
 mod handle;
 mod ledger;
 mod meter;
+mod scheduler;
+mod simulation;
 mod source;
+mod threads;
 mod turn;
 mod waker;
 

@@ -1,15 +1,28 @@
 //! Waking an actor. Crossbeam channels wake no task, so whoever changes what an actor waits for wakes it.
 
-use std::sync::Arc;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task;
 
 use parking_lot::Mutex;
 
-#[derive(Debug, Default)]
+use super::scheduler::Errand;
+
+type Errands = Box<dyn Fn(Errand) + Send + Sync>;
+
+#[derive(Default)]
 struct Shared {
     scheduled: AtomicBool,
     task: Mutex<Option<task::Waker>>,
+    /// Without it, errands go to the worker's pool of threads.
+    errands: OnceLock<Errands>,
+}
+
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.scheduled.fmt(f)
+    }
 }
 
 /// Schedules one actor. Waking one that is scheduled already costs one atomic swap.
@@ -24,6 +37,28 @@ impl Waker {
         {
             task.wake_by_ref();
         }
+    }
+
+    /// Runs `work`, which may block, away from the actor's worker if it has one, and then wakes the actor.
+    pub(crate) fn wake_after(&self, work: impl FnOnce() + Send + 'static) {
+        let waker = self.clone();
+        let errand = move || {
+            work();
+            waker.wake();
+        };
+        match (self.0.errands.get(), tokio::runtime::Handle::try_current()) {
+            (Some(errands), _) => errands(Box::new(errand)),
+            (None, Ok(runtime)) => drop(runtime.spawn_blocking(errand)),
+            (None, Err(_)) => errand(),
+        }
+    }
+
+    pub(super) fn send_errands_to(&self, errands: Errands) {
+        drop(self.0.errands.set(errands));
+    }
+
+    pub(super) fn is_scheduled(&self) -> bool {
+        self.0.scheduled.load(SeqCst)
     }
 
     /// Called before the actor looks for work, so that work which arrives meanwhile wakes it again.

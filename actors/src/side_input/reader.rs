@@ -75,16 +75,13 @@ impl Reader {
             let keys: Vec<_> = missed.iter().map(|&row| column.value(row as usize)).collect();
             let rows = catch_panic(|| reader.fetch(None, &keys));
             // The version must not stay pinned once the actor has gone on.
-            let waker = reader.waker.clone();
             drop(reader);
             *read.lock() = Some(rows);
-            waker
         };
-        match tokio::runtime::Handle::try_current() {
-            Ok(runtime) if !self.version.snapshot.is_in_memory() => {
-                drop(runtime.spawn_blocking(move || fetch().wake()))
-            }
-            _ => drop(fetch()),
+        if self.version.snapshot.is_in_memory() {
+            fetch()
+        } else {
+            self.waker.wake_after(fetch)
         }
         probe
     }

@@ -13,7 +13,6 @@ use super::{
     CachedKey, StateCache, StateCacheFiller, StateTableId, StateTableWatermarkCache, VirtualNode,
     VirtualNodes, Write, decode_time, encode_time, record,
 };
-use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::memory::{Pool, Reservation};
 use crate::message::EventTime;
@@ -21,6 +20,7 @@ use crate::metrics::{
     CACHE_REFRESHES, POINT_TOMBSTONES, RANGE_DELETES, RANGE_DELETES_SKIPPED, RANGE_TOMBSTONES,
 };
 use crate::operator::Environment;
+use crate::{Error, Result};
 
 /// The key of the record that holds a table's cleaned watermark.
 const CLEANED: &[u8] = b"cleaned";
@@ -51,6 +51,7 @@ pub(super) struct Cleaner {
     cache: StateTableWatermarkCache,
     cache_memory: Reservation,
     cleaning: Cleaning,
+    audits: bool,
     cleaned: EventTime,
     /// By virtual node, a time at or below that of every sealed or stored row; `END` if there is none.
     floors: Vec<EventTime>,
@@ -82,6 +83,7 @@ impl Cleaner {
             cache,
             cache_memory: environment.reserve(Pool::Cache),
             cleaning,
+            audits: environment.audits,
             cleaned,
             floors: vec![floor; usize::from(VirtualNode::COUNT)],
             range_deletes: counter(RANGE_DELETES),
@@ -106,6 +108,24 @@ impl Cleaner {
 
     pub(super) fn deleted(&mut self, vnode: VirtualNode, key: &[u8]) {
         self.cache.delete(&CachedKey::new(vnode, key));
+    }
+
+    /// If the flow is audited, fails unless a synced cache holds just the lowest keys of the table, and knows its size or nothing.
+    pub(super) fn audit(&self, layers: &Layers) -> Result<()> {
+        if !self.audits || !self.cache.is_synced() {
+            return Ok(());
+        }
+        let mut keys = Vec::<Box<[u8]>>::new();
+        layers.scan(layers.id.range(self.vnodes.0.clone()), |key, _| {
+            keys.extend(decode_time(key).filter(|time| *time >= self.cleaned).map(|_| key.into()));
+            true
+        })?;
+        keys.sort();
+        let are_lowest = self.cache.keys().map(|key| &key.primary_key).eq(keys.iter().take(self.cache.len().max(1)));
+        if are_lowest && self.cache.table_row_count().is_none_or(|count| count == keys.len()) {
+            return Ok(());
+        }
+        Err(Error::Internal(format!("the watermark cache {:?} does not match its table, {keys:?}", self.cache)))
     }
 
     pub(super) fn commit(
@@ -139,7 +159,7 @@ impl Cleaner {
             self.refresh(layers)?;
         }
         self.cache_memory.resize(self.cache.heap_size());
-        Ok(())
+        self.audit(layers)
     }
 
     fn delete_below(&mut self, layers: &Layers, watermark: EventTime, checkpoint: &mut Checkpoint) {

@@ -261,6 +261,7 @@ impl StateTable {
     /// Ends the epoch: seals the dirty rows into `checkpoint`. A cleaned table also decides
     /// whether to delete the range below `watermark`, and refreshes its watermark cache.
     pub fn commit(&mut self, watermark: EventTime, checkpoint: &mut Checkpoint) -> Result<()> {
+        self.cleaner.iter().try_for_each(|cleaner| cleaner.audit(&self.layers))?;
         self.account();
         let rows = self.layers.dirty.take().into_sorted();
         let memory = self.dirty_memory.move_to(Pool::Sealed);

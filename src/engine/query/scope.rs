@@ -90,6 +90,7 @@ impl Scope {
                     // The flow's last barrier follows its rows, so after the end they are all in the channel.
                     while let Some(ending) = &mut end {
                         tokio::select! {
+                            biased;
                             Some(chunk) = receiver.recv() => {
                                 channel.wake_writers();
                                 return Ok(Some((chunk, (channel, receiver, end))));

@@ -208,6 +208,8 @@ impl Operator for UpdatingOver {
 
     fn on_barrier(&mut self) -> Result<()> {
         self.due = std::mem::take(&mut self.touched).into_iter().collect();
+        // The same input gives the same order of output, which a seed needs to replay.
+        self.due.sort_unstable();
         Ok(())
     }
 

@@ -32,7 +32,7 @@ pub mod testing;
 
 pub use api::{
     ChangeKind, Changes, Engine, EngineBuilder, Epoch, Execute, IntoRows, Parameter, Query, Rows, Subscribe,
-    Subscription, Table, blocking, extend,
+    Subscription, Table, blocking, extend, restore,
 };
 /// The release of Arrow that rows are in.
 pub use arrow;

@@ -30,7 +30,7 @@ pub enum Error {
     #[error("{0}")]
     Unavailable(String),
     /// RocksDB failed.
-    #[error("the state store failed: {0}")]
+    #[error("the state store failed: {0}{way_out}", way_out = way_out(.0))]
     Store(#[from] rocksdb::Error),
     /// The store was closed after a failed write and has not opened again.
     #[error("the state store is closed after a failed write; check the room on its disk")]
@@ -50,6 +50,13 @@ pub enum Error {
     /// The flow or the engine was stopped first.
     #[error("the flow was stopped")]
     Stopped,
+}
+
+fn way_out(cause: &rocksdb::Error) -> &'static str {
+    match cause.kind() {
+        rocksdb::ErrorKind::Corruption => "; restore a backup, or remove the state folder to start afresh",
+        _ => "",
+    }
 }
 
 impl Error {

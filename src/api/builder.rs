@@ -93,7 +93,7 @@ impl EngineBuilder {
         self.with(|config| config.workers = workers)
     }
 
-    /// One memory budget for all state, of at least 16 MiB. The default is 1 GiB.
+    /// One memory budget for all state, of at least 16 MiB. The default is 1 GiB, or what a container's limit allows.
     ///
     /// ```
     /// assert!(tidegate::Engine::builder().memory_bytes(1024).open_blocking().is_err());

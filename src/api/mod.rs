@@ -127,7 +127,7 @@ impl Engine {
         self.0.link().run(|shared| async move { shared.engine.settle().await?.into_values().next().map_or(Ok(()), Err) }).await
     }
 
-    /// Copies the state, as of one moment, to a new or empty folder, which an engine can then open as its own. Flows go on meanwhile.
+    /// Copies the state, as of one moment, to a new or empty folder, from which [`restore`] makes a state folder. Flows go on meanwhile.
     ///
     /// It then prunes the write-ahead logs that are in Kafka, after which no earlier backup can recover their tables.
     ///
@@ -135,8 +135,10 @@ impl Engine {
     /// # #[tokio::main] async fn main() -> tidegate::Result<()> {
     /// # let (engine, folder) = (tidegate::Engine::builder().open().await?, tempfile::tempdir().unwrap());
     /// engine.execute("CREATE TABLE t (v BIGINT); INSERT INTO t VALUES (1)").await?;
-    /// engine.backup(folder.path()).await?;
-    /// let restored = tidegate::Engine::builder().state_dir(folder.path()).open().await?;
+    /// # let (backup, state) = (folder.path().join("backup"), folder.path().join("state"));
+    /// engine.backup(&backup).await?;
+    /// tidegate::restore(&backup, &state)?;
+    /// let restored = tidegate::Engine::builder().state_dir(state).open().await?;
     /// assert_eq!(restored.query("SELECT * FROM t").await?.len(), 1);
     /// # restored.close().await?; engine.close().await }
     /// ```
@@ -177,4 +179,11 @@ impl Engine {
     pub async fn close(self) -> Result<()> {
         self.0.close().await
     }
+}
+
+/// Makes `state_dir`, a new or empty folder, from a [backup](Engine::backup), and checks every byte on the way. It blocks.
+///
+/// A flow whose sink has rows that came after the backup then stops and says so, rather than write them twice.
+pub fn restore(backup: impl AsRef<std::path::Path>, state_dir: impl AsRef<std::path::Path>) -> Result<()> {
+    crate::engine::restore(backup.as_ref(), state_dir.as_ref())
 }

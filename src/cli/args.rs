@@ -75,7 +75,7 @@ pub(super) enum Command {
     /// Print a script's operators and shuffles, and what bounds each state table. Nothing is run or changed.
     #[command(after_help = "Example:\n  tidegate explain job.sql --state state --replace")]
     Explain(Job),
-    /// Copy a state folder that is not in use, and prune its write-ahead logs in Kafka. The copy is a state folder too.
+    /// Copy a state folder as of one moment, also while its job runs
     #[command(after_help = "Example:\n  tidegate backup --state state backups/monday")]
     Backup {
         /// The state folder
@@ -83,6 +83,15 @@ pub(super) enum Command {
         state: PathBuf,
         /// A new or empty folder
         target: PathBuf,
+    },
+    /// Make a state folder from a backup, and check every byte of it
+    #[command(after_help = "Example:\n  tidegate restore backups/monday --state state")]
+    Restore {
+        /// The folder that `backup` made
+        backup: PathBuf,
+        /// A new or empty folder
+        #[arg(long, value_name = "DIR")]
+        state: PathBuf,
     },
     /// Run scripted tests of a job: rows, watermarks, barriers, crashes and expected output
     #[command(after_help = "Examples:\n  tidegate test fraud.test\n  tidegate test --chaos fraud.test")]
@@ -170,7 +179,7 @@ struct EngineFlags {
     /// Worker threads; may change from run to run [default: the number of cores]
     #[arg(long, value_name = "N")]
     workers: Option<usize>,
-    /// One memory budget for everything [default: 1GiB]
+    /// One memory budget for everything [default: 1GiB, or what a container's limit allows]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
     /// The time between checkpoints [default: 1s]

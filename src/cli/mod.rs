@@ -15,11 +15,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tidegate_actors::IoContext;
 
 use self::args::{Args, Command};
 use self::console::Console;
-use crate::engine::{Access, Config, Engine, PLANNING_STACK_BYTES, Session};
+use crate::engine::{Access, Config, Engine, PLANNING_STACK_BYTES, Session, backup, restore};
 use crate::error::{Error, Result, refuse};
 use crate::sql::{Action, Statement, parse_script};
 
@@ -61,6 +62,9 @@ fn usable<T>(flags: Result<T>) -> T {
 pub fn main() -> ExitCode {
     let Args { command, log_format, log_level } = Args::parse();
     let console = Console::install(log_format, log_level, matches!(command, Command::Serve(_)));
+    // The usual soft limit of 1,024 open files is for programs that use `select`. If it cannot be raised, it will often do.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap_or_default();
     let is_prompt =
         matches!(&command, Command::Sql(sql) if sql.command.is_none() && prompt::is_interactive());
     let script = match &command {
@@ -76,7 +80,7 @@ pub fn main() -> ExitCode {
             usable(Err(Error::invalid("JOB.sql is a folder; a state folder goes after --state")))
         }
         Command::Serve(serve) if let Some(path) = &serve.path => Script::read(path),
-        Command::Backup { .. } | Command::Serve(_) => Ok(Script { path: None, text: String::new() }),
+        Command::Backup { .. } | Command::Restore { .. } | Command::Serve(_) => Ok(Script { path: None, text: String::new() }),
         Command::Run(job) | Command::Explain(job) => Script::read(&job.path),
         Command::Sql(sql) if sql.command.is_none() && !is_prompt => {
             Script::read(Path::new("/dev/stdin")).map(|script| Script { path: None, ..script })
@@ -116,12 +120,8 @@ pub fn main() -> ExitCode {
             Command::Explain(job) => runtime
                 .block_on(explain(&script, checked(job.config(base_dir, Access::DryRun)), &console))
                 .map(|()| Vec::new()),
-            Command::Backup { state, target } => {
-                Engine::check_has_state(state)?;
-                let engine =
-                    Engine::open(Config { state_dir: Some(state.clone()), ..Config::new(base_dir) })?;
-                engine.backup(target).map(|()| Vec::new())
-            }
+            Command::Backup { state, target } => backup(state, target).map(|()| Vec::new()),
+            Command::Restore { backup, state } => restore(backup, state).map(|()| Vec::new()),
             Command::Serve(flags) => {
                 let (config, options) = (checked(flags.config(base_dir)), usable(serve::options(flags)));
                 runtime.block_on(serve::serve(&script, flags, options, config, &console))

@@ -90,6 +90,7 @@ impl Engine {
             custom: self.config.connectors.clone(),
             store: Arc::clone(&self.store),
             indexes: Arc::clone(&self.indexes),
+            saved_files: self.folder.saved_path(),
         };
         // A query has handed out rows that a restart would repeat.
         let persists = self.config.is_long_lived && !is_temporary;
@@ -394,6 +395,7 @@ impl Engine {
             &flow.token,
             &self.store,
             StateTableId { owner: flow.id, number: SINK_STATE },
+            self.folder.saved_path(),
         )))
     }
 

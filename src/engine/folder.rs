@@ -3,8 +3,10 @@
 //! `FORMAT` is written once the store exists. So a folder that has it and no store is damaged, and one
 //! that lacks it is new or was cut off while it was being made.
 
+use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
@@ -15,8 +17,11 @@ use crate::error::{Error, ErrorKind, Result, refuse};
 const FORMAT_FILE: &str = "FORMAT";
 const FORMAT: &str = "tidegate state 1";
 const OWNER_FILE: &str = "OWNER";
-const STORE_FOLDER: &str = "db";
-const INDEXES_FOLDER: &str = "indexes";
+const BASE_FILE: &str = "BASE";
+pub(super) const BACKUP_FILE: &str = "BACKUP";
+pub(super) const SAVED_FOLDER: &str = "saved";
+pub(super) const STORE_FOLDER: &str = "db";
+pub(super) const INDEXES_FOLDER: &str = "indexes";
 const SPILL_FOLDER: &str = "spill";
 
 /// It lasts no longer than its file is open, so it ends with the process however that ends.
@@ -52,19 +57,16 @@ impl StateFolder {
     pub(super) fn claim(path: &Path) -> Result<Self> {
         fs::create_dir_all(path).during("create the state folder", path)?;
         let owner = path.join(OWNER_FILE);
-        if Self::existing_store(path)?.is_none() && !owner.exists() {
-            let mut names = fs::read_dir(path)
-                .during("read", path)?
-                .flatten()
-                .map(|entry| entry.file_name().to_string_lossy().into_owned());
-            if let Some(name) = names
-                .find(|name| !name.starts_with('.') && !["lost+found", OWNER_FILE].contains(&name.as_str()))
-            {
-                refuse!(
-                    "{} is not a state folder, and holds other files, such as {name}; name a new or empty folder",
-                    path.display()
-                );
-            }
+        if Self::existing_store(path)?.is_none()
+            && !owner.exists()
+            && let Some(name) = first_entry(path, &[OWNER_FILE])?
+        {
+            refuse!(
+                "{} is not a state folder, and holds other files, such as {name}; name a new or empty folder",
+                path.display()
+            );
+        } else if path.join(BACKUP_FILE).exists() {
+            refuse!("{0} is a backup; make a state folder of it with `tidegate restore {0} --state DIR`", path.display());
         }
         let file = File::options().create(true).append(true).open(&owner).during("open", &owner)?;
         match file.try_lock() {
@@ -111,7 +113,7 @@ impl StateFolder {
         }
     }
 
-    fn path(&self) -> &Path {
+    pub(super) fn path(&self) -> &Path {
         match self {
             Self::Temporary(folder) => folder.path(),
             Self::Claimed { path, .. } => path,
@@ -136,22 +138,51 @@ impl StateFolder {
         Ok(path)
     }
 
-    /// Records, durably, that the store exists.
-    pub(super) fn mark_created(&self) -> Result<()> {
+    /// Where a restore has put the committed rows that file sinks had yet to show.
+    pub(super) fn saved_path(&self) -> PathBuf {
+        self.path().join(SAVED_FOLDER)
+    }
+
+    /// Records, durably, that the store exists, and notes where its job's relative paths start.
+    pub(super) fn mark_created(&self, base_dir: &Path) -> Result<()> {
         let Self::Claimed { path, .. } = self else { return Ok(()) };
-        let (marker, draft) = (path.join(FORMAT_FILE), path.join(".format"));
-        if marker.exists() {
+        mark_whole(path)?;
+        // Where it can be, that is kept as a way up from here, which holds when the job's folder moves.
+        let (real, file) = (fs::canonicalize(path).during("find", path)?, path.join(BASE_FILE));
+        let way = real.strip_prefix(base_dir).map_or(base_dir.to_owned(), |below| below.iter().map(|_| "..").collect());
+        if fs::read(&file).is_ok_and(|noted| noted == way.as_os_str().as_bytes()) {
             return Ok(());
         }
-        let write = || {
-            let mut file = File::create(&draft)?;
-            writeln!(file, "{FORMAT}")?;
-            file.sync_all()?;
-            fs::rename(&draft, &marker)?;
-            [path, &path.join("..")].into_iter().try_for_each(|folder| File::open(folder)?.sync_all())
-        };
-        Ok(write().during("write", &marker)?)
+        Ok(fs::write(&file, way.as_os_str().as_bytes()).during("write", &file)?)
     }
+}
+
+/// Where relative paths started for the last owner of the state folder at `path`.
+pub(super) fn last_base_dir(path: &Path) -> Result<PathBuf> {
+    let way = OsString::from_vec(fs::read(path.join(BASE_FILE)).unwrap_or_default());
+    Ok(fs::canonicalize(path).during("find", path)?.join(way))
+}
+
+/// Something in a folder that keeps it from counting as empty.
+pub(super) fn first_entry(path: &Path, ignored: &[&str]) -> Result<Option<String>> {
+    let mut names = fs::read_dir(path).during("read", path)?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+    Ok(names.find(|name| !name.starts_with('.') && name != "lost+found" && !ignored.contains(&name.as_str())))
+}
+
+/// Writes `FORMAT`, durably, in a folder whose store is complete.
+pub(super) fn mark_whole(path: &Path) -> Result<()> {
+    let (marker, draft) = (path.join(FORMAT_FILE), path.join(".format"));
+    if marker.exists() {
+        return Ok(());
+    }
+    let write = || {
+        let mut file = File::create(&draft)?;
+        writeln!(file, "{FORMAT}")?;
+        file.sync_all()?;
+        fs::rename(&draft, &marker)?;
+        [path, &path.join("..")].into_iter().try_for_each(|folder| File::open(folder)?.sync_all())
+    };
+    Ok(write().during("write", &marker)?)
 }
 
 #[cfg(test)]

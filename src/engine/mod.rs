@@ -4,6 +4,7 @@
 //! results or the script ends, so every definition of a script is checked before a row is read.
 
 mod backup;
+mod container;
 mod create;
 mod define;
 mod drain;
@@ -35,6 +36,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use backup::{backup, restore};
 pub(crate) use feed::{COMMIT, Feed};
 pub(crate) use inspect::FlowReport;
 pub(crate) use observe::{count, describe_rejects};
@@ -66,6 +68,7 @@ use crate::sql::{Extensions, Planner};
 pub(crate) const PLANNING_STACK_BYTES: usize = 256 << 20;
 
 const MIN_MEMORY_BYTES: usize = 16 << 20;
+const DEFAULT_MEMORY_BYTES: usize = 1 << 30;
 const MAX_BATCH_ROWS: usize = 1 << 20;
 
 /// What an engine may do to its state folder.
@@ -115,7 +118,7 @@ impl Config {
             workers: std::thread::available_parallelism()
                 .map_or(1, usize::from)
                 .min(VirtualNode::COUNT.into()),
-            memory_bytes: 1 << 30,
+            memory_bytes: container::most_memory_bytes().unwrap_or(usize::MAX).clamp(MIN_MEMORY_BYTES, DEFAULT_MEMORY_BYTES),
             batch_rows: 4096,
             checkpoint_interval: Some(Duration::from_secs(1)),
             until: Until::Stopped,
@@ -187,11 +190,14 @@ impl Engine {
     /// Opens or creates the state. No flow runs yet.
     pub(crate) fn open(config: Config) -> Result<Arc<Self>> {
         config.check()?;
+        if let Some(most) = container::most_memory_bytes().filter(|most| *most < config.memory_bytes) {
+            tracing::warn!("the container's limit leaves room for a memory budget of {}MiB, so the system may kill this process", most >> 20);
+        }
         let memory = MemoryBudget::new(config.memory_bytes);
         let lasting = config.state_dir.as_deref().filter(|_| config.access == Access::Owner);
         let folder = lasting.map_or_else(StateFolder::temporary, StateFolder::claim)?;
         let scratch = Arc::new(Store::open(&folder.store_path(), memory.store_bytes(), lasting.is_some())?);
-        folder.mark_created()?;
+        folder.mark_created(&config.base_dir)?;
         let original = config.state_dir.as_deref().filter(|_| lasting.is_none());
         let store =
             match original.map(|folder| Ok::<_, Error>((folder, open_last_commit(folder)?))).transpose()? {

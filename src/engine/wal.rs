@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tidegate_actors::message::{Chunk, Epoch};
-use tidegate_actors::state::shared::Transaction;
+use tidegate_actors::state::shared::{SharedTable, Transaction};
 use tidegate_actors::state::{StateTableId, Store, Write, record};
 use tidegate_actors::{Error, Result, catch_panic};
 
@@ -61,6 +61,11 @@ fn parse(entry: &[u8]) -> Result<(Header, Vec<&[u8]>)> {
 }
 
 /// Its records are a table's entries, by their epochs.
+/// The id of the last entry of its log that a table holds.
+pub(super) fn applied_entry_id(table: &SharedTable) -> Result<Option<i64>> {
+    record::get(&table.store, table.id, APPLIED)
+}
+
 fn queue_of(table: u32) -> StateTableId {
     StateTableId { owner: table, number: 1 }
 }
@@ -150,11 +155,6 @@ impl StoredTable {
         Ok(())
     }
 
-    /// The id of the last entry that it holds.
-    pub(super) fn applied_entry_id(&self) -> Result<Option<i64>> {
-        record::get(&self.shared.store, self.shared.id, APPLIED)
-    }
-
     /// Takes the entries of some `epochs` off the queue, as the server has them up to `id`.
     fn dequeue(&self, wal: &Wal, epochs: &[Epoch], id: i64) -> Result<()> {
         let deletes = epochs.iter().map(|epoch| record::delete(wal.queue, &epoch.0.to_be_bytes()));
@@ -193,7 +193,7 @@ impl StoredTable {
         queued(&self.shared.store, wal.queue, shipper.shipped, |epoch, entry| {
             parse(entry).map(|(header, _)| own.insert(header.nonce, epoch)).map(|_| true)
         })?;
-        let from = self.applied_entry_id()?.max(wal.pruned_entry_id).map_or(0, |last| last + 1);
+        let from = applied_entry_id(&self.shared)?.max(wal.pruned_entry_id).map_or(0, |last| last + 1);
         let writer = shipper.remote.open(&wal.base_dir, from, &mut |entry, id| {
             let (header, rows) = parse(entry)?;
             match own.remove(&header.nonce) {

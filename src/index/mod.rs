@@ -35,6 +35,7 @@ pub(crate) use schedule::Schedule;
 use tidegate_actors::clock::Clock;
 use tidegate_actors::metrics::{INDEX_PAGES_READ, INDEX_ROWS_MASKED, Metrics};
 use tidegate_actors::state::Store;
+pub(crate) use sweep::needed_files;
 pub(crate) use version::{Difference, IndexVersion, without};
 pub(crate) use write::{Output, Resources};
 

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use tidegate_actors::IoContext;
 use tidegate_actors::metrics::INDEX_FILES_REMOVED;
 use tidegate_actors::side_input::committed_versions;
+use tidegate_actors::state::Store;
 
 use super::{IndexVersion, Indexes};
-use crate::catalog::{IndexContent, IndexHead};
+use crate::catalog::{Catalog, IndexContent, IndexHead, IndexState};
 use crate::error::{Result, refuse};
 
 /// What a folder holds, if it exists.
@@ -28,6 +29,29 @@ fn numbered(folder: &Path) -> Result<Vec<(u32, PathBuf)>> {
     Ok(children(folder)?.into_iter().filter_map(number).collect())
 }
 
+/// The entries of an index that the checkpoints of flows name, each with one such flow.
+fn checkpointed_entries(catalog: &Catalog, store: &Store, head: &IndexHead) -> Result<BTreeMap<u32, String>> {
+    let mut entries = BTreeMap::new();
+    for flow in catalog.flows.all()? {
+        let versions = committed_versions(store, flow.id)?;
+        let ids = versions.iter().filter_map(|(_, version)| IndexVersion::parse_name(version));
+        entries.extend(ids.filter(|ids| ids.0 == head.id).map(|(_, entry_id)| (entry_id, flow.label())));
+    }
+    Ok(entries)
+}
+
+/// The index files under `root` without which this catalog and these checkpoints are not whole.
+pub(crate) fn needed_files(catalog: &Catalog, store: &Store, root: &Path) -> Result<HashSet<PathBuf>> {
+    let mut needed = HashSet::new();
+    for head in catalog.indexes.all()?.iter().filter(|head| head.exists() && head.newest.1 != IndexState::Vacuuming) {
+        for entry_id in checkpointed_entries(catalog, store, head)?.into_keys().chain(head.stable.map(|(id, _)| id)) {
+            let files = catalog.indexes.entry(head.id, entry_id)?.content.files;
+            needed.extend(files.iter().flat_map(|file| file.paths(&root.join(head.id.to_string()))));
+        }
+    }
+    Ok(needed)
+}
+
 impl Indexes {
     /// The entries that are pinned, each with a flow whose checkpoint names it, if one does.
     fn pinned(&self, head: &IndexHead) -> Result<BTreeMap<u32, Option<String>>> {
@@ -36,14 +60,8 @@ impl Indexes {
         let is_read = |ids: &(u32, u32), readers| (ids.0 == head.id && readers > 0).then_some((ids.1, None));
         let mut pinned: BTreeMap<_, _> =
             self.pins.lock().iter().filter_map(|(ids, pin)| is_read(ids, pin.strong_count())).collect();
-        for flow in self.setup.catalog.flows.all()? {
-            for (_, version) in committed_versions(&self.setup.store, flow.id)? {
-                if let Some((_, entry_id)) = IndexVersion::parse_name(&version).filter(|ids| ids.0 == head.id)
-                {
-                    pinned.insert(entry_id, Some(flow.label()));
-                }
-            }
-        }
+        let checkpointed = checkpointed_entries(&self.setup.catalog, &self.setup.store, head)?;
+        pinned.extend(checkpointed.into_iter().map(|(entry_id, flow)| (entry_id, Some(flow))));
         Ok(pinned)
     }
 

@@ -1,5 +1,6 @@
 //! Turns a plan into one run's actors. Operators fuse into one fragment until a shuffle or a union.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -60,6 +61,8 @@ pub(crate) struct Surroundings {
     /// Where stored tables and materialized views are.
     pub(crate) store: Arc<Store>,
     pub(crate) indexes: Arc<Indexes>,
+    /// Where a restore has put the files that a sink had yet to show.
+    pub(crate) saved_files: PathBuf,
 }
 
 impl Surroundings {
@@ -230,6 +233,7 @@ impl Builder<'_> {
                         token,
                         &self.graph.environment.store,
                         self.surroundings.table(SINK_STATE),
+                        self.surroundings.saved_files.clone(),
                     ));
                     folder.create().and_then(|()| folder.recover())?;
                     Box::new(move |actor| Ok(folder.writer(names.clone(), start, actor.worker)))

@@ -299,7 +299,7 @@ fn bash_completes_flags_and_each_commands_help_has_an_example() {
     folder.write("complete.sh", folder.tidegate("completions bash").stdout + ask);
     let completed = std::process::Command::new("bash").arg(folder.path("complete.sh")).output().unwrap();
     assert_eq!(completed.stdout, b"--pg-listen\n");
-    for command in ["run", "sql", "serve", "explain", "backup", "test", "completions"] {
+    for command in ["run", "sql", "serve", "explain", "backup", "restore", "test", "completions"] {
         assert!(
             folder
                 .tidegate(&format!("{command} --help"))

@@ -14,6 +14,7 @@ use rocksdb::{
 };
 
 use super::ingest::SortedEpoch;
+use super::witness::{Testimony, Witness};
 use super::{KeyRange, tuning};
 use crate::checkpoint::Checkpoint;
 use crate::{Error, Result};
@@ -122,7 +123,8 @@ impl Drop for Pin {
 pub struct Store {
     path: PathBuf,
     options: Options,
-    durable: bool,
+    /// Only a durable store has one, and syncs its writes.
+    witness: Option<Mutex<Witness>>,
     /// Absent between a failed write and a successful [`Self::reopen`].
     db: RwLock<Option<Open>>,
     /// How many [`Pin`]s were made.
@@ -185,38 +187,58 @@ fn open_db(path: &Path, options: &Options) -> Result<Open> {
 }
 
 impl Store {
-    /// Opens or creates the store at `path`. Writes to a `durable` one are synced.
-    pub fn open(path: &Path, memory_bytes: usize, durable: bool) -> Result<Self> {
-        let options = tuning::store_options(memory_bytes)?;
-        let db = RwLock::new(Some(open_db(path, &options)?));
-        Ok(Self {
+    fn of(path: &Path, options: Options, db: Open, witness: Option<Witness>) -> Self {
+        Self {
             path: path.to_owned(),
             options,
-            durable,
-            db,
+            witness: witness.map(Mutex::new),
+            db: RwLock::new(Some(db)),
             pins: AtomicU64::new(0),
             unsynced: AtomicU64::new(0),
             synced: AtomicU64::new(0),
             syncing: Mutex::new(()),
             waited_us: AtomicU64::new(0),
-        })
+        }
+    }
+
+    /// Opens or creates the store at `path`. Writes to a `durable` one are synced. One that has lost commits is refused, untouched.
+    pub fn open(path: &Path, memory_bytes: usize, durable: bool) -> Result<Self> {
+        // To open it for writing would remove the files that its damaged logs no longer name.
+        if Testimony::read(path)?.is_some() {
+            Self::open_read_only(path)?;
+        }
+        let options = tuning::store_options(memory_bytes)?;
+        let db = open_db(path, &options)?;
+        let witness = durable.then(|| Witness::open(path, db.borrow_owner().latest_sequence_number())).transpose()?;
+        Ok(Self::of(path, options, db, witness))
     }
 
     /// Opens the last commit of a store that another process may own.
     pub fn open_read_only(path: &Path) -> Result<Self> {
-        let options = Options::default();
+        let (testimony, mut options) = (Testimony::read(path)?, Options::default());
+        options.set_max_open_files(tuning::MAX_OPEN_FILES);
         let db = DB::open_cf_for_read_only(&options, path, Family::ALL.map(Family::name), false)?;
-        Ok(Self {
-            path: path.to_owned(),
-            options,
-            durable: false,
-            db: RwLock::new(Some(Open::of(db))),
-            pins: AtomicU64::new(0),
-            unsynced: AtomicU64::new(0),
-            synced: AtomicU64::new(0),
-            syncing: Mutex::new(()),
-            waited_us: AtomicU64::new(0),
-        })
+        testimony.iter().try_for_each(|testimony| testimony.check(path, db.latest_sequence_number()))?;
+        Ok(Self::of(path, options, Open::of(db), None))
+    }
+
+    /// Tells the witness that all up to `sequence` is durable. Should that fail, it only proves less.
+    fn testify(&self, sequence: u64) {
+        self.witness.iter().for_each(|witness| drop(witness.lock().note(sequence)));
+    }
+
+    fn apply(&self, db: &DB, batch: WriteBatch, syncs: bool) -> Result<()> {
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let (mut options, syncs) = (WriteOptions::default(), syncs && self.witness.is_some());
+        options.set_sync(syncs);
+        let least = db.latest_sequence_number() + 1;
+        db.write_opt(batch, &options)?;
+        if syncs {
+            self.testify(least);
+        }
+        Ok(())
     }
 
     /// Closes the store and opens it again. RocksDB refuses all writes after one has failed.
@@ -284,7 +306,7 @@ impl Store {
 
     /// Applies `writes` atomically.
     pub fn write(&self, family: Family, writes: &[Write]) -> Result<()> {
-        self.write_with(family, writes, self.durable).map(drop)
+        self.write_with(family, writes, true).map(drop)
     }
 
     /// Applies `writes` to the state atomically. They are durable after [`Self::sync`], or any later write that is synced.
@@ -299,7 +321,7 @@ impl Store {
             let mut batch = WriteBatch::default();
             writes.iter().for_each(|write| write.add_to(&mut batch, family));
             let bytes = if writes.is_empty() { 0 } else { batch.size_in_bytes() as u64 };
-            apply(db, batch, sync).map(|()| bytes)
+            self.apply(db, batch, sync).map(|()| bytes)
         });
         // Should that fail too, the store stays closed, and the next start of a flow tries again.
         written.inspect_err(|_| drop(self.reopen()))
@@ -308,19 +330,15 @@ impl Store {
     /// Makes all earlier writes durable. Callers that wait together share one sync.
     pub fn sync(&self) -> Result<()> {
         let (needed, _turn) = (self.unsynced.load(SeqCst), self.syncing.lock());
-        if self.synced.load(SeqCst) < needed && self.durable {
+        if self.synced.load(SeqCst) < needed && self.witness.is_some() {
             let covered = self.unsynced.load(SeqCst);
-            self.with(Family::State, |db, _| Ok(db.flush_wal(true)?))?;
+            self.testify(self.with(Family::State, |db, _| {
+                let sequence = db.latest_sequence_number();
+                Ok(db.flush_wal(true).map(|()| sequence)?)
+            })?);
             self.synced.store(covered, SeqCst);
         }
         Ok(())
-    }
-
-    /// Makes a store at `path`, which must not exist, with all that was written so far.
-    pub fn copy_to(&self, path: &Path) -> Result<()> {
-        self.with(Family::State, |db, _| {
-            Ok(rocksdb::checkpoint::Checkpoint::new(db)?.create_checkpoint(path)?)
-        })
     }
 
     /// Writes `checkpoints` in order, each atomically. Small ones share a batch. One thread at a time may call it.
@@ -333,7 +351,7 @@ impl Store {
             let mut batch = WriteBatch::default();
             for checkpoint in checkpoints {
                 if let Some(epoch) = SortedEpoch::of(checkpoint) {
-                    apply(db, std::mem::take(&mut batch), self.durable)?;
+                    self.apply(db, std::mem::take(&mut batch), true)?;
                     // The epoch may name what was written ahead of it.
                     self.sync()?;
                     wait_for_compaction(db, family, &self.waited_us)?;
@@ -341,6 +359,8 @@ impl Store {
                         db.flush_cf(family)?;
                     }
                     epoch.ingest(db, &tuning::epoch_options(&self.options), &self.path.join(EPOCH_FILE))?;
+                    // It is in the manifest, and in no log.
+                    self.testify(0);
                     continue;
                 }
                 for (key, value) in checkpoint.sealed.iter().flat_map(|sealed| sealed.rows.iter()) {
@@ -351,7 +371,7 @@ impl Store {
                 }
                 checkpoint.writes.iter().for_each(|write| write.add_to(&mut batch, family));
             }
-            apply(db, batch, self.durable)
+            self.apply(db, batch, true)
         })
     }
 
@@ -396,15 +416,6 @@ fn wait_for_compaction(db: &DB, family: &ColumnFamily, waited_us: &AtomicU64) ->
         waited_us.fetch_add(since.elapsed().as_micros() as u64, SeqCst);
     }
     Ok(())
-}
-
-fn apply(db: &DB, batch: WriteBatch, sync: bool) -> Result<()> {
-    if batch.is_empty() {
-        return Ok(());
-    }
-    let mut options = WriteOptions::default();
-    options.set_sync(sync);
-    Ok(db.write_opt(batch, &options)?)
 }
 
 pub(super) fn owner_range(owner: u32) -> KeyRange {

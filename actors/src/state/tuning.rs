@@ -8,6 +8,7 @@ use crate::Result;
 const MAX_RANGE_TOMBSTONES_PER_MEMTABLE: usize = 2048;
 /// Only small epochs pass through one.
 const MAX_MEMTABLE_BYTES: usize = 8 << 20;
+pub(super) const MAX_OPEN_FILES: i32 = 512;
 /// A large epoch waits while this many files have yet to be compacted. RocksDB itself holds back only the small ones.
 pub(super) const MAX_FRESH_FILES: u64 = 24;
 
@@ -47,7 +48,7 @@ pub(super) fn store_options(memory_bytes: usize) -> Result<Options> {
     // Writers stop once this many are full, and one flush can be slow.
     options.set_max_write_buffer_number(3);
     options.set_max_total_wal_size(2 * memtable_bytes as u64);
-    options.set_max_open_files(512);
+    options.set_max_open_files(MAX_OPEN_FILES);
     options.set_log_level(LogLevel::Warn);
     options.set_keep_log_file_num(2);
     options.create_if_missing(true);

@@ -29,20 +29,23 @@ const PART: &str = "part-";
 
 /// Stored under the file's visible path in the folder.
 #[derive(Serialize, Deserialize)]
-struct Intent {
-    bytes: u64,
+pub(super) struct Intent {
+    pub(super) bytes: u64,
+    pub(super) rows: u64,
     /// Whether it may have been shown already.
-    closed: bool,
+    pub(super) closed: bool,
 }
 
 /// One flow's part of a sink's folder.
 pub(crate) struct FileSinkFolder {
-    path: PathBuf,
-    options: FileOptions,
+    pub(super) path: PathBuf,
+    pub(super) options: FileOptions,
     /// What the names of this flow's files start with.
-    prefix: String,
-    store: Arc<Store>,
-    intents: StateTableId,
+    pub(super) prefix: String,
+    pub(super) store: Arc<Store>,
+    pub(super) intents: StateTableId,
+    /// The folder in which a backup keeps the committed part of each hidden file.
+    pub(super) saved_files: PathBuf,
 }
 
 /// A name such as the files of a sink with these `options` have.
@@ -53,7 +56,7 @@ pub(super) fn typical_name(options: &FileOptions) -> String {
 /// Whether a sink gave a file its name.
 pub(super) fn is_sink_file(name: &str) -> bool {
     let fields = name.strip_prefix(PART).and_then(|rest| rest.split('.').next()).map(|stem| stem.split('-'));
-    fields.is_some_and(|fields| fields.map(str::len).eq([16, 10, 3, 8]))
+    fields.is_some_and(|fields| matches!(Vec::from_iter(fields.map(str::len))[..], [16, 10.., 3, 8..]))
 }
 
 fn extension(options: &FileOptions) -> &'static str {
@@ -65,7 +68,7 @@ fn extension(options: &FileOptions) -> &'static str {
     }
 }
 
-fn is_parquet(name: &str) -> bool {
+pub(super) fn is_parquet(name: &str) -> bool {
     name.ends_with(".parquet")
 }
 
@@ -84,7 +87,7 @@ fn names_in(path: &Path) -> Result<Vec<String>> {
 }
 
 /// The first of a sink's files under `path`, or under its partitions, whose name is `wanted`.
-fn find_file(path: &Path, wanted: &dyn Fn(&String) -> bool) -> Result<Option<String>> {
+pub(super) fn find_file(path: &Path, wanted: &dyn Fn(&String) -> bool) -> Result<Option<String>> {
     for name in names_in(path)? {
         let is_partition =
             name.contains('=') && fs::symlink_metadata(path.join(&name)).is_ok_and(|entry| entry.is_dir());
@@ -112,6 +115,7 @@ impl FileSinkFolder {
         token: &str,
         store: &Arc<Store>,
         intents: StateTableId,
+        saved_files: PathBuf,
     ) -> Self {
         Self {
             path: base_dir.join(&options.path),
@@ -119,6 +123,7 @@ impl FileSinkFolder {
             prefix: format!("{PART}{token}-"),
             store: Arc::clone(store),
             intents,
+            saved_files,
         }
     }
 
@@ -146,19 +151,33 @@ impl FileSinkFolder {
         self.path.is_dir()
     }
 
-    fn hidden(&self, name: &str) -> PathBuf {
+    pub(super) fn hidden(&self, name: &str) -> PathBuf {
         self.path.join(format!(".{}.inprogress", name.rsplit('/').next().unwrap_or(name)))
     }
 
+    /// Makes the folder, unless it has vanished with committed rows in it, as that of a disk does that is not mounted.
     pub(crate) fn create(&self) -> Result<()> {
+        if !self.exists() && self.list_intents()?.iter().any(|(name, _)| !self.saved(name).exists()) {
+            return Err(Error::Unavailable(format!(
+                "the folder {} held committed rows, and is gone. Put it back, or DROP the flow to start afresh",
+                self.path.display()
+            )));
+        }
         create_folder(&self.path)
+    }
+
+    pub(super) fn list_intents(&self) -> Result<Vec<(String, Intent)>> {
+        let intents = record::list(&self.store, self.intents, &[])?.into_iter();
+        Ok(intents.map(|(name, intent)| (String::from_utf8_lossy(&name).into_owned(), intent)).collect())
     }
 
     /// Shows what was committed, and removes what was not.
     pub(crate) fn recover(&self) -> Result<()> {
-        for (name, intent) in record::list::<Intent>(&self.store, self.intents, &[])? {
-            let name = String::from_utf8_lossy(&name);
-            let (hidden, shown) = (self.hidden(&name), self.path.join(&*name));
+        let intents = self.list_intents()?;
+        self.check_is_not_ahead(&intents)?;
+        for (name, intent) in intents {
+            self.put_back(&name)?;
+            let (hidden, shown) = (self.hidden(&name), self.path.join(&name));
             let lost = |what| {
                 Error::Input(format!(
                     "{} held committed rows, and {what}. Put it back, or DROP the flow to start afresh",
@@ -166,24 +185,23 @@ impl FileSinkFolder {
                 ))
             };
             match File::options().write(true).open(&hidden) {
-                Err(cause) if cause.kind() == ErrorKind::NotFound => match (shown.exists(), intent.closed) {
-                    (true, _) => {}
-                    (false, true) => tracing::warn!(
-                        "{} is gone. It was committed, and is taken to have been shown and then moved",
-                        shown.display()
-                    ),
-                    (false, false) => return Err(lost("is gone")),
-                },
-                Ok(_) if is_parquet(&name) && staged::is_converted(&hidden)? => self.rename(&name)?,
+                _ if shown.exists() => {}
+                Err(cause) if cause.kind() == ErrorKind::NotFound && intent.closed => tracing::warn!(
+                    "{} is gone. It was committed, and is taken to have been shown and then moved",
+                    shown.display()
+                ),
+                Err(cause) if cause.kind() == ErrorKind::NotFound => return Err(lost("is gone")),
+                Ok(_) if is_parquet(&name) && staged::is_converted(&hidden)? => self.rename(&name, intent.rows)?,
                 opened => {
                     let file = opened.during("open", &hidden)?;
                     if file.metadata().during("read", &hidden)?.len() < intent.bytes {
                         return Err(lost("has been cut short"));
                     }
                     file.set_len(intent.bytes).and_then(|()| file.sync_all()).during("truncate", &hidden)?;
-                    self.rename(&name)?;
+                    self.rename(&name, intent.rows)?;
                 }
             }
+            drop(fs::remove_file(self.saved(&name)));
             self.forget(&name)?;
         }
         let uncommitted = names_in(&self.path)?
@@ -194,10 +212,10 @@ impl FileSinkFolder {
             .try_for_each(|path| fs::remove_file(&path).during("remove", &path))
     }
 
-    fn rename(&self, name: &str) -> Result<()> {
+    fn rename(&self, name: &str, rows: u64) -> Result<()> {
         let (hidden, shown) = (self.hidden(name), self.path.join(name));
         if is_parquet(name) && !staged::is_converted(&hidden)? {
-            staged::convert(&hidden, self.options.compression)?;
+            staged::convert(&hidden, rows, self.options.compression)?;
         }
         let folder = shown.parent().unwrap_or(&self.path);
         if folder != self.path {
@@ -219,7 +237,7 @@ impl FileSinkFolder {
         self.store.write(Family::State, &[record::delete(self.intents, name.as_bytes())])
     }
 
-    /// One actor's sink. `start` and `worker` make its file names unique and ordered.
+    /// One actor's sink, in a run that resumes from the epoch `start`.
     pub(crate) fn writer(
         self: &Arc<Self>,
         columns: Vec<String>,
@@ -232,7 +250,8 @@ impl FileSinkFolder {
             rows: (self.options.format.format != Format::Parquet)
                 .then(|| RowWriter::of(&self.options.format, names.clone())),
             names,
-            stem: format!("{}{:010}-{worker:03}", self.prefix, start.0),
+            worker,
+            passed: start,
             files_made: 0,
             open: BTreeMap::new(),
             closed: Vec::new(),
@@ -246,6 +265,7 @@ struct Part {
     /// A partition's file is not kept open, since there may be more of them than a process can have.
     file: Option<Arc<File>>,
     bytes: u64,
+    rows: u64,
     /// Whether it has grown since the last barrier.
     grown: bool,
     opened: Instant,
@@ -256,19 +276,22 @@ struct FileSink {
     names: Vec<String>,
     /// Absent for Parquet.
     rows: Option<RowWriter>,
-    stem: String,
+    worker: usize,
+    /// The last barrier. With the worker, it makes the files' names unique and ordered.
+    passed: Epoch,
     files_made: u64,
     /// By partition.
     open: BTreeMap<String, Part>,
-    /// The names and sizes of files that filled up in this epoch.
-    closed: Vec<(String, u64)>,
+    /// The files that filled up in this epoch.
+    closed: Vec<(String, Intent)>,
     text: Vec<u8>,
 }
 
 impl FileSink {
     fn create(&mut self, partition: &str) -> Result<Part> {
         let extension = extension(&self.folder.options);
-        let name = format!("{partition}{}-{:08}.{extension}", self.stem, self.files_made);
+        let (prefix, Epoch(passed), worker) = (&self.folder.prefix, self.passed, self.worker);
+        let name = format!("{partition}{prefix}{passed:010}-{worker:03}-{:08}.{extension}", self.files_made);
         self.files_made += 1;
         let path = self.folder.hidden(&name);
         Ok(Part {
@@ -276,6 +299,7 @@ impl FileSink {
                 .filter(|_| partition.is_empty()),
             name,
             bytes: 0,
+            rows: 0,
             grown: false,
             opened: Instant::now(),
         })
@@ -301,7 +325,7 @@ impl FileSink {
         });
         if intent.closed {
             let folder = Arc::clone(&self.folder);
-            checkpoint.after_commit(move || folder.rename(&name).and_then(|()| folder.forget(&name)));
+            checkpoint.after_commit(move || folder.rename(&name, intent.rows).and_then(|()| folder.forget(&name)));
         }
         Ok(())
     }
@@ -321,9 +345,10 @@ impl Operator for FileSink {
                 part.file.clone().map_or_else(|| File::options().append(true).open(&path).map(Arc::new), Ok);
             file.and_then(|file| (&*file).write_all(&self.text)).during("write", &path)?;
             part.bytes += self.text.len() as u64;
+            part.rows += rows.len() as u64;
             part.grown = true;
             if part.bytes >= self.folder.options.roll_bytes {
-                self.closed.push((part.name, part.bytes));
+                self.closed.push((part.name, Intent { bytes: part.bytes, rows: part.rows, closed: true }));
             } else {
                 self.open.insert(partition, part);
             }
@@ -335,15 +360,16 @@ impl Operator for FileSink {
         if self.rows.is_none() {
             checkpoint.publish_slowly();
         }
-        for (name, bytes) in std::mem::take(&mut self.closed) {
-            self.stage(name, Intent { bytes, closed: true }, None, checkpoint)?;
+        self.passed = barrier.epoch;
+        for (name, intent) in std::mem::take(&mut self.closed) {
+            self.stage(name, intent, None, checkpoint)?;
         }
         for (partition, part) in std::mem::take(&mut self.open) {
             let closed = barrier.flush || part.opened.elapsed() >= self.folder.options.roll_interval;
             if closed || part.grown {
                 self.stage(
                     part.name.clone(),
-                    Intent { bytes: part.bytes, closed },
+                    Intent { bytes: part.bytes, rows: part.rows, closed },
                     part.file.clone(),
                     checkpoint,
                 )?;

@@ -2,7 +2,7 @@
 //! one for each chunk, until it is closed and committed.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{BufReader, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, Schema, TimeUnit};
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 use tidegate_actors::message::Chunk;
@@ -57,27 +58,55 @@ pub(super) fn append(chunk: &Chunk, names: &[String], out: &mut Vec<u8>) -> Resu
     Ok(writer.write(&batch).and_then(|()| writer.finish())?)
 }
 
-pub(super) fn is_converted(path: &Path) -> Result<bool> {
-    File::open(path).and_then(|file| read_at(&file, 0, 4)).map(|start| start == b"PAR1").during("read", path)
+fn starts_as_parquet(file: &File) -> std::io::Result<bool> {
+    read_at(file, 0, 4).map(|start| start == b"PAR1")
 }
 
-/// Puts a Parquet file of its rows in the place of the file at `path`, in one step.
-pub(super) fn convert(path: &Path, compression: Compression) -> Result<()> {
-    let draft = path.with_extension("converting");
+pub(super) fn is_converted(path: &Path) -> Result<bool> {
+    File::open(path).and_then(|file| starts_as_parquet(&file)).during("read", path)
+}
+
+/// The rows of a file that is converted.
+pub(super) fn count_rows(path: &Path) -> Result<u64> {
+    let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(path).during("open", path)?);
+    Ok(reader.map_err(std::io::Error::other).during("read", path)?.metadata().file_metadata().num_rows() as u64)
+}
+
+/// Writes the first `rows` rows of a file, converted or not, as a Parquet file at `path`. It reads nothing past them.
+pub(super) fn copy_first_rows(from: File, rows: u64, path: &Path, compression: Compression) -> Result<()> {
     let write = || -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-        let mut staged = BufReader::new(File::open(path)?);
-        let schema = StreamReader::try_new(File::open(path)?, None)?.schema();
-        let properties = WriterProperties::builder()
-            .set_compression(compression)
-            .set_max_row_group_bytes(Some(MAX_ROW_GROUP_BYTES));
-        let mut writer = ArrowWriter::try_new(File::create(&draft)?, schema, Some(properties.build()))?;
-        while !staged.fill_buf()?.is_empty() {
-            for batch in StreamReader::try_new(&mut staged, None)? {
+        let properties = WriterProperties::builder().set_compression(compression).set_max_row_group_bytes(Some(MAX_ROW_GROUP_BYTES));
+        let file = File::create(path)?;
+        let create = |schema| ArrowWriter::try_new(file, schema, Some(properties.build()));
+        let mut left = rows as usize;
+        let writer = if starts_as_parquet(&from)? {
+            let reader = ParquetRecordBatchReaderBuilder::try_new(from)?.with_limit(left);
+            let mut writer = create(Arc::clone(reader.schema()))?;
+            for batch in reader.build()? {
                 writer.write(&batch?)?;
             }
-        }
-        writer.into_inner()?.sync_all()?;
-        Ok(fs::rename(&draft, path)?)
+            writer
+        } else {
+            let mut staged = BufReader::new(from);
+            let mut writer = create(StreamReader::try_new(&mut staged, None)?.schema())?;
+            staged.rewind()?;
+            while left > 0 {
+                for batch in StreamReader::try_new(&mut staged, None)? {
+                    let batch = batch?;
+                    left = left.saturating_sub(batch.num_rows());
+                    writer.write(&batch)?;
+                }
+            }
+            writer
+        };
+        Ok(writer.into_inner()?.sync_all()?)
     };
-    write().map_err(std::io::Error::other).during("write", &draft)
+    write().map_err(std::io::Error::other).during("write", path)
+}
+
+/// Puts a Parquet file of its `rows` rows in the place of the file at `path`, in one step.
+pub(super) fn convert(path: &Path, rows: u64, compression: Compression) -> Result<()> {
+    let draft = path.with_extension("converting");
+    copy_first_rows(File::open(path).during("open", path)?, rows, &draft, compression)?;
+    fs::rename(&draft, path).during("write", path)
 }

@@ -60,7 +60,7 @@ impl RemoteLog for KafkaLog {
         let (start, end) = (offset(Offset::Beginning)?, offset(Offset::End)?);
         if from < start {
             return Err(Error::Input(format!(
-                "its log in the topic `{topic}` was pruned up to entry {}, and this state needs it from entry {from}. Use the newest backup as the state folder",
+                "its log in the topic `{topic}` was pruned up to entry {}, and this state needs it from entry {from}. Restore the newest backup",
                 start - 1
             )));
         } else if from > end {

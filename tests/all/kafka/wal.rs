@@ -61,7 +61,8 @@ fn a_backup_prunes_the_log_and_recovery_replays_from_one_past_it() {
     let (folder, table) = (Folder::new(), table("n INT", "wal-pruned", &KAFKA.address));
     let run = |state: &str, sql: &str| folder.run(&format!("{table} {sql}"), &format!("--state {state}"));
     run("state", "INSERT INTO t VALUES (1), (1); INSERT INTO t VALUES (2)").assert_says(0, &[]);
-    folder.tidegate("backup --state state saved").assert_says(0, &[]);
+    folder.tidegate("backup --state state backup").assert_says(0, &[]);
+    folder.tidegate("restore backup --state saved").assert_says(0, &[]);
     let first = KAFKA.consumer(&[]).fetch_watermarks("wal-pruned", 0, PATIENCE).unwrap().0;
     let keys = run(
         "state",

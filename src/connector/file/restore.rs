@@ -1,0 +1,98 @@
+//! A file sink's part in a backup: the committed rows that it has yet to show, and the check that its folder is not ahead of the state.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use tidegate_actors::message::Epoch;
+use tidegate_actors::runtime::Ledger;
+use tidegate_actors::{Error, IoContext, Result};
+
+use super::sink::{FileSinkFolder, Intent, find_file, is_parquet};
+use super::staged;
+
+impl FileSinkFolder {
+    /// Where a restored state has the committed part of the file `name`.
+    pub(super) fn saved(&self, name: &str) -> PathBuf {
+        self.saved_files.join(name.rsplit('/').next().unwrap_or(name))
+    }
+
+    /// Copies the committed part of each file that has an intent to the folder of saved files, and returns the copies.
+    /// The flow may run meanwhile, so a file may have grown or have been shown.
+    pub(crate) fn save(&self) -> Result<Vec<PathBuf>> {
+        let mut copies = Vec::new();
+        for (name, intent) in self.list_intents()? {
+            let (hidden, copy) = (self.hidden(&name), self.saved(&name));
+            let file = match File::open(&hidden).or_else(|_| File::open(self.path.join(&name))) {
+                Err(cause) if cause.kind() == ErrorKind::NotFound && intent.closed && self.exists() => continue,
+                Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                    return Err(Error::Unavailable(format!(
+                        "{} held committed rows, and is gone. If it was shown and moved during the backup, try again; if the job has moved, run it once first",
+                        hidden.display()
+                    )));
+                }
+                opened => opened.during("open", &hidden)?,
+            };
+            fs::create_dir_all(&self.saved_files).during("create the folder", &self.saved_files)?;
+            if is_parquet(&name) {
+                staged::copy_first_rows(file, intent.rows, &copy, self.options.compression)?;
+            } else {
+                let copied = File::create(&copy).and_then(|mut copy| io::copy(&mut file.take(intent.bytes), &mut copy));
+                if copied.during("copy", &hidden)? < intent.bytes {
+                    return Err(ErrorKind::UnexpectedEof).during("copy", &hidden);
+                }
+            }
+            copies.push(copy);
+        }
+        Ok(copies)
+    }
+
+    /// Makes the saved copy of the file `name`, if there is one, its hidden file.
+    pub(super) fn put_back(&self, name: &str) -> Result<()> {
+        let (saved, hidden) = (self.saved(name), self.hidden(name));
+        if !saved.exists() || self.path.join(name).exists() {
+            return Ok(());
+        }
+        fs::copy(&saved, &hidden).and_then(|_| File::open(&hidden)?.sync_all()).during("write", &hidden)
+    }
+
+    fn holds_more(&self, name: &str, intent: &Intent) -> Result<bool> {
+        let (shown, hidden) = (self.path.join(name), self.hidden(name));
+        let beyond = |path: &Path| Ok(staged::count_rows(path)? > intent.rows);
+        match fs::metadata(&shown) {
+            Ok(_) if is_parquet(name) => beyond(&shown),
+            Ok(shown) => Ok(shown.len() > intent.bytes),
+            // Once it is converted, it cannot be cut back.
+            Err(_) if is_parquet(name) && !self.saved(name).exists() && staged::is_converted(&hidden).unwrap_or(false) => {
+                beyond(&hidden)
+            }
+            Err(_) => Ok(false),
+        }
+    }
+
+    /// Refuses a folder that shows rows which the flow would write again, as after the restore of an older state.
+    ///
+    /// A file is named after the last barrier before it, and shown only after a later one is committed.
+    pub(super) fn check_is_not_ahead(&self, intents: &[(String, Intent)]) -> Result<()> {
+        let Epoch(committed) = Ledger::read(&self.store, self.intents.owner)?.epoch;
+        let is_later = |name: &String| {
+            let epoch = name.strip_prefix(&self.prefix).and_then(|rest| rest.split('-').next()?.parse::<u64>().ok());
+            epoch.is_some_and(|epoch| epoch >= committed)
+        };
+        let mut ahead = Vec::new();
+        for (name, intent) in intents {
+            ahead.extend(self.holds_more(name, intent)?.then(|| name.clone()));
+        }
+        if let Some(name) = find_file(&self.path, &is_later)? {
+            ahead.push(format!("each file like {name} whose first number after {} is {committed} or more", self.prefix));
+        }
+        if ahead.is_empty() {
+            return Ok(());
+        }
+        Err(Error::Input(format!(
+            "{} is ahead of this state, so its later rows would be written twice. Restore a newer backup, or move away {}",
+            self.path.display(),
+            ahead.join(", and ")
+        )))
+    }
+}

@@ -2,7 +2,7 @@
 ENV := . ./scripts/env.sh &&
 PREFIX ?= $(HOME)/.local
 
-.PHONY: demo test lint install bench
+.PHONY: demo test lint install bench soak
 
 # Runs a job, kills it midway, resumes it, and compares its answer with an undisturbed run's.
 demo:
@@ -23,3 +23,7 @@ install:
 # The figures of docs/performance.md.
 bench:
 	@$(ENV) benches/run.sh
+
+# The long tests, and the figures of docs/reliability.md.
+soak:
+	@$(ENV) tests/soak/run.sh

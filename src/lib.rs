@@ -21,6 +21,8 @@ mod connector;
 mod engine;
 mod error;
 mod format;
+#[cfg(test)]
+mod fuzz;
 mod index;
 pub mod mask;
 mod plan;

@@ -271,3 +271,9 @@ pub(super) fn test(flags: &Test, console: &Console) -> ExitCode {
     console.tell(&format!("{passed} passed, {failed} failed."));
     if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
+
+#[test]
+fn no_script_makes_the_parser_panic() {
+    let seeds = [include_str!("../../tests/scripts/clock.test"), include_str!("../../tests/scripts/late.test")];
+    crate::fuzz::fuzz(&seeds, |bytes| parse(&String::from_utf8_lossy(bytes)).is_ok());
+}

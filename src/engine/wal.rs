@@ -60,12 +60,12 @@ fn parse(entry: &[u8]) -> Result<(Header, Vec<&[u8]>)> {
     })
 }
 
-/// Its records are a table's entries, by their epochs.
 /// The id of the last entry of its log that a table holds.
 pub(super) fn applied_entry_id(table: &SharedTable) -> Result<Option<i64>> {
     record::get(&table.store, table.id, APPLIED)
 }
 
+/// Its records are a table's entries, by their epochs.
 fn queue_of(table: u32) -> StateTableId {
     StateTableId { owner: table, number: 1 }
 }

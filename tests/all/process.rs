@@ -51,6 +51,12 @@ pub fn sorted<T: Ord>(mut items: Vec<T>) -> Vec<T> {
     items
 }
 
+/// Every file under a folder, in order.
+pub fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let paths = sorted(fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect());
+    paths.into_iter().flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
 /// The lines of the visible files of a sink's folder, sorted.
 pub fn written(folder: &Path) -> Vec<String> {
     let files = fs::read_dir(folder)

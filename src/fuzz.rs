@@ -1,4 +1,4 @@
-//! A seeded fuzzer for the parsers that are Tidegate's own. `PROPTEST_CASES` sets how many inputs each gets.
+//! A seeded fuzzer for the parsers that are Tidegate's own. `PROPTEST_CASES` raises how many inputs each gets.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -35,7 +35,7 @@ fn mutate(rng: &mut Rng, bytes: &mut Vec<u8>, other: &[u8]) {
 
 /// Feeds mutants of `seeds` to `parse`, which says whether it took one. It must not panic, and must both take and refuse some.
 pub(crate) fn fuzz(seeds: &[impl AsRef<[u8]>], mut parse: impl FnMut(&[u8]) -> bool) {
-    let cases = std::env::var("PROPTEST_CASES").map_or(3000, |cases| cases.parse().unwrap());
+    let cases = std::env::var("PROPTEST_CASES").map_or(0, |cases| cases.parse().unwrap()).max(3000);
     let (mut rng, mut taken) = (Rng::with_seed(1), 0);
     for _ in 0..cases {
         let mut bytes = seeds[rng.usize(..seeds.len())].as_ref().to_vec();

@@ -3,7 +3,7 @@
 //! It only reads the state folder, so it needs nothing of whoever owns that. The file `BACKUP` lists every other file with its
 //! length and hash, and keeps any engine from owning the folder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Component, Path, PathBuf};
@@ -85,8 +85,9 @@ impl<'a> Draft<'a> {
         Ok(digest)
     }
 
-    /// Adds the index files of `state` that are new or have grown since the last call.
-    fn add_index_files(&mut self, state: &Path) -> Result<()> {
+    /// Adds the index files of `state` that are new or have grown since the last call. Returns all that it found.
+    fn add_index_files(&mut self, state: &Path) -> Result<HashSet<PathBuf>> {
+        let mut found = HashSet::new();
         for name in files_under(state, Path::new(INDEXES_FOLDER)) {
             let path = state.join(&name);
             let file = match File::open(&path) {
@@ -97,14 +98,15 @@ impl<'a> Draft<'a> {
             if self.files.get(&name).is_none_or(|copied| copied.bytes != bytes) {
                 self.add(&name, file)?;
             }
+            found.insert(name);
         }
-        Ok(())
+        Ok(found)
     }
 
-    /// Keeps just the index files that the copied catalog needs.
-    fn settle_index_files(&mut self, catalog: &Catalog, store: &Store) -> Result<()> {
+    /// Keeps just the index files that the copied catalog needs. One that was not `found` last may have been copied half written.
+    fn settle_index_files(&mut self, catalog: &Catalog, store: &Store, found: &HashSet<PathBuf>) -> Result<()> {
         let needed = needed_files(catalog, store, Path::new(INDEXES_FOLDER))?;
-        if let Some(name) = needed.iter().find(|name| !self.files.contains_key(*name)) {
+        if let Some(name) = needed.difference(found).next() {
             let why = format!("the index file {} went during the backup, or is lost; try again, or DROP and VACUUM its index", name.display());
             return Err(Error::new(ErrorKind::Unavailable, why));
         }
@@ -115,21 +117,13 @@ impl<'a> Draft<'a> {
     }
 
     fn add_sink_files(&mut self, catalog: &Catalog, store: &Arc<Store>, state: &Path, base_dir: &Path) -> Result<()> {
-        // A state that was restored and has not run since has them itself.
-        let waiting = files_under(state, Path::new(SAVED_FOLDER));
         for flow in catalog.flows.all()? {
             let sink = catalog.tables.get(flow.sink)?;
             let kind = (sink.kind == TableKind::Connector).then(|| Connector::of(&sink)).transpose()?;
             let Some(Kind::Filesystem(options)) = kind.map(|connector| connector.kind) else { continue };
-            let own = Vec::from_iter(waiting.iter().filter(|name| name.to_string_lossy().contains(&flow.token)));
-            for name in &own {
-                self.add(name, File::open(state.join(name)).during("open", &state.join(name))?)?;
-            }
-            if !own.is_empty() {
-                continue;
-            }
-            let (intents, saved) = (StateTableId { owner: flow.id, number: SINK_STATE }, self.root.join(SAVED_FOLDER));
-            for path in FileSinkFolder::new(base_dir, &options, &flow.token, store, intents, saved).save()? {
+            let intents = StateTableId { owner: flow.id, number: SINK_STATE };
+            let folder = FileSinkFolder::new(base_dir, &options, &flow.token, store, intents, state.join(SAVED_FOLDER));
+            for path in folder.save(&self.root.join(SAVED_FOLDER))? {
                 let read = File::open(&path).and_then(|file| file.sync_all().and_then(|()| digest(file, io::sink())));
                 let name = path.strip_prefix(self.root).map_err(Error::internal)?;
                 self.files.insert(name.to_owned(), read.during("sync", &path)?);
@@ -167,13 +161,13 @@ fn copy_state(state: &Path, store_path: &Path, base_dir: &Path, target: &Path) -
     // Index files come both before the moment and right after it, so that none that it needs has time to go.
     copy.add_index_files(state)?;
     let image = take_image(store_path)?;
-    copy.add_index_files(state)?;
+    let found = copy.add_index_files(state)?;
     for (name, content) in image {
         copy.add(&Path::new(STORE_FOLDER).join(name), content)?;
     }
     let store = Arc::new(Store::open_read_only(&target.join(STORE_FOLDER))?);
     let catalog = Catalog::open(Arc::new(RocksDbKeyValue::new(Arc::clone(&store))))?;
-    copy.settle_index_files(&catalog, &store)?;
+    copy.settle_index_files(&catalog, &store, &found)?;
     copy.add_sink_files(&catalog, &store, state, base_dir)?;
     let mut held = BTreeMap::new();
     for (_, table) in catalog.topics.all()? {

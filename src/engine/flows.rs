@@ -116,6 +116,7 @@ impl Engine {
         if !is_test || connector.remote().is_none() {
             connector.check_variables().and(connector.check_paths(&self.config.base_dir))?;
         }
+        self.sink_folder(flow, table)?.iter().try_for_each(FileSinkFolder::check_is_not_ahead)?;
         Ok(match connector.remote().filter(|_| !is_test) {
             Some(remote) => {
                 let outbox = self.outbox(flow, table, remote)?;

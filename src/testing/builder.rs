@@ -65,6 +65,7 @@ impl TestJobBuilder {
     ///
     /// The same calls with the same seed take the same steps in one release, so a race that a seed finds can be replayed.
     /// The job runs only during calls, its clock starts at the last midnight in UTC, and each call that feeds it adds a millisecond.
+    /// The seed does not reach the SQL functions that give the time or a random number, nor the names and the rolling interval of files.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }

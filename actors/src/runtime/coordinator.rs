@@ -110,13 +110,16 @@ pub(super) struct Services {
     pub(super) audits: bool,
 }
 
+pub(super) fn side_input_cache(config: &RuntimeConfig, bytes: usize) -> Result<Arc<SideInputCache>> {
+    let memory = config.memory.reserve(Pool::Cache, config.metrics.gauge(SIDE_INPUT_MEMORY));
+    Ok(Arc::new(SideInputCache::new(bytes.max(1), CacheMetrics::new(&config.metrics))?.within(bytes, memory)))
+}
+
 impl Services {
     pub(super) fn new(config: RuntimeConfig) -> Result<Self> {
         let share_bytes = config.memory.share_bytes();
-        let memory = config.memory.reserve(Pool::Cache, config.metrics.gauge(SIDE_INPUT_MEMORY));
-        let cache = SideInputCache::new((share_bytes / 2).max(1), CacheMetrics::new(&config.metrics))?;
         Ok(Self {
-            cache: Arc::new(cache.within(share_bytes / 2, memory)),
+            cache: side_input_cache(&config, share_bytes / 2)?,
             input_bytes: MAX_INPUT_BYTES.min(share_bytes / 4 / config.workers),
             audits: false,
             config,

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::actor::{Control, FlowActor, Pause};
 use super::commit::{Commit, Committer};
-use super::coordinator::{Command, Coordinator, Services};
+use super::coordinator::{Command, Coordinator, Services, side_input_cache};
 use super::scheduler::{Controls, Errand, Mailbox, Scheduler};
 use crate::Result;
 
@@ -99,13 +99,14 @@ fn speed(rng: &mut Rng) -> usize {
 }
 
 impl Simulation {
-    pub(super) fn start(mut services: Services, seed: u64) -> Arc<Self> {
+    pub(super) fn start(mut services: Services, seed: u64) -> Result<Arc<Self>> {
         let mut rng = Rng::with_seed(seed);
         if rng.bool() {
             services.input_bytes = magnitude(&mut rng, 14);
         }
         if rng.bool() {
             services.config.memory = services.config.memory.with_cache_bytes(magnitude(&mut rng, 16));
+            services.cache = side_input_cache(&services.config, magnitude(&mut rng, 14))?;
         }
         services.audits = true;
         let (requests, received) = crossbeam_channel::unbounded();
@@ -126,7 +127,7 @@ impl Simulation {
             errands: Vec::new(),
             received,
         });
-        simulation
+        Ok(simulation)
     }
 
     pub(super) fn send(&self, command: Command) {

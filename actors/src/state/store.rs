@@ -181,9 +181,17 @@ fn scan(
     Ok(rows.status()?)
 }
 
+/// Some of RocksDB's reasons name no file.
+fn refusal(path: &Path, cause: rocksdb::Error) -> Error {
+    match Error::Store(cause) {
+        error if error.is_transient() => error,
+        error => Error::Corrupt(format!("{}: {error}", path.display())),
+    }
+}
+
 fn open_db(path: &Path, options: &Options) -> Result<Open> {
     let families = Family::ALL.map(|family| ColumnFamilyDescriptor::new(family.name(), options.clone()));
-    Ok(Open::of(DB::open_cf_descriptors(options, path, families)?))
+    Ok(Open::of(DB::open_cf_descriptors(options, path, families).map_err(|cause| refusal(path, cause))?))
 }
 
 impl Store {
@@ -215,9 +223,9 @@ impl Store {
 
     /// Opens the last commit of a store that another process may own.
     pub fn open_read_only(path: &Path) -> Result<Self> {
-        let (testimony, mut options) = (Testimony::read(path)?, Options::default());
-        options.set_max_open_files(tuning::MAX_OPEN_FILES);
-        let db = DB::open_cf_for_read_only(&options, path, Family::ALL.map(Family::name), false)?;
+        let (testimony, options) = (Testimony::read(path)?, tuning::reader_options());
+        let db = DB::open_cf_for_read_only(&options, path, Family::ALL.map(Family::name), false);
+        let db = db.map_err(|cause| refusal(path, cause))?;
         testimony.iter().try_for_each(|testimony| testimony.check(path, db.latest_sequence_number()))?;
         Ok(Self::of(path, options, Open::of(db), None))
     }

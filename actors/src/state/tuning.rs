@@ -8,7 +8,6 @@ use crate::Result;
 const MAX_RANGE_TOMBSTONES_PER_MEMTABLE: usize = 2048;
 /// Only small epochs pass through one.
 const MAX_MEMTABLE_BYTES: usize = 8 << 20;
-pub(super) const MAX_OPEN_FILES: i32 = 512;
 /// A large epoch waits while this many files have yet to be compacted. RocksDB itself holds back only the small ones.
 pub(super) const MAX_FRESH_FILES: u64 = 24;
 
@@ -24,10 +23,19 @@ fn named_options() -> String {
     )
 }
 
+/// The options of a store that is only read.
+pub(super) fn reader_options() -> Options {
+    let mut options = Options::default();
+    options.set_max_open_files(512);
+    // The witness covers the newest log, and this the older ones.
+    options.set_track_and_verify_wals_in_manifest(true);
+    options
+}
+
 /// The options of a store whose caches and memtables hold `memory_bytes`.
 pub(super) fn store_options(memory_bytes: usize) -> Result<Options> {
     // This comes first, because its result drops the handles of caches that were set before.
-    let mut options = Options::default().get_options_from_string(named_options())?;
+    let mut options = reader_options().get_options_from_string(named_options())?;
     let cache = Cache::new_lru_cache(memory_bytes);
     let mut tables = BlockBasedOptions::default();
     tables.set_block_cache(&cache);
@@ -48,7 +56,6 @@ pub(super) fn store_options(memory_bytes: usize) -> Result<Options> {
     // Writers stop once this many are full, and one flush can be slow.
     options.set_max_write_buffer_number(3);
     options.set_max_total_wal_size(2 * memtable_bytes as u64);
-    options.set_max_open_files(MAX_OPEN_FILES);
     options.set_log_level(LogLevel::Warn);
     options.set_keep_log_file_num(2);
     options.create_if_missing(true);

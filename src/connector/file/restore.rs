@@ -17,13 +17,16 @@ impl FileSinkFolder {
         self.saved_files.join(name.rsplit('/').next().unwrap_or(name))
     }
 
-    /// Copies the committed part of each file that has an intent to the folder of saved files, and returns the copies.
+    /// Copies the committed part of each file that has an intent to `folder`, and returns the copies.
     /// The flow may run meanwhile, so a file may have grown or have been shown.
-    pub(crate) fn save(&self) -> Result<Vec<PathBuf>> {
+    pub(crate) fn save(&self, folder: &Path) -> Result<Vec<PathBuf>> {
         let mut copies = Vec::new();
         for (name, intent) in self.list_intents()? {
-            let (hidden, copy) = (self.hidden(&name), self.saved(&name));
-            let file = match File::open(&hidden).or_else(|_| File::open(self.path.join(&name))) {
+            let (hidden, saved) = (self.hidden(&name), self.saved(&name));
+            let copy = folder.join(saved.file_name().unwrap_or_default());
+            // It moves through these places in this order.
+            let opened = File::open(saved).or_else(|_| File::open(&hidden)).or_else(|_| File::open(self.path.join(&name)));
+            let file = match opened {
                 Err(cause) if cause.kind() == ErrorKind::NotFound && intent.closed && self.exists() => continue,
                 Err(cause) if cause.kind() == ErrorKind::NotFound => {
                     return Err(Error::Unavailable(format!(
@@ -33,7 +36,7 @@ impl FileSinkFolder {
                 }
                 opened => opened.during("open", &hidden)?,
             };
-            fs::create_dir_all(&self.saved_files).during("create the folder", &self.saved_files)?;
+            fs::create_dir_all(folder).during("create the folder", folder)?;
             if is_parquet(&name) {
                 staged::copy_first_rows(file, intent.rows, &copy, self.options.compression)?;
             } else {
@@ -56,15 +59,15 @@ impl FileSinkFolder {
         fs::copy(&saved, &hidden).and_then(|_| File::open(&hidden)?.sync_all()).during("write", &hidden)
     }
 
-    fn holds_more(&self, name: &str, intent: &Intent) -> Result<bool> {
+    fn has_other_rows(&self, name: &str, intent: &Intent) -> Result<bool> {
         let (shown, hidden) = (self.path.join(name), self.hidden(name));
-        let beyond = |path: &Path| Ok(staged::count_rows(path)? > intent.rows);
+        let differs = |path: &Path| Ok(staged::count_rows(path)? != intent.rows);
         match fs::metadata(&shown) {
-            Ok(_) if is_parquet(name) => beyond(&shown),
-            Ok(shown) => Ok(shown.len() > intent.bytes),
+            Ok(_) if is_parquet(name) => differs(&shown),
+            Ok(shown) => Ok(shown.len() != intent.bytes),
             // Once it is converted, it cannot be cut back.
             Err(_) if is_parquet(name) && !self.saved(name).exists() && staged::is_converted(&hidden).unwrap_or(false) => {
-                beyond(&hidden)
+                differs(&hidden)
             }
             Err(_) => Ok(false),
         }
@@ -73,15 +76,15 @@ impl FileSinkFolder {
     /// Refuses a folder that shows rows which the flow would write again, as after the restore of an older state.
     ///
     /// A file is named after the last barrier before it, and shown only after a later one is committed.
-    pub(super) fn check_is_not_ahead(&self, intents: &[(String, Intent)]) -> Result<()> {
+    pub(crate) fn check_is_not_ahead(&self) -> Result<()> {
         let Epoch(committed) = Ledger::read(&self.store, self.intents.owner)?.epoch;
         let is_later = |name: &String| {
             let epoch = name.strip_prefix(&self.prefix).and_then(|rest| rest.split('-').next()?.parse::<u64>().ok());
             epoch.is_some_and(|epoch| epoch >= committed)
         };
         let mut ahead = Vec::new();
-        for (name, intent) in intents {
-            ahead.extend(self.holds_more(name, intent)?.then(|| name.clone()));
+        for (name, intent) in self.list_intents()? {
+            ahead.extend(self.has_other_rows(&name, &intent)?.then_some(name));
         }
         if let Some(name) = find_file(&self.path, &is_later)? {
             ahead.push(format!("each file like {name} whose first number after {} is {committed} or more", self.prefix));

@@ -44,7 +44,7 @@ pub(crate) struct FileSinkFolder {
     pub(super) prefix: String,
     pub(super) store: Arc<Store>,
     pub(super) intents: StateTableId,
-    /// The folder in which a backup keeps the committed part of each hidden file.
+    /// Where a restore has put the committed part of each hidden file.
     pub(super) saved_files: PathBuf,
 }
 
@@ -56,7 +56,7 @@ pub(super) fn typical_name(options: &FileOptions) -> String {
 /// Whether a sink gave a file its name.
 pub(super) fn is_sink_file(name: &str) -> bool {
     let fields = name.strip_prefix(PART).and_then(|rest| rest.split('.').next()).map(|stem| stem.split('-'));
-    fields.is_some_and(|fields| matches!(Vec::from_iter(fields.map(str::len))[..], [16, 10.., 3, 8..]))
+    fields.is_some_and(|fields| matches!(Vec::from_iter(fields.map(str::len))[..], [16, (10..), 3, (8..)]))
 }
 
 fn extension(options: &FileOptions) -> &'static str {
@@ -173,9 +173,7 @@ impl FileSinkFolder {
 
     /// Shows what was committed, and removes what was not.
     pub(crate) fn recover(&self) -> Result<()> {
-        let intents = self.list_intents()?;
-        self.check_is_not_ahead(&intents)?;
-        for (name, intent) in intents {
+        for (name, intent) in self.list_intents()? {
             self.put_back(&name)?;
             let (hidden, shown) = (self.hidden(&name), self.path.join(&name));
             let lost = |what| {

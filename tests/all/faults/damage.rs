@@ -11,9 +11,9 @@ const TABLES: &str = "
     CREATE TABLE dim (k INT, name STRING) WITH ('connector' = 'filesystem', 'path' = 'dim.csv', 'format' = 'csv');
     CREATE INDEX by_k ON dim (k) INCLUDE (name) WITH ('buckets' = '1');
     CREATE MATERIALIZED VIEW longest AS SELECT k, MAX(text) AS text FROM many GROUP BY k;";
-const QUESTIONS: &str = "SELECT SUM(v) AS v FROM t; SELECT COUNT(DISTINCT text) AS n FROM longest; SELECT name FROM dim WHERE k = 7";
+const QUESTIONS: &str = "SELECT v FROM total; SELECT COUNT(DISTINCT text) AS n FROM longest; SELECT name FROM dim WHERE k = 7";
 
-/// Its commits are in a table file that was flushed, in one that was taken in whole, and in the log.
+/// Its commits are in a table file that was flushed, in one that was taken in whole, and in two logs.
 fn stored_state() -> Folder {
     let folder = Folder::new();
     let rows = |range: std::ops::Range<u32>| range.map(|k| format!("{k},{k:0>1000}\n")).collect::<String>();
@@ -21,7 +21,7 @@ fn stored_state() -> Folder {
     folder.write("many.csv", rows(0..10));
     folder.run(&format!("{TABLES} INSERT INTO t VALUES (1, 1)"), "--state state").assert_says(0, &[]);
     folder.append("many.csv", rows(10..2000));
-    let later = "SELECT COUNT(*) FROM longest; INSERT INTO t VALUES (2, 10); INSERT INTO t VALUES (3, 100)";
+    let later = "CREATE VIEW total AS SELECT SUM(v) AS v FROM t; SELECT COUNT(*) FROM longest; INSERT INTO t VALUES (2, 10); INSERT INTO t VALUES (3, 100)";
     folder.run(&format!("{TABLES} {later}"), "--state state --checkpoint-interval 1h").assert_says(0, &[]);
     folder.write("job.sql", QUESTIONS);
     folder

@@ -144,7 +144,13 @@ impl Twins {
     /// Changes `table` while barriers are under way, and the sink is stalled or that table's barriers are held.
     fn change_under_pressure(&mut self, table: &str) -> Outcome {
         let holds = table != "stored" && self.rng.bool();
-        if holds { self.job.hold_barriers(table)? } else { self.job.pause_output("answer")? }
+        if holds {
+            // Another table's unread rows would wait behind the barrier, and a push waits for them.
+            self.job.barrier()?;
+            self.job.hold_barriers(table)?;
+        } else {
+            self.job.pause_output("answer")?;
+        }
         for _ in 0..self.rng.u8(1..5) {
             if self.rng.bool() {
                 self.job.inject_barrier()?;

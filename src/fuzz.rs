@@ -11,8 +11,30 @@ use tidegate_actors::state::RowCodec;
 use crate::mask::{RowIdMask, RowIdTreeMap};
 
 const TRICKY: &[&[u8]] = &[
-    b"\0", b"\xff", b"\xff\xff\xff\x7f", b"\"", b"'", b"`", b"\\", b"\n", b"\r", b",", b";", b"(", b")", b"[", b"{", b"<", b"--", b"/*", b"-1",
-    b"99999999999999999999", b"1e999", "é".as_bytes(), "\u{2003}".as_bytes(), "\u{feff}".as_bytes(),
+    b"\0",
+    b"\xff",
+    b"\xff\xff\xff\x7f",
+    b"\"",
+    b"'",
+    b"`",
+    b"\\",
+    b"\n",
+    b"\r",
+    b",",
+    b";",
+    b"(",
+    b")",
+    b"[",
+    b"{",
+    b"<",
+    b"--",
+    b"/*",
+    b"-1",
+    b"99999999999999999999",
+    b"1e999",
+    "é".as_bytes(),
+    "\u{2003}".as_bytes(),
+    "\u{feff}".as_bytes(),
 ];
 
 fn piece(rng: &mut Rng, length: usize) -> std::ops::Range<usize> {
@@ -44,15 +66,24 @@ pub(crate) fn fuzz(seeds: &[impl AsRef<[u8]>], mut parse: impl FnMut(&[u8]) -> b
             mutate(&mut rng, &mut bytes, other);
         }
         let outcome = catch_unwind(AssertUnwindSafe(|| parse(&bytes)));
-        taken += usize::from(outcome.unwrap_or_else(|_| panic!("the input was b\"{}\"", bytes.escape_ascii())));
+        taken +=
+            usize::from(outcome.unwrap_or_else(|_| panic!("the input was b\"{}\"", bytes.escape_ascii())));
     }
     assert!(0 < taken && taken < cases, "{taken} of {cases} were taken");
 }
 
 #[test]
 fn no_script_makes_the_sql_parser_panic() {
-    let pages = [include_str!("../docs/sql.md"), include_str!("../docs/queries.md"), include_str!("../docs/side-inputs.md"), include_str!("../docs/kafka.md")];
-    let blocks = pages.iter().flat_map(|page| page.split("```sql").skip(1)).filter_map(|rest| rest.split("```").next());
+    let pages = [
+        include_str!("../docs/sql.md"),
+        include_str!("../docs/queries.md"),
+        include_str!("../docs/side-inputs.md"),
+        include_str!("../docs/kafka.md"),
+    ];
+    let blocks = pages
+        .iter()
+        .flat_map(|page| page.split("```sql").skip(1))
+        .filter_map(|rest| rest.split("```").next());
     let others = [
         "CREATE TABLE t (a ROW<b ARRAY<INT>, c MAP<STRING, INT>> NOT NULL, m BIGINT METADATA FROM 'offset' VIRTUAL, PRIMARY KEY (a) NOT ENFORCED) PARTITIONED BY (a)",
         "EXECUTE STATEMENT SET BEGIN INSERT INTO a SELECT 1; END",
@@ -62,14 +93,22 @@ fn no_script_makes_the_sql_parser_panic() {
     ];
     let seeds = Vec::from_iter(blocks.flat_map(|block| block.split_inclusive(';')).chain(others));
     let run = move || fuzz(&seeds, |bytes| crate::sql::parse_script(&String::from_utf8_lossy(bytes)).is_ok());
-    std::thread::Builder::new().stack_size(crate::engine::PLANNING_STACK_BYTES).spawn(run).unwrap().join().unwrap();
+    std::thread::Builder::new()
+        .stack_size(crate::engine::PLANNING_STACK_BYTES)
+        .spawn(run)
+        .unwrap()
+        .join()
+        .unwrap();
 }
 
 #[test]
 fn no_bytes_make_the_decoding_of_a_row_panic() {
     let columns: [ArrayRef; 3] = [
         Arc::new(StringViewArray::from(vec![Some("a\0é"), None])),
-        Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>([Some(vec![Some(1), None]), Some(vec![])])),
+        Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>([
+            Some(vec![Some(1), None]),
+            Some(vec![]),
+        ])),
         Arc::new(Decimal128Array::from(vec![Some(-5), None])),
     ];
     let codec = RowCodec::for_keys(&columns.each_ref().map(|column| column.data_type().clone())).unwrap();
@@ -87,7 +126,9 @@ fn a_mask_is_refused_or_reads_back_the_same() {
     rows.insert_range(1 << 32..(1 << 32) + 70_000);
     rows.insert_fragment(7);
     fuzz(&[RowIdMask::from_block(rows).into_arrow().value(0)], |bytes| {
-        let Ok(mask) = RowIdMask::from_arrow(&BinaryArray::from(vec![Some(bytes), None])) else { return false };
+        let Ok(mask) = RowIdMask::from_arrow(&BinaryArray::from(vec![Some(bytes), None])) else {
+            return false;
+        };
         let again = RowIdMask::from_arrow(&mask.clone().into_arrow()).unwrap();
         assert_eq!(again.block_list(), mask.block_list());
         true

@@ -49,7 +49,12 @@ impl MemoryBudget {
     /// A budget of `total_bytes` with nothing in use.
     pub fn new(total_bytes: usize) -> Arc<Self> {
         let cache_bytes = total_bytes / 4 + total_bytes / 8;
-        Arc::new(Self { total_bytes, cache_bytes, engine: Arc::default(), own_uncommitted_bytes: AtomicUsize::new(0) })
+        Arc::new(Self {
+            total_bytes,
+            cache_bytes,
+            engine: Arc::default(),
+            own_uncommitted_bytes: AtomicUsize::new(0),
+        })
     }
 
     /// The same budget, for another flow.

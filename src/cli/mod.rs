@@ -80,7 +80,9 @@ pub fn main() -> ExitCode {
             usable(Err(Error::invalid("JOB.sql is a folder; a state folder goes after --state")))
         }
         Command::Serve(serve) if let Some(path) = &serve.path => Script::read(path),
-        Command::Backup { .. } | Command::Restore { .. } | Command::Serve(_) => Ok(Script { path: None, text: String::new() }),
+        Command::Backup { .. } | Command::Restore { .. } | Command::Serve(_) => {
+            Ok(Script { path: None, text: String::new() })
+        }
         Command::Run(job) | Command::Explain(job) => Script::read(&job.path),
         Command::Sql(sql) if sql.command.is_none() && !is_prompt => {
             Script::read(Path::new("/dev/stdin")).map(|script| Script { path: None, ..script })

@@ -108,7 +108,9 @@ fn net<'a>(changes: impl IntoIterator<Item = &'a str>) -> Vec<String> {
         let row = change.split_once(',').map_or(change, |(_, row)| row);
         *counts.entry(row).or_default() += if change.starts_with('-') { -1 } else { 1 };
     }
-    let copies = |(row, count): (&str, isize)| vec![format!("{},{row}", if count < 0 { "-D" } else { "+I" }); count.unsigned_abs()];
+    let copies = |(row, count): (&str, isize)| {
+        vec![format!("{},{row}", if count < 0 { "-D" } else { "+I" }); count.unsigned_abs()]
+    };
     counts.into_iter().flat_map(copies).collect()
 }
 
@@ -166,7 +168,11 @@ impl Run<'_> {
                     return compare(block, found, false);
                 }
                 let expected = net(block.iter().copied());
-                compare(&Vec::from_iter(expected.iter().map(String::as_str)), net(found.iter().map(String::as_str)), false)
+                compare(
+                    &Vec::from_iter(expected.iter().map(String::as_str)),
+                    net(found.iter().map(String::as_str)),
+                    false,
+                )
             }
             // A restart resets them.
             ("expect", "metric") if self.chaos.is_some() => Ok(()),
@@ -205,16 +211,20 @@ fn run_once(folder: &Path, steps: &[&Step<'_>], seed: Option<u64>) -> Result<(),
     let mut run = Run { folder, job, seen: HashMap::new(), chaos };
     for (place, step) in steps.iter().enumerate() {
         let may_commit = leads_to_barrier(&steps[place..]);
-        let struck = run.chaos.iter_mut().try_for_each(|chaos| chaos.strike(&mut run.job, step.line, may_commit));
+        let struck =
+            run.chaos.iter_mut().try_for_each(|chaos| chaos.strike(&mut run.job, step.line, may_commit));
         match (struck.and_then(|()| run.step(step)), &mut run.chaos, seed) {
             (Ok(()), Some(chaos), _) => {
-                let table = if step.command == "watermark" { first_word(step.argument).0 } else { step.argument };
+                let table =
+                    if step.command == "watermark" { first_word(step.argument).0 } else { step.argument };
                 chaos.note(&run.job, step.command, table)
             }
             (Ok(()), None, _) => {}
             (Err(error), Some(chaos), Some(seed)) => {
                 let faults = chaos.log.join("\n    ");
-                let story = format!("{error}\n  It came after\n    {faults}\n  Replay it with --chaos --seed {seed} --runs 1");
+                let story = format!(
+                    "{error}\n  It came after\n    {faults}\n  Replay it with --chaos --seed {seed} --runs 1"
+                );
                 return Err((step.line, Error::new(error.kind(), story)));
             }
             (Err(error), ..) => return Err((step.line, error)),
@@ -274,6 +284,7 @@ pub(super) fn test(flags: &Test, console: &Console) -> ExitCode {
 
 #[test]
 fn no_script_makes_the_parser_panic() {
-    let seeds = [include_str!("../../tests/scripts/clock.test"), include_str!("../../tests/scripts/late.test")];
+    let seeds =
+        [include_str!("../../tests/scripts/clock.test"), include_str!("../../tests/scripts/late.test")];
     crate::fuzz::fuzz(&seeds, |bytes| parse(&String::from_utf8_lossy(bytes)).is_ok());
 }

@@ -54,7 +54,9 @@ fn digest(mut from: impl Read, mut to: impl Write) -> io::Result<Digest> {
 fn files_under(root: &Path, folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(root.join(folder)).into_iter().flatten().flatten();
     let paths = entries.map(|entry| folder.join(entry.file_name()));
-    paths.flat_map(|path| if root.join(&path).is_dir() { files_under(root, &path) } else { vec![path] }).collect()
+    paths
+        .flat_map(|path| if root.join(&path).is_dir() { files_under(root, &path) } else { vec![path] })
+        .collect()
 }
 
 /// A folder that is being filled. What was put in goes again unless it is finished.
@@ -104,27 +106,51 @@ impl<'a> Draft<'a> {
     }
 
     /// Keeps just the index files that the copied catalog needs. One that was not `found` last may have been copied half written.
-    fn settle_index_files(&mut self, catalog: &Catalog, store: &Store, found: &HashSet<PathBuf>) -> Result<()> {
+    fn settle_index_files(
+        &mut self,
+        catalog: &Catalog,
+        store: &Store,
+        found: &HashSet<PathBuf>,
+    ) -> Result<()> {
         let needed = needed_files(catalog, store, Path::new(INDEXES_FOLDER))?;
         if let Some(name) = needed.difference(found).next() {
-            let why = format!("the index file {} went during the backup, or is lost; try again, or DROP and VACUUM its index", name.display());
+            let why = format!(
+                "the index file {} went during the backup, or is lost; try again, or DROP and VACUUM its index",
+                name.display()
+            );
             return Err(Error::new(ErrorKind::Unavailable, why));
         }
-        for (name, _) in self.files.extract_if(.., |name, _| name.starts_with(INDEXES_FOLDER) && !needed.contains(name)) {
+        for (name, _) in
+            self.files.extract_if(.., |name, _| name.starts_with(INDEXES_FOLDER) && !needed.contains(name))
+        {
             fs::remove_file(self.root.join(&name)).during("remove", &self.root.join(&name))?;
         }
         Ok(())
     }
 
-    fn add_sink_files(&mut self, catalog: &Catalog, store: &Arc<Store>, state: &Path, base_dir: &Path) -> Result<()> {
+    fn add_sink_files(
+        &mut self,
+        catalog: &Catalog,
+        store: &Arc<Store>,
+        state: &Path,
+        base_dir: &Path,
+    ) -> Result<()> {
         for flow in catalog.flows.all()? {
             let sink = catalog.tables.get(flow.sink)?;
             let kind = (sink.kind == TableKind::Connector).then(|| Connector::of(&sink)).transpose()?;
             let Some(Kind::Filesystem(options)) = kind.map(|connector| connector.kind) else { continue };
             let intents = StateTableId { owner: flow.id, number: SINK_STATE };
-            let folder = FileSinkFolder::new(base_dir, &options, &flow.token, store, intents, state.join(SAVED_FOLDER));
+            let folder = FileSinkFolder::new(
+                base_dir,
+                &options,
+                &flow.token,
+                store,
+                intents,
+                state.join(SAVED_FOLDER),
+            );
             for path in folder.save(&self.root.join(SAVED_FOLDER))? {
-                let read = File::open(&path).and_then(|file| file.sync_all().and_then(|()| digest(file, io::sink())));
+                let read = File::open(&path)
+                    .and_then(|file| file.sync_all().and_then(|()| digest(file, io::sink())));
                 let name = path.strip_prefix(self.root).map_err(Error::internal)?;
                 self.files.insert(name.to_owned(), read.during("sync", &path)?);
             }
@@ -150,7 +176,10 @@ impl Drop for Draft<'_> {
     fn drop(&mut self) {
         if !self.is_finished {
             drop(fs::remove_file(self.root.join(BACKUP_FILE)));
-            drop([STORE_FOLDER, INDEXES_FOLDER, SAVED_FOLDER].map(|name| fs::remove_dir_all(self.root.join(name))));
+            drop(
+                [STORE_FOLDER, INDEXES_FOLDER, SAVED_FOLDER]
+                    .map(|name| fs::remove_dir_all(self.root.join(name))),
+            );
         }
     }
 }
@@ -171,7 +200,8 @@ fn copy_state(state: &Path, store_path: &Path, base_dir: &Path, target: &Path) -
     copy.add_sink_files(&catalog, &store, state, base_dir)?;
     let mut held = BTreeMap::new();
     for (_, table) in catalog.topics.all()? {
-        let last = catalog.tables.get(table)?.shared(&store).map(|rows| wal::applied_entry_id(&rows)).transpose()?;
+        let last =
+            catalog.tables.get(table)?.shared(&store).map(|rows| wal::applied_entry_id(&rows)).transpose()?;
         held.extend(last.flatten().map(|last| (table, last)));
     }
     let listing = Listing { format: FORMAT, files: copy.files.clone() };
@@ -189,7 +219,9 @@ pub(crate) fn backup(state: &Path, target: &Path) -> Result<()> {
     if !held.is_empty() {
         match Engine::open(Config { state_dir: Some(state.to_owned()), ..Config::new(base_dir) }) {
             Ok(engine) => engine.prune_logs(&held),
-            Err(error) => tracing::warn!("the backup is whole, but no log in Kafka was pruned, since {error}"),
+            Err(error) => {
+                tracing::warn!("the backup is whole, but no log in Kafka was pruned, since {error}")
+            }
         }
     }
     Ok(())
@@ -199,12 +231,16 @@ pub(crate) fn backup(state: &Path, target: &Path) -> Result<()> {
 pub(crate) fn restore(backup: &Path, state: &Path) -> Result<()> {
     let path = backup.join(BACKUP_FILE);
     if StateFolder::existing_store(backup)?.is_none() || !path.exists() {
-        refuse!("{} is not a backup, or not a finished one; name a folder that `tidegate backup` made", backup.display());
+        refuse!(
+            "{} is not a backup, or not a finished one; name a folder that `tidegate backup` made",
+            backup.display()
+        );
     }
     let damaged = |path: &Path| {
         Error::new(ErrorKind::Unreadable, format!("{} is damaged; restore another backup", path.display()))
     };
-    let listing: Listing = serde_json::from_slice(&fs::read(&path).during("read", &path)?).map_err(|_| damaged(&path))?;
+    let listing: Listing =
+        serde_json::from_slice(&fs::read(&path).during("read", &path)?).map_err(|_| damaged(&path))?;
     if listing.format != FORMAT {
         let why = format!(
             "{} has format {}, and this build reads format {FORMAT}; use the Tidegate that wrote it",
@@ -214,7 +250,9 @@ pub(crate) fn restore(backup: &Path, state: &Path) -> Result<()> {
         return Err(Error::new(ErrorKind::Unreadable, why));
     }
     let stays_inside = |name: &PathBuf| name.components().all(|part| matches!(part, Component::Normal(_)));
-    if !listing.files.keys().all(stays_inside) || !listing.files.contains_key(&Path::new(STORE_FOLDER).join("CURRENT")) {
+    if !listing.files.keys().all(stays_inside)
+        || !listing.files.contains_key(&Path::new(STORE_FOLDER).join("CURRENT"))
+    {
         return Err(damaged(&path));
     }
     let mut copy = Draft::begin(state)?;

@@ -13,10 +13,13 @@ fn limit_bytes(root: &Path) -> Option<usize> {
         let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
         let (mount, file) = match controllers {
             "" => ("sys/fs/cgroup", "memory.max"),
-            _ if controllers.split(',').any(|name| name == "memory") => ("sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+            _ if controllers.split(',').any(|name| name == "memory") => {
+                ("sys/fs/cgroup/memory", "memory.limit_in_bytes")
+            }
             _ => return None,
         };
-        let read = |group| fs::read_to_string(root.join(mount).join(group).join(file)).ok()?.trim().parse().ok();
+        let read =
+            |group| fs::read_to_string(root.join(mount).join(group).join(file)).ok()?.trim().parse().ok();
         Path::new(group).ancestors().filter_map(read).min()
     };
     groups.lines().filter_map(limit_of).min()
@@ -48,6 +51,9 @@ mod tests {
         let nested = [("a/memory.max", "300\n"), ("a/b:c/memory.max", "400\n"), ("other/memory.max", "1\n")];
         assert_eq!(limit("0::/a/b:c\n", &nested), Some(300));
         // Docker mounts the container's own group at the top, and names it by its path on the host.
-        assert_eq!(limit("5:cpu:/docker/x\n4:memory:/docker/x\n", &[("memory/memory.limit_in_bytes", "700\n")]), Some(700));
+        assert_eq!(
+            limit("5:cpu:/docker/x\n4:memory:/docker/x\n", &[("memory/memory.limit_in_bytes", "700\n")]),
+            Some(700)
+        );
     }
 }

@@ -66,7 +66,10 @@ impl StateFolder {
                 path.display()
             );
         } else if path.join(BACKUP_FILE).exists() {
-            refuse!("{0} is a backup; make a state folder of it with `tidegate restore {0} --state DIR`", path.display());
+            refuse!(
+                "{0} is a backup; make a state folder of it with `tidegate restore {0} --state DIR`",
+                path.display()
+            );
         }
         let file = File::options().create(true).append(true).open(&owner).during("open", &owner)?;
         match file.try_lock() {
@@ -149,7 +152,9 @@ impl StateFolder {
         mark_whole(path)?;
         // Where it can be, that is kept as a way up from here, which holds when the job's folder moves.
         let (real, file) = (fs::canonicalize(path).during("find", path)?, path.join(BASE_FILE));
-        let way = real.strip_prefix(base_dir).map_or(base_dir.to_owned(), |below| below.iter().map(|_| "..").collect());
+        let way = real
+            .strip_prefix(base_dir)
+            .map_or(base_dir.to_owned(), |below| below.iter().map(|_| "..").collect());
         if fs::read(&file).is_ok_and(|noted| noted == way.as_os_str().as_bytes()) {
             return Ok(());
         }
@@ -165,7 +170,10 @@ pub(super) fn last_base_dir(path: &Path) -> Result<PathBuf> {
 
 /// Something in a folder that keeps it from counting as empty.
 pub(super) fn first_entry(path: &Path, ignored: &[&str]) -> Result<Option<String>> {
-    let mut names = fs::read_dir(path).during("read", path)?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+    let mut names = fs::read_dir(path)
+        .during("read", path)?
+        .flatten()
+        .map(|entry| entry.file_name().to_string_lossy().into_owned());
     Ok(names.find(|name| !name.starts_with('.') && name != "lost+found" && !ignored.contains(&name.as_str())))
 }
 

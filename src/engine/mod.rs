@@ -118,7 +118,9 @@ impl Config {
             workers: std::thread::available_parallelism()
                 .map_or(1, usize::from)
                 .min(VirtualNode::COUNT.into()),
-            memory_bytes: container::most_memory_bytes().unwrap_or(usize::MAX).clamp(MIN_MEMORY_BYTES, DEFAULT_MEMORY_BYTES),
+            memory_bytes: container::most_memory_bytes()
+                .unwrap_or(usize::MAX)
+                .clamp(MIN_MEMORY_BYTES, DEFAULT_MEMORY_BYTES),
             batch_rows: 4096,
             checkpoint_interval: Some(Duration::from_secs(1)),
             until: Until::Stopped,
@@ -191,7 +193,10 @@ impl Engine {
     pub(crate) fn open(config: Config) -> Result<Arc<Self>> {
         config.check()?;
         if let Some(most) = container::most_memory_bytes().filter(|most| *most < config.memory_bytes) {
-            tracing::warn!("the container's limit leaves room for a memory budget of {}MiB, so the system may kill this process", most >> 20);
+            tracing::warn!(
+                "the container's limit leaves room for a memory budget of {}MiB, so the system may kill this process",
+                most >> 20
+            );
         }
         let memory = MemoryBudget::new(config.memory_bytes);
         let lasting = config.state_dir.as_deref().filter(|_| config.access == Access::Owner);

@@ -145,7 +145,9 @@ impl Engine {
     /// The tables that running flows look rows up in, and those that their rows come from.
     pub(crate) fn tables_behind_side_inputs(&self) -> Result<Vec<u32>> {
         let running = self.running();
-        let tables = Vec::from_iter(running.iter().flat_map(|flow| flow.plan.side_inputs()).map(|shape| shape.table.id));
+        let tables = Vec::from_iter(
+            running.iter().flat_map(|flow| flow.plan.side_inputs()).map(|shape| shape.table.id),
+        );
         Ok(self.all_upstream_of(&tables)?.into_iter().flat_map(|flow| flow.sources).chain(tables).collect())
     }
 

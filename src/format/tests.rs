@@ -150,19 +150,27 @@ proptest! {
 #[test]
 fn no_file_makes_framing_or_decoding_panic() {
     let csv = ["a,b\nx,1.5\n\"y\"\"\n\",2\n", "\u{feff}Title\r\n\r\nB;a\r\n1,5;é\r\n", "x\t1e2\ny\tNA"];
-    let json = ["{\"a\": \"x\\u00e9\", \"b\": 1.5}\n{\"A\": [1, {\"c\": null}]}\n", "[{\"a\": \"]\"},\n {\"b\": \"2\"}]"];
-    let changes = ["{\"op\": \"u\", \"before\": {\"a\": \"x\", \"b\": 1}, \"after\": {\"a\": \"x\", \"b\": 2}}\n"];
-    for (format, seeds) in [(Format::Csv, &csv[..]), (Format::Json, &json), (Format::DebeziumJson, &changes)] {
+    let json = [
+        "{\"a\": \"x\\u00e9\", \"b\": 1.5}\n{\"A\": [1, {\"c\": null}]}\n",
+        "[{\"a\": \"]\"},\n {\"b\": \"2\"}]",
+    ];
+    let changes =
+        ["{\"op\": \"u\", \"before\": {\"a\": \"x\", \"b\": 1}, \"after\": {\"a\": \"x\", \"b\": 2}}\n"];
+    for (format, seeds) in [(Format::Csv, &csv[..]), (Format::Json, &json), (Format::DebeziumJson, &changes)]
+    {
         let source = Arc::new(SourcePolicy { reject_errors: true, ..Default::default() });
         let decoder = Decoder { source, ..decoder(format, &[SqlType::String, SqlType::Decimal(5, 2)]) };
         crate::fuzz::fuzz(seeds, |text| {
             let is_whole = text.len().is_multiple_of(2);
-            let Ok(Some((layout, start))) = decoder.inspect("f", Sample { text, is_whole, is_sink_file: false }) else {
+            let Ok(Some((layout, start))) =
+                decoder.inspect("f", Sample { text, is_whole, is_sink_file: false })
+            else {
                 return false;
             };
             let Ok(length) = decoder.frame(&layout, &text[start..], is_whole) else { return false };
             let text = text[start..][..length].into();
-            let block = TextBlock { text, layout: Arc::new(layout), name: "f".into(), first_line: 1, offset: 0 };
+            let block =
+                TextBlock { text, layout: Arc::new(layout), name: "f".into(), first_line: 1, offset: 0 };
             let Ok(chunk) = decoder.decode(block, &mut Rejects::new(9)) else { return false };
             chunk.columns().iter().for_each(|column| column.to_data().validate_full().unwrap());
             !chunk.is_empty()

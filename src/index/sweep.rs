@@ -43,8 +43,12 @@ fn checkpointed_entries(catalog: &Catalog, store: &Store, head: &IndexHead) -> R
 /// The index files under `root` without which this catalog and these checkpoints are not whole.
 pub(crate) fn needed_files(catalog: &Catalog, store: &Store, root: &Path) -> Result<HashSet<PathBuf>> {
     let mut needed = HashSet::new();
-    for head in catalog.indexes.all()?.iter().filter(|head| head.exists() && head.newest.1 != IndexState::Vacuuming) {
-        for entry_id in checkpointed_entries(catalog, store, head)?.into_keys().chain(head.stable.map(|(id, _)| id)) {
+    for head in
+        catalog.indexes.all()?.iter().filter(|head| head.exists() && head.newest.1 != IndexState::Vacuuming)
+    {
+        for entry_id in
+            checkpointed_entries(catalog, store, head)?.into_keys().chain(head.stable.map(|(id, _)| id))
+        {
             let files = catalog.indexes.entry(head.id, entry_id)?.content.files;
             needed.extend(files.iter().flat_map(|file| file.paths(&root.join(head.id.to_string()))));
         }

@@ -97,7 +97,8 @@ impl TestJobBuilder {
             clock: if self.seed.is_some() { Clock::stopped() } else { Clock::default() },
             ..default
         };
-        let mut job = TestJob { live: None, choices: None, config, instruments, trap, timeout: self.timeout, folder };
+        let mut job =
+            TestJob { live: None, choices: None, config, instruments, trap, timeout: self.timeout, folder };
         job.restart()?;
         job.execute(script)?;
         Ok(job)

@@ -65,7 +65,9 @@ impl Trap {
                 TrapState::Armed(armed) if step >= armed => *state = TrapState::Sprung,
                 TrapState::Faulty(faulty) if step >= faulty => {
                     *state = TrapState::Off;
-                    return Err(tidegate_actors::Error::Unavailable("the test made this commit fail".to_owned()));
+                    return Err(tidegate_actors::Error::Unavailable(
+                        "the test made this commit fail".to_owned(),
+                    ));
                 }
                 _ => {}
             }

@@ -24,7 +24,17 @@ fn is_public(visibility: &Visibility) -> bool {
 
 fn text(tokens: impl ToTokens) -> String {
     let mut text = tokens.into_token_stream().to_string();
-    for (spaced, tight) in [(" ,", ","), (" :: ", "::"), (" <", "<"), ("< ", "<"), (" >", ">"), ("& ", "&"), (" (", "("), (" :", ":"), ("->(", "-> (")] {
+    for (spaced, tight) in [
+        (" ,", ","),
+        (" :: ", "::"),
+        (" <", "<"),
+        ("< ", "<"),
+        (" >", ">"),
+        ("& ", "&"),
+        (" (", "("),
+        (" :", ":"),
+        ("->(", "-> ("),
+    ] {
         text = text.replace(spaced, tight);
     }
     text
@@ -64,20 +74,28 @@ fn public_fields(fields: &Fields) -> Vec<String> {
 /// An item's heading and its parts, if it is public.
 fn describe(item: &Item, is_type: &dyn Fn(&str) -> bool) -> Option<(String, Vec<String>)> {
     Some(match item {
-        Item::Mod(item) if is_public(&item.vis) && item.ident != "cli" => (format!("mod {}", item.ident), Vec::new()),
+        Item::Mod(item) if is_public(&item.vis) && item.ident != "cli" => {
+            (format!("mod {}", item.ident), Vec::new())
+        }
         Item::Use(item) if is_public(&item.vis) => {
             let tree = text(&item.tree);
             let names = tree.split([',', '{', '}']).filter_map(|name| name.trim().rsplit("::").next());
             ("exports".to_owned(), names.filter(|name| !name.is_empty()).map(str::to_owned).collect())
         }
         Item::Fn(item) if is_public(&item.vis) => (signature(&item.sig), Vec::new()),
-        Item::Type(syn::ItemType { vis, ident, generics, ty, .. }) if is_public(vis) => (text(quote!(type #ident #generics = #ty)), Vec::new()),
-        Item::Const(syn::ItemConst { vis, ident, ty, .. }) if is_public(vis) => (text(quote!(const #ident: #ty)), Vec::new()),
+        Item::Type(syn::ItemType { vis, ident, generics, ty, .. }) if is_public(vis) => {
+            (text(quote!(type #ident #generics = #ty)), Vec::new())
+        }
+        Item::Const(syn::ItemConst { vis, ident, ty, .. }) if is_public(vis) => {
+            (text(quote!(const #ident: #ty)), Vec::new())
+        }
         Item::Struct(syn::ItemStruct { vis, ident, generics, attrs, fields, .. }) if is_public(vis) => {
             (text(quote!(struct #ident #generics)), [traits(attrs), public_fields(fields)].concat())
         }
         Item::Enum(syn::ItemEnum { vis, ident, generics, attrs, variants, .. }) if is_public(vis) => {
-            let mut cases = Vec::from_iter(variants.iter().map(|syn::Variant { ident, fields, .. }| text(quote!(#ident #fields))));
+            let mut cases = Vec::from_iter(
+                variants.iter().map(|syn::Variant { ident, fields, .. }| text(quote!(#ident #fields))),
+            );
             // One more case would break a `match`, so it must change a line.
             if is_exhaustive(attrs) {
                 cases = vec![format!("is just {}", cases.join(", "))];
@@ -90,7 +108,9 @@ fn describe(item: &Item, is_type: &dyn Fn(&str) -> bool) -> Option<(String, Vec<
                 match item {
                     TraitItem::Fn(item) if item.default.is_some() => provided.push(signature(&item.sig)),
                     TraitItem::Fn(item) => required.push(signature(&item.sig)),
-                    TraitItem::Type(syn::TraitItemType { ident, bounds, .. }) => required.push(text(quote!(type #ident: #bounds))),
+                    TraitItem::Type(syn::TraitItemType { ident, bounds, .. }) => {
+                        required.push(text(quote!(type #ident: #bounds)))
+                    }
                     other => panic!("describe {}", text(other)),
                 }
             }
@@ -99,15 +119,23 @@ fn describe(item: &Item, is_type: &dyn Fn(&str) -> bool) -> Option<(String, Vec<
         }
         Item::Impl(syn::ItemImpl { generics, trait_: Some((_, name, _)), self_ty, items, .. }) => {
             let types = items.iter().filter(|item| matches!(item, ImplItem::Type(_))).map(text).collect();
-            (text(quote!(impl #generics #name for #self_ty)), Some(types).filter(|_| is_type(&text(self_ty)) || is_type(&text(name)))?)
+            (
+                text(quote!(impl #generics #name for #self_ty)),
+                Some(types).filter(|_| is_type(&text(self_ty)) || is_type(&text(name)))?,
+            )
         }
         Item::Impl(syn::ItemImpl { generics, self_ty, items, .. }) => {
             let part = |item: &ImplItem| match item {
                 ImplItem::Fn(item) if is_public(&item.vis) => Some(signature(&item.sig)),
-                ImplItem::Const(syn::ImplItemConst { vis, ident, ty, .. }) if is_public(vis) => Some(text(quote!(const #ident: #ty))),
+                ImplItem::Const(syn::ImplItemConst { vis, ident, ty, .. }) if is_public(vis) => {
+                    Some(text(quote!(const #ident: #ty)))
+                }
                 _ => None,
             };
-            (text(quote!(impl #generics #self_ty)), Some(Vec::from_iter(items.iter().filter_map(part))).filter(|parts| !parts.is_empty())?)
+            (
+                text(quote!(impl #generics #self_ty)),
+                Some(Vec::from_iter(items.iter().filter_map(part))).filter(|parts| !parts.is_empty())?,
+            )
         }
         _ => return None,
     })
@@ -115,21 +143,35 @@ fn describe(item: &Item, is_type: &dyn Fn(&str) -> bool) -> Option<(String, Vec<
 
 fn public_api(source: &Path) -> BTreeSet<String> {
     let mut items = Vec::new();
-    for path in crate::process::files_under(source).iter().filter(|path| path.extension().is_some_and(|end| end == "rs")) {
-        let module = MODULES.iter().find(|(_, places)| places.iter().any(|place| path.starts_with(source.join(place))));
+    for path in crate::process::files_under(source)
+        .iter()
+        .filter(|path| path.extension().is_some_and(|end| end == "rs"))
+    {
+        let module = MODULES
+            .iter()
+            .find(|(_, places)| places.iter().any(|place| path.starts_with(source.join(place))));
         if let Some((module, _)) = module {
-            items.extend(syn::parse_file(&fs::read_to_string(path).unwrap()).unwrap().items.into_iter().map(|item| (module, item)));
+            items.extend(
+                syn::parse_file(&fs::read_to_string(path).unwrap())
+                    .unwrap()
+                    .items
+                    .into_iter()
+                    .map(|item| (module, item)),
+            );
         }
     }
     let names = BTreeSet::from_iter(items.iter().filter_map(|(_, item)| match item {
-        Item::Struct(syn::ItemStruct { vis, ident, .. }) | Item::Enum(syn::ItemEnum { vis, ident, .. }) | Item::Trait(syn::ItemTrait { vis, ident, .. }) => {
-            is_public(vis).then(|| ident.to_string())
-        }
+        Item::Struct(syn::ItemStruct { vis, ident, .. })
+        | Item::Enum(syn::ItemEnum { vis, ident, .. })
+        | Item::Trait(syn::ItemTrait { vis, ident, .. }) => is_public(vis).then(|| ident.to_string()),
         _ => None,
     }));
-    let is_type = |text: &str| text.split(|letter: char| !letter.is_alphanumeric()).any(|word| names.contains(word));
+    let is_type =
+        |text: &str| text.split(|letter: char| !letter.is_alphanumeric()).any(|word| names.contains(word));
     let mut lines = BTreeSet::new();
-    for (module, (heading, parts)) in items.iter().filter_map(|(module, item)| Some((module, describe(item, &is_type)?))) {
+    for (module, (heading, parts)) in
+        items.iter().filter_map(|(module, item)| Some((module, describe(item, &is_type)?)))
+    {
         lines.extend(parts.iter().map(|part| format!("{module}: {heading}: {part}")));
         lines.extend(parts.is_empty().then(|| format!("{module}: {heading}")));
     }
@@ -153,7 +195,14 @@ fn the_public_api_is_as_recorded() {
 const _: () = {
     const fn is_shared<T: Send + Sync>() {}
     const fn is_sent<T: Send>() {}
-    is_shared::<(tidegate::Engine, tidegate::EngineBuilder, tidegate::Table, tidegate::Rows, tidegate::Changes, tidegate::Error)>();
+    is_shared::<(
+        tidegate::Engine,
+        tidegate::EngineBuilder,
+        tidegate::Table,
+        tidegate::Rows,
+        tidegate::Changes,
+        tidegate::Error,
+    )>();
     is_shared::<(tidegate::blocking::Engine, tidegate::blocking::Table, tidegate::mask::RowIdMask)>();
     is_sent::<(tidegate::Subscription, tidegate::Query, tidegate::Execute, tidegate::testing::TestJob)>();
 };

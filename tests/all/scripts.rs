@@ -24,7 +24,8 @@ fn the_scripted_tests_pass_also_in_chaos() {
     for (language, name) in [("sql", "spent.sql"), ("text", "spent.test")] {
         folder.write(name, manual.iter().find(|block| block.0 == language).unwrap().1);
     }
-    let run = folder.tidegate("test --chaos --runs 5 scripts/clock.test scripts/late.test fraud/fraud.test spent.test");
+    let run = folder
+        .tidegate("test --chaos --runs 5 scripts/clock.test scripts/late.test fraud/fraud.test spent.test");
     assert_eq!(run.code, Some(0), "{}", run.stdout);
 }
 

@@ -29,7 +29,10 @@ JOBS = {
     "A stalled sink": generated("a", "text STRING", 10**12)
     + "CREATE TABLE shown WITH ('connector' = 'print') AS SELECT id, MAX(text) AS text FROM a GROUP BY id",
     "1,000 small flows": generated("a", "k INT", 2000, ", 'rows-per-second' = '100'")
-    + "".join(f"CREATE MATERIALIZED VIEW v{n} AS SELECT id % 10 AS k, SUM(id + {n}) AS s FROM a GROUP BY id % 10;" for n in range(1000)),
+    + "".join(
+        f"CREATE MATERIALIZED VIEW v{n} AS SELECT id % 10 AS k, SUM(id + {n}) AS s FROM a GROUP BY id % 10;"
+        for n in range(1000)
+    ),
 }
 
 

@@ -9,7 +9,10 @@ from job import MIB, Job, discarded, generated
 STATE_BYTES, MOST_SECONDS = 5e9, 5
 # Keys are random, so the rows after the start read the stored state.
 SCRIPT = generated(
-    "a", "k INT, text STRING", 10**12, ", 'fields.k.min' = '0', 'fields.k.max' = '20000000', 'fields.text.length' = '1000'"
+    "a",
+    "k INT, text STRING",
+    10**12,
+    ", 'fields.k.min' = '0', 'fields.k.max' = '20000000', 'fields.text.length' = '1000'",
 ) + discarded("SELECT k, MAX(text) AS text FROM a GROUP BY k")
 
 

@@ -143,7 +143,12 @@ impl FlowActor {
     }
 
     /// Works from `now` until it must wait, or its turn `is_over`. Whatever ends its wait wakes `task`.
-    pub(super) fn run_slice(&mut self, task: &task::Waker, now: Instant, is_over: impl FnMut() -> bool) -> Pause {
+    pub(super) fn run_slice(
+        &mut self,
+        task: &task::Waker,
+        now: Instant,
+        is_over: impl FnMut() -> bool,
+    ) -> Pause {
         self.waker.begin_slice(task);
         catch_panic(|| self.work(now, is_over)).unwrap_or_else(|error| {
             self.link.fail(error);

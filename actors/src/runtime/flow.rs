@@ -412,6 +412,8 @@ impl Flow {
         tracing::warn!("flow `{}` restarts from its last commit in {back_off:?}: {error}", self.spec.name);
         self.restarts.increment(1);
         self.status.send_modify(|status| status.restarts += 1);
-        context.scheduler.remind(back_off, Command::Flow(self.spec.id, Event::Start(self.status.subscribe())));
+        context
+            .scheduler
+            .remind(back_off, Command::Flow(self.spec.id, Event::Start(self.status.subscribe())));
     }
 }

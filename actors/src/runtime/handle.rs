@@ -117,7 +117,10 @@ impl Runtime {
     pub fn start(config: RuntimeConfig) -> Result<Self> {
         let (seed, services) = (config.seed, Services::new(config)?);
         if let Some(seed) = seed {
-            return Ok(Self { coordinator: Mailbox::Simulated(Simulation::start(services, seed)?), _threads: None });
+            return Ok(Self {
+                coordinator: Mailbox::Simulated(Simulation::start(services, seed)?),
+                _threads: None,
+            });
         }
         let threads = Threads::start(services)?;
         Ok(Self { coordinator: Mailbox::Threads(threads.coordinator.clone()), _threads: Some(threads) })

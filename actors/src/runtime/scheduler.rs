@@ -48,7 +48,8 @@ impl Mailbox {
 
     /// Waits for something that the runtime brings about. A simulation runs only within such a wait.
     pub(super) fn until<F: Future>(&self, event: F) -> impl Future<Output = F::Output> + use<F> {
-        let simulation = if let Self::Simulated(simulation) = self { Some(Arc::clone(simulation)) } else { None };
+        let simulation =
+            if let Self::Simulated(simulation) = self { Some(Arc::clone(simulation)) } else { None };
         async move {
             let Some(simulation) = simulation else { return event.await };
             let mut event = pin!(event);

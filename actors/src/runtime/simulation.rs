@@ -118,7 +118,11 @@ impl Simulation {
             now: Duration::ZERO,
             task: Arc::clone(&inbox.sleepers).into(),
             committer: Committer::new(&services.config),
-            coordinator: Coordinator::new(services, Mailbox::Simulated(Arc::clone(&simulation)), Box::new(inbox)),
+            coordinator: Coordinator::new(
+                services,
+                Mailbox::Simulated(Arc::clone(&simulation)),
+                Box::new(inbox),
+            ),
             commands: VecDeque::new(),
             reminders: Vec::new(),
             actors: Vec::new(),
@@ -141,7 +145,11 @@ impl Simulation {
         stepped.map(|errand| errand.into_iter().for_each(|errand| errand())).is_some()
     }
 
-    pub(super) fn run_until<F: Future>(&self, mut event: Pin<&mut F>, context: &mut Context<'_>) -> Poll<F::Output> {
+    pub(super) fn run_until<F: Future>(
+        &self,
+        mut event: Pin<&mut F>,
+        context: &mut Context<'_>,
+    ) -> Poll<F::Output> {
         for _ in 0..STEPS_PER_POLL {
             let polled = event.as_mut().poll(context);
             if polled.is_ready() {
@@ -223,7 +231,8 @@ impl World {
     /// Fires the timers that are due, and returns each part that has work, with its speed.
     fn runnable(&mut self) -> Vec<(Part, usize)> {
         let now = self.now;
-        self.commands.extend(self.reminders.extract_if(.., |(due, _)| *due <= now).map(|(_, command)| command));
+        self.commands
+            .extend(self.reminders.extract_if(.., |(due, _)| *due <= now).map(|(_, command)| command));
         let queues = [
             (Part::Coordinator, self.commands.len()),
             (Part::Committer, self.to_commit.len()),
@@ -284,7 +293,8 @@ impl World {
     }
 
     fn run_slice(&mut self, place: usize) {
-        let (Resident { actor, timer, .. }, mut left) = (&mut self.actors[place], magnitude(&mut self.rng, 6));
+        let (Resident { actor, timer, .. }, mut left) =
+            (&mut self.actors[place], magnitude(&mut self.rng, 6));
         let is_over = || {
             left -= 1;
             left == 0

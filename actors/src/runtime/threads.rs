@@ -6,7 +6,9 @@ use std::task::{self, Poll};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use actix::{Actor, ActorContext, ActorFuture, Addr, Arbiter, ArbiterHandle, AsyncContext, Context, Handler, System};
+use actix::{
+    Actor, ActorContext, ActorFuture, Addr, Arbiter, ArbiterHandle, AsyncContext, Context, Handler, System,
+};
 use crossbeam_channel::Sender;
 
 use super::RuntimeConfig;
@@ -60,11 +62,13 @@ impl Drop for Threads {
 fn run_system(services: Services, commits: Sender<Commit>, started: &Sender<Result<Addr<Coordinator>>>) {
     let (system, RuntimeConfig { workers, checkpoint_interval, .. }) = (System::new(), &services.config);
     let (workers, interval) = (0..*workers, *checkpoint_interval);
-    let workers = workers.map(|worker| Arbiter::builder().name(move |_, _| format!("tidegate-w{worker}")).try_build());
-    let workers = match workers.collect::<Result<Vec<_>, _>>().during("start the thread", Path::new("tidegate-w")) {
-        Ok(workers) => workers,
-        Err(error) => return drop(started.send(Err(error))),
-    };
+    let workers =
+        workers.map(|worker| Arbiter::builder().name(move |_, _| format!("tidegate-w{worker}")).try_build());
+    let workers =
+        match workers.collect::<Result<Vec<_>, _>>().during("start the thread", Path::new("tidegate-w")) {
+            Ok(workers) => workers,
+            Err(error) => return drop(started.send(Err(error))),
+        };
     let arbiters = workers.iter().map(Arbiter::handle).collect();
     let create = |context: &mut Context<Coordinator>| {
         if let Some(interval) = interval {

@@ -1,8 +1,8 @@
 //! Waking an actor. Crossbeam channels wake no task, so whoever changes what an actor waits for wakes it.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::task;
 
 use parking_lot::Mutex;

@@ -121,11 +121,15 @@ impl Cleaner {
             true
         })?;
         keys.sort();
-        let are_lowest = self.cache.keys().map(|key| &key.primary_key).eq(keys.iter().take(self.cache.len().max(1)));
+        let are_lowest =
+            self.cache.keys().map(|key| &key.primary_key).eq(keys.iter().take(self.cache.len().max(1)));
         if are_lowest && self.cache.table_row_count().is_none_or(|count| count == keys.len()) {
             return Ok(());
         }
-        Err(Error::Internal(format!("the watermark cache {:?} does not match its table, {keys:?}", self.cache)))
+        Err(Error::Internal(format!(
+            "the watermark cache {:?} does not match its table, {keys:?}",
+            self.cache
+        )))
     }
 
     pub(super) fn commit(

@@ -26,7 +26,9 @@ fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 fn attempt(path: &Path) -> io::Result<Option<Vec<ImageFile>>> {
     let whole = |name: &str, bytes: Vec<u8>| -> ImageFile { (name.to_owned(), Box::new(Cursor::new(bytes))) };
     // It comes first, so that it claims no more than the others hold.
-    let mut files = Vec::from_iter(unless_gone(fs::read(path.join(witness::FILE)))?.map(|bytes| whole(witness::FILE, bytes)));
+    let mut files = Vec::from_iter(
+        unless_gone(fs::read(path.join(witness::FILE)))?.map(|bytes| whole(witness::FILE, bytes)),
+    );
     let Some(manifest) = unless_gone(Manifest::of(path))? else { return Ok(None) };
     let manifest_bytes = manifest.file.metadata()?.len();
     let names = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
@@ -53,6 +55,9 @@ fn attempt(path: &Path) -> io::Result<Option<Vec<ImageFile>>> {
 pub fn take_image(path: &Path) -> Result<Vec<ImageFile>> {
     match (0..MAX_ATTEMPTS).find_map(|_| attempt(path).transpose()) {
         Some(files) => files.during("read", path),
-        None => Err(Error::Unavailable(format!("the manifest of {} is missing, or never stood still; try again", path.display()))),
+        None => Err(Error::Unavailable(format!(
+            "the manifest of {} is missing, or never stood still; try again",
+            path.display()
+        ))),
     }
 }

@@ -217,7 +217,8 @@ impl Store {
         }
         let options = tuning::store_options(memory_bytes)?;
         let db = open_db(path, &options)?;
-        let witness = durable.then(|| Witness::open(path, db.borrow_owner().latest_sequence_number())).transpose()?;
+        let witness =
+            durable.then(|| Witness::open(path, db.borrow_owner().latest_sequence_number())).transpose()?;
         Ok(Self::of(path, options, db, witness))
     }
 

@@ -58,11 +58,13 @@ impl Testimony {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
             read => read.during("read", &path)?,
         };
-        let whole = bytes.split_last_chunk().filter(|(body, hash)| xxh3_64(body) == u64::from_le_bytes(**hash));
+        let whole =
+            bytes.split_last_chunk().filter(|(body, hash)| xxh3_64(body) == u64::from_le_bytes(**hash));
         let Some((format, numbers)) = whole.and_then(|(body, _)| body.split_first()) else { return Ok(None) };
         match (*format, numbers.as_chunks()) {
             (FORMAT, (&[sequence, manifest, manifest_bytes], [])) => {
-                let [sequence, manifest, manifest_bytes] = [sequence, manifest, manifest_bytes].map(u64::from_le_bytes);
+                let [sequence, manifest, manifest_bytes] =
+                    [sequence, manifest, manifest_bytes].map(u64::from_le_bytes);
                 Ok(Some(Self { sequence, manifest, manifest_bytes }))
             }
             _ => Err(Error::Corrupt(format!(
@@ -105,7 +107,12 @@ impl Witness {
     pub(super) fn open(path: &Path, sequence: u64) -> Result<Self> {
         let open = || -> io::Result<Self> {
             let file = File::options().create(true).write(true).truncate(false).open(path.join(FILE))?;
-            let mut witness = Self { path: path.to_owned(), file, manifest: Manifest::of(path)?, testimony: Testimony::default() };
+            let mut witness = Self {
+                path: path.to_owned(),
+                file,
+                manifest: Manifest::of(path)?,
+                testimony: Testimony::default(),
+            };
             witness.note(sequence).map(|()| witness)
         };
         open().during("write", &path.join(FILE))

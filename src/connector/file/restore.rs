@@ -25,9 +25,13 @@ impl FileSinkFolder {
             let (hidden, saved) = (self.hidden(&name), self.saved(&name));
             let copy = folder.join(saved.file_name().unwrap_or_default());
             // It moves through these places in this order.
-            let opened = File::open(saved).or_else(|_| File::open(&hidden)).or_else(|_| File::open(self.path.join(&name)));
+            let opened = File::open(saved)
+                .or_else(|_| File::open(&hidden))
+                .or_else(|_| File::open(self.path.join(&name)));
             let file = match opened {
-                Err(cause) if cause.kind() == ErrorKind::NotFound && intent.closed && self.exists() => continue,
+                Err(cause) if cause.kind() == ErrorKind::NotFound && intent.closed && self.exists() => {
+                    continue;
+                }
                 Err(cause) if cause.kind() == ErrorKind::NotFound => {
                     return Err(Error::Unavailable(format!(
                         "{} held committed rows, and is gone. If it was shown and moved during the backup, try again; if the job has moved, run it once first",
@@ -40,7 +44,8 @@ impl FileSinkFolder {
             if is_parquet(&name) {
                 staged::copy_first_rows(file, intent.rows, &copy, self.options.compression)?;
             } else {
-                let copied = File::create(&copy).and_then(|mut copy| io::copy(&mut file.take(intent.bytes), &mut copy));
+                let copied = File::create(&copy)
+                    .and_then(|mut copy| io::copy(&mut file.take(intent.bytes), &mut copy));
                 if copied.during("copy", &hidden)? < intent.bytes {
                     return Err(ErrorKind::UnexpectedEof).during("copy", &hidden);
                 }
@@ -66,7 +71,11 @@ impl FileSinkFolder {
             Ok(_) if is_parquet(name) => differs(&shown),
             Ok(shown) => Ok(shown.len() != intent.bytes),
             // Once it is converted, it cannot be cut back.
-            Err(_) if is_parquet(name) && !self.saved(name).exists() && staged::is_converted(&hidden).unwrap_or(false) => {
+            Err(_)
+                if is_parquet(name)
+                    && !self.saved(name).exists()
+                    && staged::is_converted(&hidden).unwrap_or(false) =>
+            {
                 differs(&hidden)
             }
             Err(_) => Ok(false),
@@ -79,7 +88,8 @@ impl FileSinkFolder {
     pub(crate) fn check_is_not_ahead(&self) -> Result<()> {
         let Epoch(committed) = Ledger::read(&self.store, self.intents.owner)?.epoch;
         let is_later = |name: &String| {
-            let epoch = name.strip_prefix(&self.prefix).and_then(|rest| rest.split('-').next()?.parse::<u64>().ok());
+            let epoch =
+                name.strip_prefix(&self.prefix).and_then(|rest| rest.split('-').next()?.parse::<u64>().ok());
             epoch.is_some_and(|epoch| epoch >= committed)
         };
         let mut ahead = Vec::new();
@@ -87,7 +97,10 @@ impl FileSinkFolder {
             ahead.extend(self.has_other_rows(&name, &intent)?.then_some(name));
         }
         if let Some(name) = find_file(&self.path, &is_later)? {
-            ahead.push(format!("each file like {name} whose first number after {} is {committed} or more", self.prefix));
+            ahead.push(format!(
+                "each file like {name} whose first number after {} is {committed} or more",
+                self.prefix
+            ));
         }
         if ahead.is_empty() {
             return Ok(());

@@ -189,7 +189,9 @@ impl FileSinkFolder {
                     shown.display()
                 ),
                 Err(cause) if cause.kind() == ErrorKind::NotFound => return Err(lost("is gone")),
-                Ok(_) if is_parquet(&name) && staged::is_converted(&hidden)? => self.rename(&name, intent.rows)?,
+                Ok(_) if is_parquet(&name) && staged::is_converted(&hidden)? => {
+                    self.rename(&name, intent.rows)?
+                }
                 opened => {
                     let file = opened.during("open", &hidden)?;
                     if file.metadata().during("read", &hidden)?.len() < intent.bytes {
@@ -323,7 +325,8 @@ impl FileSink {
         });
         if intent.closed {
             let folder = Arc::clone(&self.folder);
-            checkpoint.after_commit(move || folder.rename(&name, intent.rows).and_then(|()| folder.forget(&name)));
+            checkpoint
+                .after_commit(move || folder.rename(&name, intent.rows).and_then(|()| folder.forget(&name)));
         }
         Ok(())
     }

@@ -69,13 +69,16 @@ pub(super) fn is_converted(path: &Path) -> Result<bool> {
 /// The rows of a file that is converted.
 pub(super) fn count_rows(path: &Path) -> Result<u64> {
     let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(path).during("open", path)?);
-    Ok(reader.map_err(std::io::Error::other).during("read", path)?.metadata().file_metadata().num_rows() as u64)
+    Ok(reader.map_err(std::io::Error::other).during("read", path)?.metadata().file_metadata().num_rows()
+        as u64)
 }
 
 /// Writes the first `rows` rows of a file, converted or not, as a Parquet file at `path`. It reads nothing past them.
 pub(super) fn copy_first_rows(from: File, rows: u64, path: &Path, compression: Compression) -> Result<()> {
     let write = || -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-        let properties = WriterProperties::builder().set_compression(compression).set_max_row_group_bytes(Some(MAX_ROW_GROUP_BYTES));
+        let properties = WriterProperties::builder()
+            .set_compression(compression)
+            .set_max_row_group_bytes(Some(MAX_ROW_GROUP_BYTES));
         let file = File::create(path)?;
         let create = |schema| ArrowWriter::try_new(file, schema, Some(properties.build()));
         let mut left = rows as usize;

@@ -26,7 +26,10 @@ fn job(source_options: &str, size: &str) -> String {
 }
 
 fn feed(folder: &Folder, slice: usize) {
-    folder.append("e.csv", (slice * ROWS..(slice + 1) * ROWS).map(|id| format!("{id},{}\n", id % 10)).collect::<String>());
+    folder.append(
+        "e.csv",
+        (slice * ROWS..(slice + 1) * ROWS).map(|id| format!("{id},{}\n", id % 10)).collect::<String>(),
+    );
 }
 
 fn new_job() -> Folder {
@@ -49,8 +52,11 @@ fn assert_each_row_is_written_once(folder: &Folder, slices: usize) {
 /// Does as the errors about sinks that are ahead say.
 fn move_away_what_is_ahead(folder: &Folder, errors: &str) {
     for format in SINKS {
-        let error = errors.lines().find(|line| line.contains(&format!("{format} is ahead of this state"))).unwrap();
-        let least = error.strip_suffix(" or more").map(|rest| rest.rsplit(' ').next().unwrap().parse::<u64>().unwrap());
+        let error =
+            errors.lines().find(|line| line.contains(&format!("{format} is ahead of this state"))).unwrap();
+        let least = error
+            .strip_suffix(" or more")
+            .map(|rest| rest.rsplit(' ').next().unwrap().parse::<u64>().unwrap());
         for path in files_under(&folder.path(format)) {
             let name = path.file_name().unwrap().to_string_lossy();
             let epoch = name.split('-').nth(2).unwrap().parse::<u64>().unwrap();
@@ -65,7 +71,8 @@ fn move_away_what_is_ahead(folder: &Folder, errors: &str) {
 fn a_backup_of_a_busy_job_resumes_exactly_once_and_a_sink_that_is_ahead_is_seen() {
     for_seeds(3, |mut rng| {
         let (folder, size) = (new_job(), ["4KiB", "30KiB", "1GiB"][rng.usize(..3)]);
-        let flags = format!("--state state --workers {} --checkpoint-interval 2ms --batch-rows 50", rng.u8(1..4));
+        let flags =
+            format!("--state state --workers {} --checkpoint-interval 2ms --batch-rows 50", rng.u8(1..4));
         let process = folder.spawn(&job(super::FOLLOW, size), &flags);
         for slice in 0..4 {
             feed(&folder, slice);
@@ -106,7 +113,9 @@ fn a_backup_brings_back_the_committed_rows_that_no_file_showed_yet() {
         fs::remove_dir_all(folder.path(lost)).unwrap();
     }
     // A backup of a state that has not run since its restore has them too.
-    for command in ["restore backup --state middle", "backup --state middle second", "restore second --state state"] {
+    for command in
+        ["restore backup --state middle", "backup --state middle second", "restore second --state state"]
+    {
         folder.tidegate(command).assert_says(0, &[]);
     }
     folder.run(&job("", "1GiB"), "--state state").assert_says(0, &["flow `to_csv`: 0 rows in"]);
@@ -124,7 +133,10 @@ fn a_backup_is_never_changed_and_one_that_is_damaged_or_newer_restores_nothing()
     folder.tidegate("restore state --state other").assert_says(1, &["is not a backup"]);
     folder.tidegate("restore backup --state state").assert_says(1, &["is not empty"]);
     folder.run("SELECT * FROM t", "--state backup").assert_says(1, &["is a backup", "tidegate restore"]);
-    assert_eq!(folder.piped("sql --state backup --read-only --format csv", "SELECT * FROM t").lines(), ["v", "7"]);
+    assert_eq!(
+        folder.piped("sql --state backup --read-only --format csv", "SELECT * FROM t").lines(),
+        ["v", "7"]
+    );
 
     for path in files_under(&folder.path("backup/db")) {
         let bytes = fs::read(&path).unwrap();
@@ -135,7 +147,9 @@ fn a_backup_is_never_changed_and_one_that_is_damaged_or_newer_restores_nothing()
         fs::write(&path, bytes).unwrap();
     }
     let listing = fs::read_to_string(folder.path("backup/BACKUP")).unwrap();
-    for (from, to, words) in [("\"format\": 1", "\"format\": 2", "has format 2"), ("db/IDENTITY", "../job.sql", "is damaged")] {
+    for (from, to, words) in
+        [("\"format\": 1", "\"format\": 2", "has format 2"), ("db/IDENTITY", "../job.sql", "is damaged")]
+    {
         folder.write("backup/BACKUP", listing.replace(from, to));
         folder.tidegate("restore backup --state other").assert_says(1, &[words]);
     }

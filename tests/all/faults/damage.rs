@@ -11,7 +11,8 @@ const TABLES: &str = "
     CREATE TABLE dim (k INT, name STRING) WITH ('connector' = 'filesystem', 'path' = 'dim.csv', 'format' = 'csv');
     CREATE INDEX by_k ON dim (k) INCLUDE (name) WITH ('buckets' = '1');
     CREATE MATERIALIZED VIEW longest AS SELECT k, MAX(text) AS text FROM many GROUP BY k;";
-const QUESTIONS: &str = "SELECT v FROM total; SELECT COUNT(DISTINCT text) AS n FROM longest; SELECT name FROM dim WHERE k = 7";
+const QUESTIONS: &str =
+    "SELECT v FROM total; SELECT COUNT(DISTINCT text) AS n FROM longest; SELECT name FROM dim WHERE k = 7";
 
 /// Its commits are in a table file that was flushed, in one that was taken in whole, and in two logs.
 fn stored_state() -> Folder {
@@ -42,7 +43,11 @@ fn a_damaged_file_gives_the_right_answer_or_a_refusal_that_touches_nothing() {
     };
     for_seeds(1, |mut rng| {
         let mut refusals = 0;
-        for (path, damage) in files_under(&state).iter().filter(|path| is_data(path)).flat_map(|path| (0..5).map(move |damage| (path, damage))) {
+        for (path, damage) in files_under(&state)
+            .iter()
+            .filter(|path| is_data(path))
+            .flat_map(|path| (0..5).map(move |damage| (path, damage)))
+        {
             drop(fs::remove_dir_all(&hurt));
             folder.copy(&state, "hurt");
             let (name, mut bytes) = (path.strip_prefix(&state).unwrap(), fs::read(path).unwrap());
@@ -53,7 +58,8 @@ fn a_damaged_file_gives_the_right_answer_or_a_refusal_that_touches_nothing() {
                 2 => bytes[place] ^= 1 << rng.u8(..8),
                 _ => bytes[last] ^= 0x40,
             }
-            if damage < 4 { fs::write(hurt.join(name), bytes) } else { fs::remove_file(hurt.join(name)) }.unwrap();
+            if damage < 4 { fs::write(hurt.join(name), bytes) } else { fs::remove_file(hurt.join(name)) }
+                .unwrap();
             let (before, run) = (contents(&hurt), folder.tidegate("run job.sql --state hurt --format csv"));
             let case = format!("{} with damage {damage} at {place}: {}", name.display(), run.stderr);
             if run.code == Some(0) {
@@ -61,8 +67,12 @@ fn a_damaged_file_gives_the_right_answer_or_a_refusal_that_touches_nothing() {
                 continue;
             }
             refusals += 1;
-            assert!(run.code == Some(1) && run.stderr.contains("hurt") && !run.stderr.contains("a bug"), "{case}");
-            let is_log = name.to_string_lossy().contains("MANIFEST") || name.extension().is_some_and(|end| end == "log");
+            assert!(
+                run.code == Some(1) && run.stderr.contains("hurt") && !run.stderr.contains("a bug"),
+                "{case}"
+            );
+            let is_log = name.to_string_lossy().contains("MANIFEST")
+                || name.extension().is_some_and(|end| end == "log");
             assert!(!is_log || contents(&hurt) == before, "it was changed: {case}");
         }
         assert!(refusals >= 20, "only {refusals} were refused");

@@ -72,7 +72,9 @@ fn a_clock_that_steps_back_loses_no_row_and_repeats_no_window() {
         CREATE TABLE counts WITH ('connector' = 'filesystem', 'path' = 'out', 'format' = 'csv', 'sink.rolling-policy.rollover-interval' = '1ms') AS
           SELECT window_end, COUNT(*) AS n FROM TUMBLE(TABLE e, DESCRIPTOR(seen), INTERVAL '0.05' SECOND) GROUP BY window_start, window_end";
     let windows = || {
-        let split = |line: &String| line.split_once(',').map(|(end, n)| (end.to_owned(), n.parse::<usize>().unwrap()));
+        let split = |line: &String| {
+            line.split_once(',').map(|(end, n)| (end.to_owned(), n.parse::<usize>().unwrap()))
+        };
         Vec::from_iter(written(&folder.path("out")).iter().filter_map(split))
     };
     let wait_for_rows = |rows: usize| {

@@ -25,7 +25,9 @@ fn survive(folder: Folder, kills: usize, mut rng: Rng, mut after_kill: impl FnMu
             }),
             // While its flows recover.
             1 => drop(process.address()),
-            2 | 3 => process.wait_for_metric("tidegate_rows_in_total", rng.usize(1..5 * ROWS_PER_SLICE / 2) as f64),
+            2 | 3 => {
+                process.wait_for_metric("tidegate_rows_in_total", rng.usize(1..5 * ROWS_PER_SLICE / 2) as f64)
+            }
             _ => process.wait_for_metric("tidegate_commit_latency_seconds_count", rng.u8(1..12).into()),
         }
         assert_eq!(process.stop_with(Signal::KILL).code, None);
@@ -45,7 +47,10 @@ fn thirty_kills_change_nothing_in_the_sinks() {
 /// Cuts each file that the job wrote to somewhere between its last sync and its end. Returns how many bytes that took.
 fn cut_power(folder: &Folder, durable: &mut HashMap<(u64, u64), u64>, rng: &mut Rng) -> u64 {
     for line in fs::read_to_string(folder.path("synced")).unwrap_or_default().lines() {
-        let [inode, born, bytes] = Vec::from_iter(line.split(' ').map(|number| number.parse().unwrap()))[..] else { panic!("{line}") };
+        let [inode, born, bytes] = Vec::from_iter(line.split(' ').map(|number| number.parse().unwrap()))[..]
+        else {
+            panic!("{line}")
+        };
         let known = durable.entry((inode, born)).or_default();
         *known = bytes.max(*known);
     }
@@ -55,9 +60,11 @@ fn cut_power(folder: &Folder, durable: &mut HashMap<(u64, u64), u64>, rng: &mut 
     let files = files_under(&folder.path("")).into_iter().filter(|path| !path.ends_with("WITNESS"));
     for path in files.filter(|path| path.parent() != Some(&folder.path(""))) {
         let file = fs::metadata(&path).unwrap();
-        let born = file.created().map_or(0, |time| time.duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64);
+        let born =
+            file.created().map_or(0, |time| time.duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64);
         let known = durable.entry((file.ino(), born)).or_default();
-        *known = if rng.bool() { file.len().min(*known) } else { rng.u64(file.len().min(*known)..=file.len()) };
+        *known =
+            if rng.bool() { file.len().min(*known) } else { rng.u64(file.len().min(*known)..=file.len()) };
         File::options().write(true).open(path).unwrap().set_len(*known).unwrap();
         lost += file.len() - *known;
     }

@@ -20,7 +20,13 @@ const FOLLOW: &str = ", 'source.monitor-interval' = '10ms'";
 static SHIM: LazyLock<String> = LazyLock::new(|| {
     let path = format!("{}/shim-{}.so", env!("CARGO_TARGET_TMPDIR"), std::process::id());
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/all/faults/shim.c");
-    assert!(Command::new("cc").args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", &path, source]).status().unwrap().success());
+    assert!(
+        Command::new("cc")
+            .args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", &path, source])
+            .status()
+            .unwrap()
+            .success()
+    );
     path
 });
 
@@ -73,7 +79,8 @@ impl Trial {
         let input: String = (0..slices * ROWS_PER_SLICE).map(row).collect();
         folder.write("e.csv", "");
         folder.write("dim.csv", (0..90).map(|k| format!("{k},name {k}\n")).collect::<String>());
-        let slices_left = input.as_bytes().chunks(input.len().div_ceil(slices)).rev().map(<[u8]>::to_vec).collect();
+        let slices_left =
+            input.as_bytes().chunks(input.len().div_ceil(slices)).rev().map(<[u8]>::to_vec).collect();
         Self { folder, input, slices_left }
     }
 
@@ -83,7 +90,10 @@ impl Trial {
 
     fn start(&self, rng: &mut Rng) -> Running {
         let (workers, interval) = (rng.u8(1..=4), rng.u8(1..20));
-        self.folder.spawn(&job(FOLLOW), &format!("--state state --workers {workers} --checkpoint-interval {interval}ms --batch-rows 64"))
+        self.folder.spawn(
+            &job(FOLLOW),
+            &format!("--state state --workers {workers} --checkpoint-interval {interval}ms --batch-rows 64"),
+        )
     }
 
     /// Runs the job to its end, and compares.
@@ -92,7 +102,8 @@ impl Trial {
             self.feed();
         }
         let (Self { folder, input, .. }, calm) = (self, Folder::new());
-        let last_run = format!("{} SELECT name, rows_in, rejected_rows FROM system.flows ORDER BY name", job(""));
+        let last_run =
+            format!("{} SELECT name, rows_in, rejected_rows FROM system.flows ORDER BY name", job(""));
         calm.write("e.csv", &input);
         calm.write("dim.csv", fs::read(folder.path("dim.csv")).unwrap());
         let undisturbed = calm.run(&last_run, "");
@@ -104,7 +115,11 @@ impl Trial {
         for sink in ["totals", "lowest"] {
             assert_eq!(net(&written(&folder.path(sink))), net(&written(&calm.path(sink))));
         }
-        let well_formed = input.lines().map(|line| line.split(',').collect::<Vec<_>>()).filter(|row| row[2] != "many");
-        assert!(written(&folder.path("copied")) == sorted(well_formed.map(|row| format!("{},{}", row[0], row[2])).collect()));
+        let well_formed =
+            input.lines().map(|line| line.split(',').collect::<Vec<_>>()).filter(|row| row[2] != "many");
+        assert!(
+            written(&folder.path("copied"))
+                == sorted(well_formed.map(|row| format!("{},{}", row[0], row[2])).collect())
+        );
     }
 }

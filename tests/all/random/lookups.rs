@@ -10,7 +10,8 @@ use super::{Faults, Outcome};
 use crate::process::for_seeds;
 
 const KEYS: u32 = 4;
-const FILES: &str = "(k INT, version INT) WITH ('connector' = 'filesystem', 'path' = 'dim', 'format' = 'csv')";
+const FILES: &str =
+    "(k INT, version INT) WITH ('connector' = 'filesystem', 'path' = 'dim', 'format' = 'csv')";
 const FLOW: &str = "
     CREATE TABLE probes (id INT, k INT, seen AS PROCTIME()) WITH ('connector' = 'datagen');
     CREATE MATERIALIZED VIEW answer AS SELECT id, version FROM probes p LEFT JOIN dim FOR SYSTEM_TIME AS OF p.seen AS d ON p.k = d.k";
@@ -29,8 +30,13 @@ fn row_of(version: u32, key: u32) -> Option<u32> {
 
 fn publish(job: &mut TestJob, kind: Kind, version: u32, rng: &mut Rng) -> Outcome {
     if kind == Kind::Stored {
-        let row = |key| format!("({key}, {})", row_of(version, key).map_or("NULL".to_owned(), |row| row.to_string()));
-        return Ok(job.execute(&format!("INSERT INTO dim VALUES {}", Vec::from_iter((0..KEYS).map(row)).join(", ")))?);
+        let row = |key| {
+            format!("({key}, {})", row_of(version, key).map_or("NULL".to_owned(), |row| row.to_string()))
+        };
+        return Ok(job.execute(&format!(
+            "INSERT INTO dim VALUES {}",
+            Vec::from_iter((0..KEYS).map(row)).join(", ")
+        ))?);
     }
     let (folder, row) = (job.folder().join("dim"), |key| Some(format!("{key},{}\n", row_of(version, key)?)));
     drop(fs::remove_dir_all(&folder));
@@ -48,7 +54,8 @@ fn check(mut rng: Rng) -> Outcome<f64> {
     let kind = [Kind::Loaded, Kind::Indexed, Kind::Stored][rng.usize(..3)];
     let columns = if kind == Kind::Stored { "(k INT PRIMARY KEY NOT ENFORCED, version INT)" } else { FILES };
     let builder = TestJob::builder().seed(rng.u64(..)).workers(rng.usize(1..4)).batch_rows(rng.usize(1..8));
-    let (mut job, mut faults) = (builder.start(&format!("CREATE TABLE dim {columns}"))?, Faults::new(rng.fork()));
+    let (mut job, mut faults) =
+        (builder.start(&format!("CREATE TABLE dim {columns}"))?, Faults::new(rng.fork()));
     publish(&mut job, kind, 1, &mut rng)?;
     job.execute(FLOW)?;
     // A probe meets a version from the one at the last barrier before it, up to the one at the first barrier after it.
@@ -80,7 +87,10 @@ fn check(mut rng: Rng) -> Outcome<f64> {
     for (id, (key, first, last)) in probes.into_iter().enumerate() {
         let rows = found.remove(&id).unwrap_or_default();
         if !(first..=last).any(|version| rows == [row_of(version, key)]) {
-            return Err(format!("{kind:?}: probe {id} of key {key} found {rows:?}, in the versions {first} to {last}").into());
+            return Err(format!(
+                "{kind:?}: probe {id} of key {key} found {rows:?}, in the versions {first} to {last}"
+            )
+            .into());
         }
     }
     Ok(job.metric("tidegate_side_input_cache_hits_total")?)

@@ -169,7 +169,11 @@ impl Twins {
             "CREATE TABLE files WITH ('connector' = 'filesystem', 'path' = 'out', 'format' = 'debezium-json') AS SELECT * FROM answer"
         } else {
             self.has_extra ^= true;
-            if self.has_extra { "CREATE MATERIALIZED VIEW extra AS SELECT * FROM answer" } else { "DROP MATERIALIZED VIEW extra" }
+            if self.has_extra {
+                "CREATE MATERIALIZED VIEW extra AS SELECT * FROM answer"
+            } else {
+                "DROP MATERIALIZED VIEW extra"
+            }
         };
         Ok(self.job.execute(sql)?)
     }
@@ -186,7 +190,8 @@ impl Twins {
             let mut lines = Vec::new();
             for (row, count) in net(&written(&self.job.folder().join("out"))) {
                 let row: BTreeMap<String, Option<i64>> = serde_json::from_str(&row)?;
-                let line = ["k", "a", "b"].map(|column| row[column].map(|value| value.to_string()).unwrap_or_default());
+                let line = ["k", "a", "b"]
+                    .map(|column| row[column].map(|value| value.to_string()).unwrap_or_default());
                 lines.extend(vec![line.join(","); count.try_into()?]);
             }
             same("its files", sorted(lines), &expected)?;
@@ -230,7 +235,9 @@ fn check(query: &Query, mut rng: Rng, is_simulated: bool) -> Outcome<Ending> {
         let (is_defined, source) = (definitions.len() == 0, query.sources[rng.usize(..query.sources.len())]);
         match rng.u8(..24) {
             // A view that is made late has to backfill.
-            _ if !is_defined && rng.u8(..3) > 0 => definitions.next().map_or(Ok(()), |sql| twins.job.execute(sql))?,
+            _ if !is_defined && rng.u8(..3) > 0 => {
+                definitions.next().map_or(Ok(()), |sql| twins.job.execute(sql))?
+            }
             0..3 if is_defined && !query.waits_for_time => drop(twins.compare()?),
             0..5 => twins.job.barrier()?,
             5..9 if is_defined => faults.strike(&mut twins.job)?,

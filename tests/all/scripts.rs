@@ -55,11 +55,12 @@ fn a_failed_test_shows_its_line_and_a_diff_and_the_others_still_run() {
 #[test]
 fn chaos_finds_an_answer_that_hangs_on_a_race_and_its_seed_replays_it() {
     let folder = Folder::new();
-    let rows = (1..=12).map(|v| format!("push t\n  {v}\n")).collect::<String>();
+    let rows = (1..=12).map(|v| format!("push t{}\n  {v}\n", v % 2)).collect::<String>();
     folder.write(
         "a.test",
         format!(
-            "sql CREATE SCHEMA s; USE s; CREATE TABLE t (v INT, seen AS PROCTIME()) WITH ('connector' = 'datagen');
+            "sql CREATE SCHEMA s; USE s; CREATE TABLE t0 (v INT) WITH ('connector' = 'datagen'); CREATE TABLE t1 (v INT) WITH ('connector' = 'datagen');
+               CREATE VIEW t AS SELECT v FROM t0 UNION ALL SELECT v FROM t1;
                CREATE MATERIALIZED VIEW m AS SELECT SUM(v) AS total, LAST_VALUE(v) AS last FROM t\n{rows}barrier
 test sum\nexpect query SELECT total FROM m\n  78\ntest last\nexpect query SELECT last FROM m\n  12\n"
         ),

@@ -7,6 +7,7 @@ import subprocess
 import time
 import urllib.request
 from pathlib import Path
+from typing import Self
 
 MIB = 1 << 20
 
@@ -33,7 +34,7 @@ class Job:
                 [*command, "--listen", "127.0.0.1:0"], cwd=folder, stdout=subprocess.PIPE, stderr=errors
             )
 
-    def __enter__(self) -> "Job":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::process::{Folder, files_under, for_seeds};
+use crate::process::{Folder, files_under, for_seeds, wait_for};
 
 const ROWS: usize = 3000;
 const SINKS: [&str; 2] = ["csv", "parquet"];
@@ -100,9 +100,15 @@ fn a_backup_of_a_busy_job_resumes_exactly_once_and_a_sink_that_is_ahead_is_seen(
 #[test]
 fn a_backup_brings_back_the_committed_rows_that_no_file_showed_yet() {
     let folder = new_job();
-    feed(&folder, 0);
+    folder.append("e.csv", "-1,0\n");
     let process = folder.spawn(&job(super::FOLLOW, "1GiB"), "--state state --checkpoint-interval 10ms");
-    process.wait_for_metric("tidegate_rows_out_total", (2 * ROWS) as f64);
+    // What is there at the start is shown at once.
+    for format in SINKS {
+        let is_shown = |file: fs::DirEntry| file.file_name().to_string_lossy().starts_with("part-");
+        wait_for("a file", || fs::read_dir(folder.path(format)).ok()?.flatten().any(is_shown).then_some(()));
+    }
+    feed(&folder, 0);
+    process.wait_for_metric("tidegate_rows_out_total", (2 * ROWS + 2) as f64);
     for format in SINKS {
         let commits = format!("tidegate_commit_latency_seconds_count{{flow=\"to_{format}\"");
         process.wait_for_metric(&commits, process.metric(&commits) + 3.0);

@@ -47,11 +47,14 @@ fn a_sink_folder_that_vanishes_is_waited_for_and_not_made_anew() {
     for_seeds(1, |mut rng| {
         let mut trial = Trial::new(Folder::new(), 3, &mut rng);
         let (sink, away) = (trial.folder.path("copied"), trial.folder.path("away"));
-        // So few rows fill no file, so all that are committed are still hidden.
-        let first = trial.slices_left.last_mut().unwrap().drain(..200).collect::<Vec<_>>();
+        let mut few_rows = || trial.slices_left.last_mut().unwrap().drain(..100).collect::<Vec<_>>();
+        let (first, second) = (few_rows(), few_rows());
         trial.folder.append("e.csv", first);
         let process = trial.start(&mut rng);
-        process.wait_for_metric("tidegate_rows_out_total{flow=\"copied\"", 1.0);
+        // What is there at the start is shown at once. The next rows fill no file, and so stay hidden.
+        let shown = wait_for("a file", || Some(written(&sink).len()).filter(|rows| *rows > 0));
+        trial.folder.append("e.csv", second);
+        process.wait_for_metric("tidegate_rows_out_total{flow=\"copied\"", shown as f64 + 1.0);
         wait_for_commits(&process);
         fs::rename(&sink, &away).unwrap();
         trial.feed();

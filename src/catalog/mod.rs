@@ -23,6 +23,7 @@ pub(crate) use indexes::{
 };
 pub(crate) use keys::TableName;
 pub(crate) use kv::{KeyValue, RocksDbKeyValue, Transaction};
+use parking_lot::Mutex;
 pub(crate) use tables::TableMetadataManager;
 pub(crate) use topics::TopicMetadataManager;
 pub(crate) use types::SqlType;
@@ -54,7 +55,11 @@ pub(crate) struct Catalog {
     pub(crate) flows: FlowMetadataManager,
     pub(crate) indexes: IndexMetadataManager,
     pub(crate) topics: TopicMetadataManager,
+    /// As of a version.
+    writers: Mutex<Option<(u64, Writers)>>,
 }
+
+type Writers = Arc<[(TableInfo, FlowInfo)]>;
 
 impl Catalog {
     /// Opens the catalog in `kv`, and gives a new one its default catalog and schema.
@@ -66,6 +71,7 @@ impl Catalog {
             flows: FlowMetadataManager::new(&kv),
             indexes: IndexMetadataManager::new(&kv),
             topics: TopicMetadataManager::new(&kv),
+            writers: Mutex::default(),
             kv,
         };
         if !catalog.tables.has_catalog(DEFAULT_CATALOG)? {
@@ -111,6 +117,18 @@ impl Catalog {
     /// A number that moves before and after each change.
     pub(crate) fn version(&self) -> u64 {
         self.version.load(SeqCst)
+    }
+
+    /// Every flow with its sink, by id. Each flow's start asks several times, so this is read once for each version.
+    pub(crate) fn writers(&self) -> Result<Writers> {
+        let (mut known, version) = (self.writers.lock(), self.version());
+        if let Some((_, writers)) = known.as_ref().filter(|(read_at, _)| *read_at == version) {
+            return Ok(Arc::clone(writers));
+        }
+        let with_sink = |flow: FlowInfo| Ok((self.tables.get(flow.sink)?, flow));
+        let writers: Writers = self.flows.all()?.into_iter().map(with_sink).collect::<Result<_>>()?;
+        *known = Some((version, Arc::clone(&writers)));
+        Ok(writers)
     }
 
     /// Every key with its value as it is stored.

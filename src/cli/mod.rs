@@ -1,5 +1,6 @@
 //! The `tidegate` command. Its flags are public; this module is not.
 
+mod allocator;
 mod args;
 mod chaos;
 mod console;
@@ -94,7 +95,10 @@ pub fn main() -> ExitCode {
         Err(error) => return console.fail(None, &[error]),
     };
     let work = || {
-        let checked = |config: Config| usable(config.check().map(|()| config));
+        let checked = |config: Config| {
+            allocator::fit_to(config.memory_bytes);
+            usable(config.check().map(|()| config))
+        };
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name("tidegate-io")

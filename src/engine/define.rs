@@ -233,10 +233,8 @@ impl Engine {
     /// The stored flows whose output a flow with these `sources` reads.
     pub(crate) fn upstream_of(&self, sources: &[u32]) -> Result<Vec<FlowInfo>> {
         let mut upstream = Vec::new();
-        for flow in self.catalog.flows.all()? {
-            if self.reads_output(sources, &self.catalog.tables.get(flow.sink)?)? {
-                upstream.push(flow);
-            }
+        for (sink, flow) in &*self.catalog.writers()? {
+            upstream.extend(self.reads_output(sources, sink)?.then(|| flow.clone()));
         }
         Ok(upstream)
     }
@@ -276,17 +274,11 @@ impl Engine {
         others: &[Draft],
         replaced: Option<u32>,
     ) -> Result<()> {
-        let stored = self
-            .catalog
-            .flows
-            .all()?
-            .into_iter()
-            .filter(|flow| Some(flow.id) != replaced)
-            .map(|flow| Ok((self.catalog.tables.get(flow.sink)?, flow)));
-        let mut unseen = stored
-            .chain(others.iter().map(|other| Ok((other.sink.clone(), other.flow.clone()))))
-            .collect::<Result<Vec<_>>>()?;
-        let mut pending = vec![flow.clone()];
+        let stored = self.catalog.writers()?;
+        let stored =
+            stored.iter().filter(|(_, flow)| Some(flow.id) != replaced).map(|(sink, flow)| (sink, flow));
+        let mut unseen = Vec::from_iter(stored.chain(others.iter().map(|other| (&other.sink, &other.flow))));
+        let mut pending = vec![flow];
         while let Some(reader) = pending.pop() {
             if self.reads_output(&reader.sources, sink)? {
                 refuse!(
@@ -298,7 +290,7 @@ impl Engine {
                 );
             }
             for (written, writer) in std::mem::take(&mut unseen) {
-                if self.reads_output(&reader.sources, &written)? {
+                if self.reads_output(&reader.sources, written)? {
                     pending.push(writer)
                 } else {
                     unseen.push((written, writer))
@@ -315,8 +307,8 @@ impl Engine {
             .scans()
             .filter(|(scan, _)| scan.signals_end && scan.table.kind == TableKind::MaterializedView);
         let mut flows = self.all_upstream_of(&timed.map(|(scan, _)| scan.table.id).collect::<Vec<_>>())?;
-        for flow in self.catalog.flows.all()? {
-            flows.extend(self.reads_output(&flow.sources, sink)?.then_some(flow));
+        for (_, flow) in &*self.catalog.writers()? {
+            flows.extend(self.reads_output(&flow.sources, sink)?.then(|| flow.clone()));
         }
         for flow in flows {
             self.stop_flow(flow.id).await;

@@ -56,6 +56,8 @@ pub(super) fn store_options(memory_bytes: usize) -> Result<Options> {
     // Writers stop once this many are full, and one flush can be slow.
     options.set_max_write_buffer_number(3);
     options.set_max_total_wal_size(2 * memtable_bytes as u64);
+    // With one for flushes, two can compact: fresh files are merged, and commits go on, while the oldest tier is rewritten.
+    options.set_max_background_jobs(3);
     options.set_log_level(LogLevel::Warn);
     options.set_keep_log_file_num(2);
     options.create_if_missing(true);

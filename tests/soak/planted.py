@@ -41,7 +41,7 @@ def failing_seeds(copy: Path) -> int:
     return sum(len(seeds.split(",")) for seeds in re.findall(r"the seeds \[(.*)\] fail", done.stdout))
 
 
-def main() -> None:
+def plant_each() -> None:
     # At a path that stays, it is built incrementally.
     copy = Path(os.environ["CARGO_TARGET_DIR"], "planted")
     shutil.rmtree(copy, ignore_errors=True)
@@ -57,6 +57,14 @@ def main() -> None:
         if not found:
             sys.exit("No seed found it.")
         (copy / file).write_text(source)
+
+
+def main() -> None:
+    try:
+        plant_each()
+    finally:
+        # Cargo would take what it built from the copy for the project's own.
+        subprocess.run(["cargo", "clean", "-p", "tidegate", "-p", "tidegate-actors"], cwd=PROJECT, check=True)
 
 
 if __name__ == "__main__":

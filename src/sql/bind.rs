@@ -33,6 +33,7 @@ use datafusion::sql::sqlparser::ast;
 use tidegate_actors::operator::time::Zone;
 
 use super::errors::{from_datafusion, into_datafusion};
+use super::expansion::Expansion;
 use super::functions::{flink_functions, native_aggregates};
 use super::node::CustomOperator;
 use super::relation::Relations;
@@ -419,14 +420,16 @@ struct Binder<'a> {
     /// Absent for a computed column, which names no table.
     scope: Option<(&'a Catalog, Names<'a>)>,
     seen: RefCell<Seen>,
+    expansion: RefCell<Expansion>,
 }
 
 impl<'a> Binder<'a> {
     fn new(planner: &'a Planner, scope: Option<(&'a Catalog, Names<'a>)>) -> Self {
-        Self { planner, scope, seen: RefCell::default() }
+        Self { planner, scope, seen: RefCell::default(), expansion: RefCell::default() }
     }
 
     fn plan(&self, query: &Query) -> Result<LogicalPlan> {
+        self.expansion.borrow_mut().count(&query.ast)?;
         SqlToRel::new(self)
             .sql_statement_to_plan(ast::Statement::Query(query.ast.clone()))
             .map_err(from_datafusion)
@@ -478,6 +481,7 @@ impl<'a> Binder<'a> {
         }
         let ViewInfo { query: stored, columns, .. } = catalog.tables.view(table.id)?;
         let inner = Binder::new(self.planner, Some((catalog, Names::Stored(&stored.tables))));
+        inner.expansion.replace(self.expansion.borrow_mut().of_view(reference));
         let plan = inner.plan(&Query::parse(&stored.sql)?).map_err(Error::unplaced)?;
         let is_moved = |(place, field): (usize, &Arc<Field>)| {
             columns[place] != *field.name() && columns.contains(field.name())

@@ -6,6 +6,7 @@
 mod bind;
 mod dialect;
 mod errors;
+mod expansion;
 mod expression;
 mod functions;
 mod group_window;

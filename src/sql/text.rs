@@ -23,6 +23,8 @@ const MAX_STATEMENT_TOKENS: usize = 20_000;
 /// The deepest nesting of operators and calls, the longest chain of set operations, and the most tables in one statement.
 const MAX_DEPTH: usize = 256;
 
+pub(super) const MAX_GROUPING_SETS: usize = 256;
+
 /// A tokenized script.
 pub(super) struct Text<'a> {
     sql: &'a str,
@@ -330,6 +332,12 @@ impl VisitorMut for Prepare {
                     "{name} is out of place: a SELECT has one window in its GROUP BY, and that window's _START, _END and _ROWTIME repeat its arguments"
                 ));
                 return ControlFlow::Break(error.at(place(ast::Spanned::span(&function.name).start)));
+            }
+            Expr::Cube(keys) if keys.len() > MAX_GROUPING_SETS.ilog2() as usize => {
+                let error = Error::invalid(format!(
+                    "the CUBE has over {MAX_GROUPING_SETS} grouping sets; list those that you need in GROUPING SETS"
+                ));
+                return ControlFlow::Break(error.at(place(ast::Spanned::span(expr).start)));
             }
             _ => match syntax::rewrite(expr) {
                 Ok(Some(rewritten)) => *expr = rewritten,

@@ -182,7 +182,7 @@ fn a_second_process_on_a_state_folder_names_the_first_and_explain_works_beside_i
 }
 
 #[test]
-fn a_folder_that_is_foreign_damaged_or_newer_is_refused() {
+fn a_folder_that_is_foreign_or_damaged_is_refused() {
     let folder = Folder::new();
     folder.write("photos/cat.png", "");
     folder.run("SELECT 1", "--state photos").assert_says(1, &["not a state folder", "cat.png"]);
@@ -192,8 +192,6 @@ fn a_folder_that_is_foreign_damaged_or_newer_is_refused() {
     assert_eq!(fs::read_to_string(folder.path("state/FORMAT")).unwrap(), "tidegate state 1\n");
     fs::remove_dir_all(folder.path("state/db")).unwrap();
     folder.run("SELECT 1", "--state state").assert_says(1, &["has lost its store"]);
-    folder.write("state/FORMAT", "tidegate state 99\n");
-    folder.run("SELECT 1", "--state state").assert_says(1, &["tidegate state 99"]);
 }
 
 #[test]
@@ -245,18 +243,6 @@ fn show_create_gives_sql_that_defines_the_same_objects() {
             &"On this state, the script:"
         ]
     );
-}
-
-#[test]
-fn a_statement_of_any_depth_runs_or_is_refused() {
-    let folder = Folder::new();
-    folder.write("in/0.csv", "a,1\n");
-    let run = |select: String| folder.run(&format!("{FOLLOWED} {select}"), "--until caught-up");
-    assert_eq!(run(format!("SELECT v{} AS n FROM t", " + v".repeat(255))).lines(), ["n", "256"]);
-    run(format!("SELECT v{} FROM t", " + v".repeat(9000))).assert_says(1, &["too deep"]);
-    run(format!("SELECT {}v{} FROM t", "(".repeat(5000), ")".repeat(5000))).assert_says(1, &["too deep"]);
-    run(format!("SELECT v FROM t{}", " UNION ALL SELECT v FROM t".repeat(3000)))
-        .assert_says(1, &["too deep"]);
 }
 
 #[test]

@@ -11,6 +11,8 @@ mod formats;
 mod functions;
 mod indexes;
 mod kafka;
+#[cfg(target_os = "linux")]
+mod limits;
 mod lookups;
 mod model;
 mod parquet_files;

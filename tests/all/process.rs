@@ -57,6 +57,12 @@ pub fn files_under(folder: &Path) -> Vec<PathBuf> {
     paths.into_iter().flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 
+/// Every file of a state folder but its lock, with its bytes.
+pub fn contents(folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
+    let files = files_under(folder).into_iter().filter(|path| !path.ends_with("OWNER"));
+    files.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
+}
+
 /// The lines of the visible files of a sink's folder, sorted.
 pub fn written(folder: &Path) -> Vec<String> {
     let files = fs::read_dir(folder)

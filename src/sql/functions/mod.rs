@@ -1,5 +1,6 @@
 //! Scalar functions under Flink's names and rules. All others are DataFusion's.
 
+mod adapted;
 mod aggregates;
 mod arithmetic;
 mod calendar;
@@ -11,7 +12,6 @@ mod json;
 mod numbers;
 mod pool;
 mod regexp;
-mod strict;
 mod strings;
 mod text;
 mod time;
@@ -23,7 +23,7 @@ use std::sync::Arc;
 pub(super) use arithmetic::{checked, checked_operator};
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Int64Type, IntervalUnit};
-use datafusion::common::{ScalarValue, plan_datafusion_err, plan_err};
+use datafusion::common::{ScalarValue, exec_err, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
@@ -42,6 +42,9 @@ pub(crate) use typed::reshape_to;
 
 use crate::catalog::SqlType;
 
+/// The most characters or elements that a function makes from a count.
+const MAX_MADE_LENGTH: usize = 1 << 20;
+
 pub(super) fn flink_functions() -> impl Iterator<Item = ScalarUDF> {
     let own = [
         strings::functions(),
@@ -53,7 +56,15 @@ pub(super) fn flink_functions() -> impl Iterator<Item = ScalarUDF> {
         numbers::functions(),
         collections::functions(),
     ];
-    own.into_iter().flatten().map(ScalarUDF::from).chain(strict::functions())
+    own.into_iter().flatten().map(ScalarUDF::from).chain(adapted::functions())
+}
+
+/// Fails if a function is asked for a string or an array that is too long.
+fn check_length(length: usize) -> Result<()> {
+    if length > MAX_MADE_LENGTH {
+        return exec_err!("its result would be longer than {MAX_MADE_LENGTH}; ask for less");
+    }
+    Ok(())
 }
 
 /// What an argument is cast to.

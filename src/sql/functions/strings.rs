@@ -4,14 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray, Int64Array, StringViewArray};
 use arrow::datatypes::DataType;
-use datafusion::common::exec_err;
 use datafusion::error::Result;
 
 use super::Parameter::{Integer, Text};
-use super::{Arguments, Function};
-
-/// The most characters that padding gives.
-const MAX_PADDED_CHARS: usize = 1 << 20;
+use super::{Arguments, Function, check_length};
 
 pub(super) fn functions() -> Vec<Function> {
     let text = |name, parameters, body: fn(&Arguments) -> Result<ArrayRef>| {
@@ -43,6 +39,7 @@ pub(super) fn functions() -> Vec<Function> {
         text("rpad", &[Text, Integer, Text], |arguments| {
             pad(arguments, |text, padding| text.to_owned() + &padding)
         }),
+        text("repeat", &[Text, Integer], repeat),
         Function::new("locate", &[Text, Text, Integer], DataType::Int64, locate).optional(1),
     ]
 }
@@ -88,8 +85,8 @@ fn pad(arguments: &Arguments, join: fn(&str, String) -> String) -> Result<ArrayR
             length.and_then(|length| usize::try_from(length).ok()),
             padding.filter(|padding| !padding.is_empty()),
         ) {
-            (_, Some(MAX_PADDED_CHARS..), _) => exec_err!("the length must be below {MAX_PADDED_CHARS}"),
             (Some(text), Some(length), Some(padding)) => {
+                check_length(length)?;
                 let (text, _) = split_after(text, length);
                 Ok(Some(join(text, padding.chars().cycle().take(length - text.chars().count()).collect())))
             }
@@ -97,6 +94,15 @@ fn pad(arguments: &Arguments, join: fn(&str, String) -> String) -> Result<ArrayR
         },
     );
     Ok(Arc::new(padded.collect::<Result<StringViewArray>>()?))
+}
+
+fn repeat(arguments: &Arguments) -> Result<ArrayRef> {
+    let repeated = arguments.texts(0).zip(arguments.integers(1)).map(|(text, count)| {
+        let Some((text, count)) = text.zip(count) else { return Ok(None) };
+        let count = usize::try_from(count).unwrap_or(0);
+        check_length(text.chars().count().saturating_mul(count)).map(|()| Some(text.repeat(count)))
+    });
+    Ok(Arc::new(repeated.collect::<Result<StringViewArray>>()?))
 }
 
 /// Where the first argument starts in the second, from a position on; 0 if it does not.

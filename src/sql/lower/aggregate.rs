@@ -27,8 +27,8 @@ use crate::plan::{Bound, Step, Timing};
 use crate::sql::errors::from_datafusion;
 use crate::sql::expression::unaliased;
 use crate::sql::node::{FlowNode, Kind};
+use crate::sql::text::MAX_GROUPING_SETS;
 
-const MAX_GROUPING_SETS: usize = 256;
 const WINDOW_BOUND: Bound = Bound::Watermark("a window is cleaned once it closes");
 
 /// Where a column above a window function comes from.

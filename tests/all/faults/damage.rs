@@ -1,9 +1,9 @@
 //! State files that are cut short, garbled or gone.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use crate::process::{Folder, files_under, for_seeds};
+use crate::process::{Folder, contents, files_under, for_seeds};
 
 const TABLES: &str = "
     CREATE TABLE t (k INT PRIMARY KEY NOT ENFORCED, v INT);
@@ -26,11 +26,6 @@ fn stored_state() -> Folder {
     folder.run(&format!("{TABLES} {later}"), "--state state --checkpoint-interval 1h").assert_says(0, &[]);
     folder.write("job.sql", QUESTIONS);
     folder
-}
-
-fn contents(folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
-    let files = files_under(folder).into_iter().filter(|path| !path.ends_with("OWNER"));
-    files.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
 }
 
 #[test]

@@ -33,7 +33,7 @@ use datafusion::sql::sqlparser::ast;
 use tidegate_actors::operator::time::Zone;
 
 use super::errors::{from_datafusion, into_datafusion};
-use super::expansion::Expansion;
+use super::expansion::{BoundFilters, Expansion};
 use super::functions::{flink_functions, native_aggregates};
 use super::node::CustomOperator;
 use super::relation::Relations;
@@ -252,6 +252,7 @@ impl Planner {
             rules.extend([
                 Arc::new(ExtractEquijoinPredicate::new()) as Arc<dyn OptimizerRule + Send + Sync>,
                 Arc::new(EliminateCrossJoin::new()),
+                Arc::new(BoundFilters),
                 Arc::new(PushDownFilter::new()),
             ]);
         }

@@ -74,6 +74,8 @@ impl Dialect for Flink {
             |before| matches!(&parser.token_at(before).token, Token::Word(word) if word.value == ROWS_OF),
         ) {
             return Some(parser.parse_query().map(Expr::Subquery));
+        } else if parser.peek_keyword(Keyword::POSITION) && parser.peek_nth_token(1).token == Token::LParen {
+            return Some(parse_position(parser));
         }
         let is_argument = parser.peek_keyword(Keyword::TABLE)
             && matches!(parser.peek_nth_token(1).token, Token::Word(_) | Token::LParen);
@@ -103,6 +105,16 @@ impl Dialect for Flink {
         let test = call("IS JSON", [left.clone(), text(kind.map_or("", |(_, starts)| starts))]);
         Some(Ok(if negated { Expr::IsFalse(Box::new(test)) } else { test }))
     }
+}
+
+/// sqlparser tries two forms in turn, so each call within a call would double its time.
+fn parse_position(parser: &mut Parser<'_>) -> Result<Expr, ParserError> {
+    parser.advance_token();
+    parser.advance_token();
+    let expr = Box::new(parser.parse_subexpr(Flink.prec_value(Precedence::Between))?);
+    parser.expect_keyword_is(Keyword::IN)?;
+    let r#in = Box::new(parser.parse_expr()?);
+    parser.expect_token(&Token::RParen).map(|_| Expr::Position { expr, r#in })
 }
 
 fn parse_table_argument(parser: &mut Parser<'_>) -> Result<Expr, ParserError> {

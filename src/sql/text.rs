@@ -6,13 +6,14 @@
 use std::collections::HashMap;
 use std::ops::{ControlFlow, Range};
 
-use datafusion::sql::sqlparser::ast::{self, Expr, SetExpr, TableFactor, VisitMut, VisitorMut};
+use datafusion::sql::sqlparser::ast::{self, Expr, SetExpr, TableFactor, Visit, VisitMut, VisitorMut};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer, Whitespace};
 
 use super::dialect::Flink;
 use super::errors::{from_parser, place};
+use super::expansion::check_copies;
 use super::tokens::respell;
 use super::{group_window, syntax};
 use crate::error::{Error, Result};
@@ -223,7 +224,7 @@ pub(crate) fn is_shallow(statement: &ast::Statement) -> bool {
             if self.1 > MAX_DEPTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         }
     }
-    ast::Visit::visit(statement, &mut Depth(0, 0)).is_continue()
+    Visit::visit(statement, &mut Depth(0, 0)).is_continue() && check_copies(statement).is_ok()
 }
 
 /// Whether two texts differ only in blanks, comments, the case of words and the quotes around names.
@@ -266,8 +267,9 @@ pub(super) fn parse_expr(sql: &str) -> Result<Expr> {
 }
 
 /// Mends or refuses what DataFusion would read otherwise than Flink.
-pub(super) fn prepare(tree: &mut impl VisitMut) -> Result<()> {
-    tree.visit(&mut Prepare::default()).break_value().map_or(Ok(()), Err)
+pub(super) fn prepare(tree: &mut (impl Visit + VisitMut)) -> Result<()> {
+    check_copies(tree)?;
+    VisitMut::visit(tree, &mut Prepare::default()).break_value().map_or(Ok(()), Err)
 }
 
 #[derive(Default)]

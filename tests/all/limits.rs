@@ -83,10 +83,28 @@ fn a_short_statement_that_stands_for_a_huge_plan_is_refused() {
         let later = listed(count, |n| format!("w{} AS ({})", n + 1, twice("w", n)));
         format!("WITH w0 AS ({first}), {later} SELECT COUNT(*) AS n FROM w{count}")
     };
+    let copied =
+        |open, close| (format!("SELECT {} FROM t", nest(open, "(v)", close, 20)), "to over 100000 terms");
     let within = format!("{EVENTS} {} {}", views(3), with("SELECT v FROM v3", 2));
     assert_eq!(run_capped(&Folder::new(), &within).lines(), ["n", "12800"]);
     assert_refused(&[
         (views(40), "reads over 1024"),
+        copied("COALESCE(", ", 1)"),
+        copied("SIGN(", ")"),
+        copied("ROW(", ")"),
+        copied("IF(", " > 0, 1, 2)"),
+        copied("CASE WHEN ", " THEN v > 1 ELSE v < 0 END"),
+        copied("(", " IN (v, v + 1))"),
+        copied("(", " BETWEEN v AND v)"),
+        copied("(SELECT v FROM t WHERE v IN ", ")"),
+        (format!("SELECT {} FROM t", nest("POSITION(", "v, v", ")", 40)), "expected IN"),
+        (
+            format!(
+                "SELECT 1 FROM {} AS x JOIN t ON x.v = t.v WHERE x.v > 0",
+                nest("(SELECT v + v AS v FROM ", "t", ")", 20)
+            ),
+            "a condition has over 100000 terms",
+        ),
         (with("SELECT 1 AS v", 40), "reads over 1024"),
         (views(7) + &with("SELECT v FROM v7", 6), "reads over 1024"),
         (

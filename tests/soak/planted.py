@@ -4,10 +4,11 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[2]
+# The tests, and how many seeds `make test` gives each.
+SIMULATIONS = {"in_simulation_a_random_query": 200, "in_simulation_a_lookup": 60}
 # For each: a file, a text in it, and what takes that text's place.
 BUGS = {
     "A lost offset": (
@@ -34,11 +35,15 @@ BUGS = {
 }
 
 
-def failing_seeds(copy: Path) -> int:
-    command = ["cargo", "test", "--locked", "--test", "all"]
-    subprocess.run([*command, "--no-run", "--quiet"], cwd=copy, check=True)
-    done = subprocess.run([*command, "in_simulation"], cwd=copy, capture_output=True, text=True, check=False)
-    return sum(len(seeds.split(",")) for seeds in re.findall(r"the seeds \[(.*)\] fail", done.stdout))
+def build(copy: Path) -> Path:
+    command = ["cargo", "test", "--locked", "--test", "all", "--no-run"]
+    built = subprocess.run(command, cwd=copy, stderr=subprocess.PIPE, text=True, check=True).stderr
+    return Path(re.findall(r"Executable.*\((.*)\)", built)[0])
+
+
+def passes(tests: Path, name: str, seed: int) -> bool:
+    settings = os.environ | {"PROPTEST_RNG_SEED": str(seed), "PROPTEST_CASES": "1"}
+    return subprocess.run([tests, name], env=settings, capture_output=True, check=False).returncode == 0
 
 
 def plant_each() -> None:
@@ -46,16 +51,18 @@ def plant_each() -> None:
     copy = Path(os.environ["CARGO_TARGET_DIR"], "planted")
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(PROJECT, copy, ignore=shutil.ignore_patterns(".git", "target"), copy_function=shutil.copy)
-    assert failing_seeds(copy) == 0, "some fail with no bug planted"
-    print("| Bug | Seeds that find it |\n| --- | --- |")
-    for name, (file, right, wrong) in BUGS.items():
+    sound = Path(shutil.copy(build(PROJECT), copy / "sound"))
+    print("| Bug | The first seed that finds it |\n| --- | --- |")
+    for bug, (file, right, wrong) in BUGS.items():
         source = (PROJECT / file).read_text()
         assert source.count(right) == 1, f"{file} has changed; plant the bug anew"
         (copy / file).write_text(source.replace(right, wrong))
-        found = failing_seeds(copy)
-        print(f"| {name} | {found} |", flush=True)
-        if not found:
-            sys.exit("No seed found it.")
+        tests = build(copy)
+        trials = ((name, seed) for seed in range(1, 201) for name, seeds in SIMULATIONS.items() if seed <= seeds)
+        found = next((trial for trial in trials if not passes(tests, *trial)), None)
+        assert found, f"no seed finds: {bug}"
+        assert passes(sound, *found), f"{found} fails with no bug planted"
+        print(f"| {bug} | {found[1]} |", flush=True)
         (copy / file).write_text(source)
 
 

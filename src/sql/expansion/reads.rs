@@ -1,6 +1,4 @@
-//! Bounds the size that a query has once its views and `WITH` queries are put in.
-//!
-//! Each of them may read the one before twice, so a short text can stand for a plan that no memory holds.
+//! The tables that a query reads, once its views and `WITH` queries are put in.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -62,7 +60,7 @@ impl Visitor for Counter {
 }
 
 /// One query's place in the whole that it is put into.
-pub(super) struct Expansion {
+pub(in crate::sql) struct Expansion {
     /// How many reads the whole has so far.
     total: Rc<Cell<usize>>,
     /// How many copies of this query it has.
@@ -78,7 +76,7 @@ impl Default for Expansion {
 
 impl Expansion {
     /// Adds the reads of its query to the whole.
-    pub(super) fn count(&mut self, query: &ast::Query) -> Result<()> {
+    pub(in crate::sql) fn count(&mut self, query: &ast::Query) -> Result<()> {
         let mut counter = Counter::default();
         let is_cut_short = query.visit(&mut counter).is_break();
         self.reads = counter.open.pop().unwrap_or_default();
@@ -92,7 +90,7 @@ impl Expansion {
     }
 
     /// The place of a view that its query names. The first mention stands for all, so a later one adds nothing.
-    pub(super) fn of_view(&mut self, name: &TableReference) -> Self {
+    pub(in crate::sql) fn of_view(&mut self, name: &TableReference) -> Self {
         let times = self.reads.insert(name.to_vec().join("."), 0).unwrap_or(1);
         Self { total: Rc::clone(&self.total), copies: self.copies * times, reads: Reads::new() }
     }

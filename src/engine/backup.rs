@@ -19,7 +19,7 @@ use super::{Config, Engine, wal};
 use crate::catalog::{Catalog, RocksDbKeyValue, TableKind};
 use crate::connector::{Connector, FileSinkFolder, Kind};
 use crate::error::{Error, ErrorKind, Result, refuse};
-use crate::index::needed_files;
+use crate::index::{Mark, needed_files};
 use crate::plan::SINK_STATE;
 
 const FORMAT: u32 = 1;
@@ -113,15 +113,20 @@ impl<'a> Draft<'a> {
         found: &HashSet<PathBuf>,
     ) -> Result<()> {
         let needed = needed_files(catalog, store, Path::new(INDEXES_FOLDER))?;
-        if let Some(name) = needed.difference(found).next() {
+        let is_whole = |name: &PathBuf, mark: &Mark| {
+            let copied = self.files.get(name).filter(|_| found.contains(name));
+            copied.is_some_and(|copied| [Mark::Bytes(copied.bytes), Mark::Xxh3(copied.xxh3)].contains(mark))
+        };
+        if let Some((name, _)) = needed.iter().find(|(name, mark)| !is_whole(name, mark)) {
             let why = format!(
-                "the index file {} went during the backup, or is lost; try again, or DROP and VACUUM its index",
+                "the index file {} went during the backup, or is lost or damaged; try again, or DROP and VACUUM its index",
                 name.display()
             );
             return Err(Error::new(ErrorKind::Unavailable, why));
         }
-        for (name, _) in
-            self.files.extract_if(.., |name, _| name.starts_with(INDEXES_FOLDER) && !needed.contains(name))
+        for (name, _) in self
+            .files
+            .extract_if(.., |name, _| name.starts_with(INDEXES_FOLDER) && !needed.contains_key(name))
         {
             fs::remove_file(self.root.join(&name)).during("remove", &self.root.join(&name))?;
         }
@@ -195,6 +200,10 @@ fn copy_state(state: &Path, store_path: &Path, base_dir: &Path, target: &Path) -
         copy.add(&Path::new(STORE_FOLDER).join(name), content)?;
     }
     let store = Arc::new(Store::open_read_only(&target.join(STORE_FOLDER))?);
+    store.verify().map_err(|cause| {
+        let why = format!("the copy of {} cannot be read, so keep the last backup: {cause}", state.display());
+        Error::new(ErrorKind::Unreadable, why)
+    })?;
     let catalog = Catalog::open(Arc::new(RocksDbKeyValue::new(Arc::clone(&store))))?;
     copy.settle_index_files(&catalog, &store, &found)?;
     copy.add_sink_files(&catalog, &store, state, base_dir)?;

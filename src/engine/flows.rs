@@ -116,7 +116,12 @@ impl Engine {
         if !is_test || connector.remote().is_none() {
             connector.check_variables().and(connector.check_paths(&self.config.base_dir))?;
         }
-        self.sink_folder(flow, table)?.iter().try_for_each(FileSinkFolder::check_is_not_ahead)?;
+        if let Some(folder) = self.sink_folder(flow, table)? {
+            // Should this fail, the flow tries again and says why.
+            drop(folder.create());
+            self.folder.claim_sink(&folder.lock_path())?;
+            folder.check_is_not_ahead()?;
+        }
         Ok(match connector.remote().filter(|_| !is_test) {
             Some(remote) => {
                 let outbox = self.outbox(flow, table, remote)?;
@@ -415,8 +420,11 @@ impl Engine {
                 sink.label()
             );
         }
-        let folder = self.sink_folder(flow, &sink)?.filter(FileSinkFolder::exists);
-        match folder.map_or(Ok(()), |folder| folder.recover()) {
+        let Some(folder) = self.sink_folder(flow, &sink)? else { return Ok(()) };
+        self.folder.claim_sink(&folder.lock_path())?;
+        let recovered = if folder.exists() { folder.recover() } else { Ok(()) };
+        self.folder.release_sink(&folder.lock_path());
+        match recovered {
             // Files that are lost must not stand in the way of starting afresh.
             Err(tidegate_actors::Error::Input(lost)) => {
                 tracing::warn!("{lost}");

@@ -3,12 +3,14 @@
 //! `FORMAT` is written once the store exists. So a folder that has it and no store is damaged, and one
 //! that lacks it is new or was cut off while it was being made.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use parking_lot::Mutex;
 use tempfile::TempDir;
 use tidegate_actors::IoContext;
 
@@ -28,6 +30,8 @@ const SPILL_FOLDER: &str = "spill";
 pub(super) struct OwnerLock {
     file: File,
     process: u32,
+    /// Its file's path, if that goes with it.
+    removes: Option<PathBuf>,
 }
 
 /// To close the file is not enough: a child that any thread of the host is starting has it open too, until its `exec`.
@@ -35,6 +39,7 @@ impl Drop for OwnerLock {
     fn drop(&mut self) {
         // A forked copy of the host must leave the lock to the original.
         if self.process == std::process::id() {
+            self.removes.iter().for_each(|path| drop(fs::remove_file(path)));
             drop(self.file.unlock());
         }
     }
@@ -42,7 +47,7 @@ impl Drop for OwnerLock {
 
 pub(super) enum StateFolder {
     Temporary(TempDir),
-    Claimed { path: PathBuf, _lock: OwnerLock },
+    Claimed { path: PathBuf, sinks: Mutex<HashMap<PathBuf, OwnerLock>>, _lock: OwnerLock },
 }
 
 impl StateFolder {
@@ -87,12 +92,39 @@ impl StateFolder {
                 ));
             }
         }
-        let mut lock = OwnerLock { file, process: std::process::id() };
+        let mut lock = OwnerLock { file, process: std::process::id(), removes: None };
         lock.file
             .set_len(0)
             .and_then(|()| writeln!(lock.file, "{}", lock.process))
             .during("write", &owner)?;
-        Ok(Self::Claimed { path: path.to_owned(), _lock: lock })
+        Ok(Self::Claimed { path: path.to_owned(), sinks: Mutex::default(), _lock: lock })
+    }
+
+    /// Locks the file at `path` in a sink's folder, to keep out a copy of this state, whose flow would name its files alike.
+    /// A folder that cannot be written is left for the flow to report.
+    pub(super) fn claim_sink(&self, path: &Path) -> Result<()> {
+        let Self::Claimed { sinks, .. } = self else { return Ok(()) };
+        let mut sinks = sinks.lock();
+        if sinks.contains_key(path) {
+            return Ok(());
+        }
+        let Ok(file) = File::options().create(true).append(true).open(path) else { return Ok(()) };
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            let why = format!(
+                "a job on a copy of this state writes to {}; stop that one, or read this state with `tidegate sql --read-only`",
+                path.parent().unwrap_or(path).display()
+            );
+            return Err(Error::new(ErrorKind::Unavailable, why));
+        }
+        let lock = OwnerLock { file, process: std::process::id(), removes: Some(path.to_owned()) };
+        sinks.insert(path.to_owned(), lock);
+        Ok(())
+    }
+
+    pub(super) fn release_sink(&self, path: &Path) {
+        if let Self::Claimed { sinks, .. } = self {
+            sinks.lock().remove(path);
+        }
     }
 
     /// The store of the state folder at `path`, or `None` if that is yet to be made.
@@ -110,6 +142,9 @@ impl StateFolder {
             FORMAT => unreadable(format!(
                 "has lost its store, {STORE_FOLDER}/; restore it, or remove the folder to start afresh"
             )),
+            other if !other.starts_with("tidegate state ") => {
+                unreadable(format!("has a damaged {FORMAT_FILE} file; restore a backup"))
+            }
             other => unreadable(format!(
                 "has the format {other:.40?}, and this build reads {FORMAT:?}; use the Tidegate that wrote it"
             )),

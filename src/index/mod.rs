@@ -32,7 +32,7 @@ pub(crate) use query::IndexQuery;
 pub(crate) use read::{Buckets, Hit, Probe, Request};
 pub(crate) use scan::IndexScan;
 pub(crate) use schedule::Schedule;
-pub(crate) use sweep::needed_files;
+pub(crate) use sweep::{Mark, needed_files};
 use tidegate_actors::clock::Clock;
 use tidegate_actors::metrics::{INDEX_PAGES_READ, INDEX_ROWS_MASKED, Metrics};
 use tidegate_actors::state::Store;

@@ -1,6 +1,6 @@
 //! Finds and removes the index files that nothing needs.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -40,17 +40,26 @@ fn checkpointed_entries(catalog: &Catalog, store: &Store, head: &IndexHead) -> R
     Ok(entries)
 }
 
+/// What the catalog knows of an index's file.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mark {
+    Bytes(u64),
+    Xxh3(u64),
+}
+
 /// The index files under `root` without which this catalog and these checkpoints are not whole.
-pub(crate) fn needed_files(catalog: &Catalog, store: &Store, root: &Path) -> Result<HashSet<PathBuf>> {
-    let mut needed = HashSet::new();
+pub(crate) fn needed_files(catalog: &Catalog, store: &Store, root: &Path) -> Result<HashMap<PathBuf, Mark>> {
+    let mut needed = HashMap::new();
     for head in
         catalog.indexes.all()?.iter().filter(|head| head.exists() && head.newest.1 != IndexState::Vacuuming)
     {
         for entry_id in
             checkpointed_entries(catalog, store, head)?.into_keys().chain(head.stable.map(|(id, _)| id))
         {
-            let files = catalog.indexes.entry(head.id, entry_id)?.content.files;
-            needed.extend(files.iter().flat_map(|file| file.paths(&root.join(head.id.to_string()))));
+            for file in catalog.indexes.entry(head.id, entry_id)?.content.files {
+                let [rows, pages] = file.paths(&root.join(head.id.to_string()));
+                needed.extend([(rows, Mark::Bytes(file.bytes)), (pages, Mark::Xxh3(file.checksum))]);
+            }
         }
     }
     Ok(needed)

@@ -1,10 +1,11 @@
 //! Flink's dialect, for sqlparser.
 
 use std::any::TypeId;
+use std::cell::Cell;
 
 use datafusion::sql::sqlparser::ast::{Expr, Query};
 use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect, Precedence};
-use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::keywords::{Keyword, RESERVED_FOR_IDENTIFIER};
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
@@ -14,8 +15,29 @@ use super::tokens::ROWS_OF;
 /// The function that holds a table argument and its keys.
 pub(super) const PARTITION_BY: &str = "PARTITION BY";
 
+/// Where `CAST(...)` or the like fails, sqlparser reads it again as a plain call, so each within another doubles its time.
+const MAX_TERMS_READ_AGAIN: usize = 50_000;
+
+thread_local! {
+    /// The furthest token at which this thread's parser has begun a term, and how many terms it has begun since.
+    static PROGRESS: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+}
+
+fn is_stuck(parser: &Parser<'_>) -> bool {
+    let (furthest, terms) = PROGRESS.get();
+    PROGRESS.set(if parser.index() > furthest { (parser.index(), 0) } else { (furthest, terms + 1) });
+    terms > MAX_TERMS_READ_AGAIN
+}
+
 #[derive(Debug)]
 pub(super) struct Flink;
+
+impl Flink {
+    pub(super) fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+        PROGRESS.take();
+        Parser::new(&Self).with_tokens_with_locations(tokens)
+    }
+}
 
 impl Dialect for Flink {
     /// Some syntax parses only for dialects that sqlparser knows by type.
@@ -33,6 +55,11 @@ impl Dialect for Flink {
 
     fn is_identifier_part(&self, c: char) -> bool {
         c.is_alphanumeric() || c == '_' || c == '$'
+    }
+
+    /// Else a `CASE` that fails is read as a name, and its fault goes untold.
+    fn is_reserved_for_identifier(&self, keyword: Keyword) -> bool {
+        keyword == Keyword::CASE || RESERVED_FOR_IDENTIFIER.contains(&keyword)
     }
 
     fn supports_filter_during_aggregation(&self) -> bool {
@@ -70,12 +97,12 @@ impl Dialect for Flink {
 
     /// Reads the argument `TABLE t` as the subquery `SELECT * FROM t`, so that `t` is resolved like any table.
     fn parse_prefix(&self, parser: &mut Parser<'_>) -> Option<Result<Expr, ParserError>> {
-        if parser.index().checked_sub(2).is_some_and(
+        if is_stuck(parser) {
+            return Some(Err(ParserError::RecursionLimitExceeded));
+        } else if parser.index().checked_sub(2).is_some_and(
             |before| matches!(&parser.token_at(before).token, Token::Word(word) if word.value == ROWS_OF),
         ) {
             return Some(parser.parse_query().map(Expr::Subquery));
-        } else if parser.peek_keyword(Keyword::POSITION) && parser.peek_nth_token(1).token == Token::LParen {
-            return Some(parse_position(parser));
         }
         let is_argument = parser.peek_keyword(Keyword::TABLE)
             && matches!(parser.peek_nth_token(1).token, Token::Word(_) | Token::LParen);
@@ -105,16 +132,6 @@ impl Dialect for Flink {
         let test = call("IS JSON", [left.clone(), text(kind.map_or("", |(_, starts)| starts))]);
         Some(Ok(if negated { Expr::IsFalse(Box::new(test)) } else { test }))
     }
-}
-
-/// sqlparser tries two forms in turn, so each call within a call would double its time.
-fn parse_position(parser: &mut Parser<'_>) -> Result<Expr, ParserError> {
-    parser.advance_token();
-    parser.advance_token();
-    let expr = Box::new(parser.parse_subexpr(Flink.prec_value(Precedence::Between))?);
-    parser.expect_keyword_is(Keyword::IN)?;
-    let r#in = Box::new(parser.parse_expr()?);
-    parser.expect_token(&Token::RParen).map(|_| Expr::Position { expr, r#in })
 }
 
 fn parse_table_argument(parser: &mut Parser<'_>) -> Result<Expr, ParserError> {

@@ -102,14 +102,14 @@ impl<'a> Text<'a> {
     pub(super) fn parser(&self) -> Parser<'static> {
         let mut tokens = self.folded();
         respell(&mut tokens, Some(&|tokens| self.slice(tokens)));
-        Parser::new(&Flink).with_tokens_with_locations(tokens)
+        Flink::parser(tokens)
     }
 
     /// One for the text of a nested type, which it leaves in its parts.
     pub(super) fn type_parser(&self) -> Parser<'static> {
         let mut tokens = self.folded();
         respell(&mut tokens, None);
-        Parser::new(&Flink).with_tokens_with_locations(tokens)
+        Flink::parser(tokens)
     }
 
     fn folded(&self) -> Vec<TokenWithSpan> {

@@ -114,7 +114,7 @@ fn a_crash_at_any_step_of_a_commit_loses_and_doubles_nothing() -> Result<()> {
             std::fs::read_dir(&out)
                 .unwrap()
                 .flatten()
-                .filter(|file| file.file_name().to_string_lossy().starts_with('.'))
+                .filter(|file| file.file_name().to_string_lossy().ends_with(".inprogress"))
                 .count(),
             0
         );

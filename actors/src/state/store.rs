@@ -309,6 +309,12 @@ impl Store {
         self.with(family, |db, family| scan(db, family, ReadOptions::default(), range, visit))
     }
 
+    /// Reads every key and value, and so checks the checksums of their blocks.
+    pub fn verify(&self) -> Result<()> {
+        let all = Vec::new()..owner_range(u32::MAX).end;
+        Family::ALL.into_iter().try_for_each(|family| self.scan(family, all.clone(), |_, _| Ok(true)))
+    }
+
     pub(super) fn view<T>(&self, read: impl FnOnce(&View<'_>) -> Result<T>) -> Result<T> {
         self.with(Family::State, |db, family| read(&View { db, family, snapshot: &db.snapshot() }))
     }

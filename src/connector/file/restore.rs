@@ -25,14 +25,16 @@ impl FileSinkFolder {
             let (hidden, saved) = (self.hidden(&name), self.saved(&name));
             let copy = folder.join(saved.file_name().unwrap_or_default());
             // It moves through these places in this order.
-            let opened = File::open(saved)
-                .or_else(|_| File::open(&hidden))
-                .or_else(|_| File::open(self.path.join(&name)));
+            let is_missing = |cause: &io::Error| cause.kind() == ErrorKind::NotFound;
+            let opened =
+                [&hidden, &self.path.join(&name)].into_iter().fold(File::open(saved), |opened, next| {
+                    if opened.as_ref().is_err_and(is_missing) { File::open(next) } else { opened }
+                });
             let file = match opened {
-                Err(cause) if cause.kind() == ErrorKind::NotFound && intent.closed && self.exists() => {
+                Err(cause) if is_missing(&cause) && intent.closed && self.exists() => {
                     continue;
                 }
-                Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                Err(cause) if is_missing(&cause) => {
                     return Err(Error::Unavailable(format!(
                         "{} held committed rows, and is gone. If it was shown and moved during the backup, try again; if the job has moved, run it once first",
                         hidden.display()
@@ -106,7 +108,7 @@ impl FileSinkFolder {
             return Ok(());
         }
         Err(Error::Input(format!(
-            "{} is ahead of this state, so its later rows would be written twice. Restore a newer backup, or move away {}",
+            "{} is ahead of this state, so its later rows would be written twice. Restore a newer backup, or remove {}",
             self.path.display(),
             ahead.join(", and ")
         )))

@@ -151,6 +151,11 @@ impl FileSinkFolder {
         self.path.is_dir()
     }
 
+    /// The file whose lock stands for this part of the folder.
+    pub(crate) fn lock_path(&self) -> PathBuf {
+        self.path.join(format!(".{}.lock", self.prefix.trim_end_matches('-')))
+    }
+
     pub(super) fn hidden(&self, name: &str) -> PathBuf {
         self.path.join(format!(".{}.inprogress", name.rsplit('/').next().unwrap_or(name)))
     }

@@ -23,6 +23,7 @@ use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
 use datafusion::sql::sqlparser::ast::{self, Statement};
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use datafusion_pg_catalog::pg_catalog::PG_CATALOG_TABLES;
 use datafusion_pg_catalog::pg_catalog::context::EmptyContextProvider;
 use datafusion_pg_catalog::setup_pg_catalog;
@@ -79,8 +80,22 @@ pub(super) fn has_table(Name(parts): &Name) -> bool {
     }
 }
 
+/// Whether it has few enough parentheses within each other. Each level can double the time that [`PARSER`] takes to fail.
+fn is_flat(sql: &str) -> bool {
+    const MAX_LEVELS: usize = 14;
+    let mut levels = 0usize;
+    Tokenizer::new(&PostgreSqlDialect {}, sql).tokenize().into_iter().flatten().all(|token| {
+        levels += usize::from(token == Token::LParen);
+        levels = levels.saturating_sub(usize::from(token == Token::RParen));
+        levels <= MAX_LEVELS
+    })
+}
+
 /// The query that `sql` is, if it is one.
 pub(super) fn parse(sql: &str) -> Option<Box<Statement>> {
+    if !is_flat(sql) {
+        return None;
+    }
     let [mut query] = <[_; 1]>::try_from(PARSER.parse(sql).ok()?).ok()?;
     if !matches!(query, Statement::Query(_)) || !is_shallow(&query) {
         return None;

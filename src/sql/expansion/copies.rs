@@ -22,8 +22,9 @@ fn copied_parts(expr: &Expr) -> (Vec<&Expr>, usize) {
         Expr::Case { conditions, .. } => (conditions.iter().map(|case| &case.condition).collect(), 2),
         Expr::Tuple(fields) => (fields.iter().collect(), 2),
         Expr::Function(function) => {
+            let name = function.name.0.last().and_then(|part| part.as_ident());
             let mut arguments = plain_arguments(function).unwrap_or_default();
-            match &*function.name.to_string() {
+            match &*name.map(|name| name.value.to_lowercase()).unwrap_or_default() {
                 "sign" => return (arguments, 3),
                 "row" | "struct" | "named_struct" => {}
                 "coalesce" | "ifnull" | "nvl" => drop(arguments.pop()),

@@ -26,7 +26,7 @@ pub(super) fn functions() -> impl Iterator<Item = ScalarUDF> {
         (repeat::array_repeat_udf(), Rule::LengthIn(1)),
         (resize::array_resize_udf(), Rule::LengthIn(1)),
         (range::range_udf(), Rule::Series),
-        (range::gen_series_udf(), Rule::Series),
+        (range::gen_series_udf(), Rule::SeriesWithEnd),
     ];
     rules.into_iter().map(|(function, rule)| Adapted(function, rule).into())
 }
@@ -41,6 +41,7 @@ enum Rule {
     LengthIn(usize),
     /// The arguments are an end, or a start, an end and perhaps a step.
     Series,
+    SeriesWithEnd,
 }
 
 /// Numbers as they are, and times and intervals as about their microseconds.
@@ -58,17 +59,18 @@ fn magnitudes(argument: &ColumnarValue, rows: usize) -> Result<Float64Array> {
 }
 
 /// Checks the length of the series that `arguments` give in each row.
-fn check_series(arguments: &[ColumnarValue], rows: usize) -> Result<()> {
+fn check_series(arguments: &[ColumnarValue], rows: usize, has_end: bool) -> Result<()> {
     let columns = arguments.iter().map(|argument| magnitudes(argument, rows)).collect::<Result<Vec<_>>>()?;
     let mut values: Vec<_> = columns.iter().map(Float64Array::iter).collect();
     (0..rows).try_for_each(|_| {
         let row: Vec<_> = values.iter_mut().map(|values| values.next().flatten()).collect();
-        check_length(match row[..] {
-            [Some(end)] => end as usize,
-            [Some(start), Some(end)] => (end - start) as usize,
-            [Some(start), Some(end), Some(step)] if step != 0.0 => ((end - start) / step) as usize,
-            _ => 0,
-        })
+        let steps = match row[..] {
+            [Some(end)] => end,
+            [Some(start), Some(end)] => end - start,
+            [Some(start), Some(end), Some(step)] if step != 0.0 => (end - start) / step,
+            _ => 0.0,
+        };
+        check_length(if has_end { steps + 1.0 } else { steps.ceil() } as usize)
     })
 }
 
@@ -106,9 +108,9 @@ impl ScalarUDFImpl for Adapted {
             Rule::Strict => (&call.args[..], None),
             Rule::StrictIn(place) => (&call.args[place..=place], None),
             Rule::LengthIn(place) => (&[][..], call.args.get(place..=place)),
-            Rule::Series => (&[][..], Some(&call.args[..])),
+            Rule::Series | Rule::SeriesWithEnd => (&[][..], Some(&call.args[..])),
         };
-        series.map_or(Ok(()), |arguments| check_series(arguments, rows))?;
+        series.map_or(Ok(()), |arguments| check_series(arguments, rows, self.1 == Rule::SeriesWithEnd))?;
         let nulls = strict.iter().try_fold(None, |nulls: Option<NullBuffer>, argument| -> Result<_> {
             Ok(match argument {
                 ColumnarValue::Array(values) => {

@@ -50,7 +50,7 @@ fn assert_each_row_is_written_once(folder: &Folder, slices: usize) {
 }
 
 /// Does as the errors about sinks that are ahead say.
-fn move_away_what_is_ahead(folder: &Folder, errors: &str) {
+fn remove_what_is_ahead(folder: &Folder, errors: &str) {
     for format in SINKS {
         let error =
             errors.lines().find(|line| line.contains(&format!("{format} is ahead of this state"))).unwrap();
@@ -91,7 +91,7 @@ fn a_backup_of_a_busy_job_resumes_exactly_once_and_a_sink_that_is_ahead_is_seen(
         let refused = folder.run(&job("", size), "--state state");
         refused.assert_says(1, &["would be written twice"]);
         assert_each_row_is_written_once(&folder, 5);
-        move_away_what_is_ahead(&folder, &refused.stderr);
+        remove_what_is_ahead(&folder, &refused.stderr);
         folder.run(&job("", size), "--state state").assert_says(0, &[]);
         assert_each_row_is_written_once(&folder, 5);
     });
@@ -162,4 +162,22 @@ fn a_backup_is_never_changed_and_one_that_is_damaged_or_newer_restores_nothing()
     folder.write("backup/BACKUP", listing);
     folder.tidegate("restore backup --state other").assert_says(0, &[]);
     assert_eq!(folder.run("SELECT * FROM t", "--state other").lines(), ["v", "7"]);
+}
+
+#[test]
+fn a_restored_state_is_kept_from_the_files_of_the_job_that_still_runs() {
+    let folder = new_job();
+    let process = folder.spawn(&job(super::FOLLOW, "1GiB"), "--state state --checkpoint-interval 10ms");
+    feed(&folder, 0);
+    process.wait_for_metric("tidegate_rows_out_total", (2 * ROWS) as f64);
+    for command in ["backup --state state backup", "restore backup --state copy"] {
+        folder.tidegate(command).assert_says(0, &[]);
+    }
+    folder.run(&job("", "1GiB"), "--state copy").assert_says(1, &["a job on a copy of this state writes to"]);
+    folder.piped("sql --state copy", "DROP FLOW to_csv").assert_says(1, &["a job on a copy of this state"]);
+    feed(&folder, 1);
+    process.wait_for_metric("tidegate_rows_out_total", (4 * ROWS) as f64);
+    process.stop_with(Signal::TERM).assert_says(0, &[]);
+    assert_each_row_is_written_once(&folder, 2);
+    assert!(files_under(&folder.path("csv")).iter().all(|path| path.extension().unwrap() == "csv"));
 }

@@ -73,3 +73,22 @@ fn a_damaged_file_gives_the_right_answer_or_a_refusal_that_touches_nothing() {
         assert!(refusals >= 20, "only {refusals} were refused");
     });
 }
+
+#[test]
+fn no_backup_is_made_of_a_damaged_state() {
+    let folder = stored_state();
+    let files = files_under(&folder.path("state"));
+    for (extension, words) in [("sst", "keep the last backup"), ("pages", "damaged"), ("parquet", "damaged")]
+    {
+        let of_kind = files.iter().filter(|path| path.extension().is_some_and(|end| end == extension));
+        let path = of_kind.max_by_key(|path| fs::metadata(path).unwrap().len()).unwrap();
+        let whole = fs::read(path).unwrap();
+        let (start, end) = whole.split_at(whole.len() / 2);
+        let middle = if extension == "parquet" { vec![] } else { vec![!end[0]] };
+        fs::write(path, [start, &middle, &end[1..]].concat()).unwrap();
+        folder.tidegate("backup --state state backup").assert_says(1, &[words]);
+        assert!(files_under(&folder.path("backup")).is_empty());
+        fs::write(path, whole).unwrap();
+    }
+    folder.tidegate("backup --state state backup").assert_says(0, &[]);
+}

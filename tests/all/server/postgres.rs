@@ -85,12 +85,14 @@ fn the_catalogs_session_reads_no_rows_and_writes_no_files() {
         ["SET", "0", "other", "other|u|table|tidegate"]
     );
     let deep = format!("SELECT 1{} FROM pg_class", " + 1".repeat(5000));
+    let casts = format!("SELECT {}1{} FROM pg_class", "CAST(".repeat(99), " AS INT)".repeat(99));
     for (sql, part) in [
         ("SELECT * FROM t, pg_class", "ask each apart"),
         ("COPY (SELECT * FROM pg_class) TO 'out.csv'", "TO STDOUT"),
         ("SELECT * INTO copied FROM pg_class", "not supported"),
         ("CREATE EXTERNAL TABLE pg_x STORED AS CSV LOCATION 'x'", "expected"),
         (&deep, "too deeply"),
+        (&casts, "too deeply"),
     ] {
         server.psql(&[sql]).assert_says(1, &[part]);
     }

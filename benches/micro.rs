@@ -32,6 +32,7 @@ fn environment() -> (Environment, TempDir) {
         clock: Default::default(),
         resumed_from: Default::default(),
         audits: false,
+        pace: Default::default(),
     };
     (environment, folder)
 }

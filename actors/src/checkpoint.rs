@@ -23,6 +23,8 @@ pub struct Checkpoint {
     pub(crate) publishes: Vec<Task>,
     /// Whether those may take long. It is the same for all epochs of a run.
     pub(crate) publishes_slowly: bool,
+    /// Whether a join has put off rows that came before the barrier.
+    pub(crate) is_behind: bool,
     pub(crate) rejects: Rejects,
     pub(crate) rows_in: BTreeMap<String, u64>,
     pub(crate) rows_out: u64,
@@ -67,6 +69,7 @@ impl Checkpoint {
         self.prepares.append(&mut other.prepares);
         self.publishes.append(&mut other.publishes);
         self.publishes_slowly |= other.publishes_slowly;
+        self.is_behind |= other.is_behind;
         self.rejects.absorb(&mut other.rejects);
         for (source, rows) in other.rows_in {
             *self.rows_in.entry(source).or_default() += rows;

@@ -15,6 +15,7 @@ pub mod memory;
 pub mod message;
 pub mod metrics;
 pub mod operator;
+pub mod pace;
 pub mod rejects;
 pub mod runtime;
 pub mod side_input;

@@ -30,6 +30,7 @@ pub(crate) fn environment(memory_bytes: usize, batch_rows: usize) -> (Environmen
         clock: Default::default(),
         resumed_from: Epoch::default(),
         audits: false,
+        pace: Default::default(),
     };
     (environment, folder)
 }

@@ -96,6 +96,7 @@ impl Engine {
             clock: self.config.clock.clone(),
             resumed_from: Epoch::default(),
             audits: false,
+            pace: Default::default(),
         };
         let counts = plan
             .states()

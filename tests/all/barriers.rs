@@ -185,3 +185,33 @@ async fn the_harness_works_inside_a_tokio_runtime() -> Result<()> {
     assert_eq!(job.query("SELECT v FROM copied")?, ["7"]);
     Ok(())
 }
+
+#[test]
+fn a_barrier_passes_a_join_that_explodes_and_the_rows_that_it_put_off_outlive_a_crash() {
+    let outcomes = crate::process::for_seeds(16, |mut rng| {
+        let mut job = TestJob::builder().seed(rng.u64(..)).workers(2).batch_rows(16).start(
+            "CREATE TABLE a (k INT, v BIGINT) WITH ('connector' = 'datagen');
+             CREATE TABLE b (k INT, v BIGINT) WITH ('connector' = 'datagen');
+             CREATE MATERIALIZED VIEW pairs AS SELECT COUNT(*) AS n, SUM(a.v * b.v) AS total FROM a FULL JOIN b ON a.k = b.k",
+        )?;
+        // Each of the two keys has the values 1 to 20, and one row has no key.
+        let rows = String::from_iter((1..=20).map(|v| format!("0,{v}\n1,{v}\n"))) + ",1\n";
+        let answer = |copies: usize| [format!("{},{}", copies * 801 + 1, copies * 2 * 210 * 210)];
+        job.push("a", &rows)?;
+        job.push("b", &rows)?;
+        job.barrier()?;
+        assert_eq!(job.query("SELECT * FROM pairs")?, answer(1));
+        let deferred = job.metric("tidegate_join_deferred_rows_total")?;
+
+        job.push("a", &rows)?;
+        job.crash_at(CommitStep::Written)?;
+        job.restart_with_workers(rng.usize(1..4))?;
+        let was_behind = job.query("SELECT * FROM pairs")? != answer(2);
+        job.barrier()?;
+        assert_eq!(job.query("SELECT * FROM pairs")?, answer(2));
+        assert_eq!(job.metric("tidegate_rows_in_total")?, 0.0);
+        Ok([deferred > 0.0, was_behind])
+    });
+    let outcomes = outcomes.into_iter().collect::<Result<Vec<_>>>().unwrap();
+    assert!((0..2).all(|which| outcomes.iter().any(|outcome| outcome[which])), "{outcomes:?}");
+}

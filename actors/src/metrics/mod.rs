@@ -57,6 +57,7 @@ metrics! {
     STATE_EVICTIONS "tidegate_state_evictions_total" "Clean entries evicted to keep the memory budget."
     STATE_EXPIRATIONS "tidegate_state_expirations_total" "Keys, or rows of a join, that the state's time to live removed."
     UNMATCHED_RETRACTIONS "tidegate_unmatched_retractions_total" "Retractions of rows that were not in the state, which are ignored."
+    JOIN_DEFERRED_ROWS "tidegate_join_deferred_rows_total" "Times that a join stored a row for later, so that a barrier could pass."
     RANGE_DELETES "tidegate_state_range_deletes_total" "Commits of a state table that deleted the range below its watermark."
     RANGE_DELETES_SKIPPED "tidegate_state_range_deletes_skipped_total" "Commits of a state table at which the watermark cache proved that range empty."
     RANGE_TOMBSTONES "tidegate_state_range_tombstones_total" "RocksDB range tombstones that range deletes wrote."

@@ -35,6 +35,7 @@ use crate::clock::Clock;
 use crate::memory::{MemoryBudget, Pool, Reservation};
 use crate::message::{Barrier, Chunk, Epoch, EventTime};
 use crate::metrics::{Metrics, STATE_MEMORY};
+use crate::pace::Pace;
 use crate::rejects::Rejects;
 use crate::state::Store;
 
@@ -55,6 +56,8 @@ pub struct Environment {
     pub resumed_from: Epoch,
     /// Whether each commit compares the watermark caches with their tables, which reads those whole.
     pub audits: bool,
+    /// How the run keeps up with its barriers.
+    pub pace: Arc<Pace>,
 }
 
 impl Environment {

@@ -21,10 +21,11 @@ use crate::memory::MemoryBudget;
 use crate::message::{Barrier, Message};
 use crate::metrics::{BACKPRESSURE_WAITS, BARRIER_ALIGNMENT, REJECTED_ROWS, ROWS_IN, ROWS_OUT};
 use crate::operator::{Environment, Output};
+use crate::pace::Pace;
 use crate::rejects::Reason;
 use crate::{Result, catch_panic};
 
-/// How often a source that paused for memory looks again.
+/// How often a source that has paused looks again.
 pub(super) const MEMORY_PAUSE: Duration = Duration::from_millis(2);
 
 /// What the coordinator tells an actor.
@@ -69,6 +70,7 @@ pub(super) struct FlowActor {
     output: Dispatcher,
     pub(super) waker: Waker,
     memory: Arc<MemoryBudget>,
+    pace: Arc<Pace>,
     max_rejected_rows: usize,
     pub(super) is_query: bool,
     /// Since when it cannot go on, and the place of the operator that is to blame. Past the last, that is a later actor or the commit.
@@ -114,6 +116,7 @@ impl FlowActor {
             output: parts.output,
             waker: parts.waker,
             memory: Arc::clone(&environment.memory),
+            pace: Arc::clone(&environment.pace),
             max_rejected_rows,
             is_query,
             held_up: None,
@@ -231,7 +234,7 @@ impl FlowActor {
                 checkpoint.rows_in.insert(name.clone(), std::mem::take(&mut input.rows));
                 return self.chain.accept(Message::Barrier(barrier)).map(|()| None);
             }
-            if self.memory.must_pause() {
+            if self.memory.must_pause() || self.pace.is_behind() {
                 // Only a commit of its own is sure to end the pause.
                 self.link.send(Event::Paused);
                 self.hold_up(usize::MAX);

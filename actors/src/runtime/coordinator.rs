@@ -16,6 +16,7 @@ use crate::checkpoint::Checkpoint;
 use crate::memory::Pool;
 use crate::message::Epoch;
 use crate::metrics::SIDE_INPUT_MEMORY;
+use crate::pace::Patience;
 use crate::rejects::RejectedRow;
 use crate::side_input::{Attached, CacheMetrics, SideInputCache};
 use crate::{Error, Result, catch_panic};
@@ -47,7 +48,7 @@ pub(super) enum Event {
     Start(watch::Receiver<FlowStatus>),
     /// Dirty state nears its share of the budget.
     MemoryPressure,
-    /// A source waits for memory.
+    /// A source waits for memory, or for a join to catch up.
     Paused,
     /// Its sources have new input. The flags say whether to commit it too, and are taken when this is handled.
     Nudge(Arc<AtomicU8>),
@@ -108,6 +109,7 @@ pub(super) struct Services {
     pub(super) input_bytes: usize,
     /// See [`crate::operator::Environment::audits`].
     pub(super) audits: bool,
+    pub(super) patience: Patience,
 }
 
 pub(super) fn side_input_cache(config: &RuntimeConfig, bytes: usize) -> Result<Arc<SideInputCache>> {
@@ -122,6 +124,7 @@ impl Services {
             cache: side_input_cache(&config, share_bytes / 2)?,
             input_bytes: MAX_INPUT_BYTES.min(share_bytes / 4 / config.workers),
             audits: false,
+            patience: Patience::default(),
             config,
         })
     }

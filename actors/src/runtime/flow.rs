@@ -20,6 +20,7 @@ use crate::checkpoint::Checkpoint;
 use crate::message::{Barrier, Epoch, EventTime};
 use crate::metrics::{BARRIER_LATENCY, BARRIERS, COMMIT_LATENCY, Metrics, REJECTED_ROWS, RESTARTS};
 use crate::operator::Environment;
+use crate::pace::Pace;
 use crate::rejects::RejectedRow;
 use crate::side_input::Attached;
 use crate::{Error, Result, catch_panic};
@@ -67,6 +68,7 @@ struct Run {
     collecting: VecDeque<Collecting>,
     /// When the barrier of each epoch that is not published was injected.
     unpublished: VecDeque<Instant>,
+    pace: Arc<Pace>,
     ledger: Ledger,
     started: Instant,
 }
@@ -193,6 +195,7 @@ impl Flow {
             sources: BTreeMap::new(),
             collecting: VecDeque::new(),
             unpublished: VecDeque::new(),
+            pace: Arc::new(Pace::new(context.services.patience)),
             ledger,
             started: Instant::now(),
         });
@@ -220,6 +223,7 @@ impl Flow {
             clock: config.clock.clone(),
             resumed_from: run.ledger.epoch,
             audits: context.services.audits,
+            pace: Arc::clone(&run.pace),
         };
         let max_rejected_rows = self.spec.max_rejected_rows;
         let mut graph = Graph {
@@ -313,6 +317,7 @@ impl Flow {
             missing_actors: run.actors.len(),
             checkpoint,
         });
+        run.pace.injected(barrier.epoch);
         run.tell_sources(Control::Barrier(barrier));
         self.barriers.increment(1);
         Ok(())
@@ -320,7 +325,9 @@ impl Flow {
 
     /// Takes one actor's share of an epoch. With the last, the epoch goes to the commit thread.
     fn collect(&mut self, epoch: Epoch, share: Checkpoint, context: &Context) -> Result<()> {
-        let Some(Run { link: Some(link), collecting, ledger, .. }) = &mut self.run else { return Ok(()) };
+        let Some(Run { link: Some(link), collecting, ledger, pace, .. }) = &mut self.run else {
+            return Ok(());
+        };
         let found = collecting.iter_mut().find(|collecting| collecting.epoch == epoch);
         let found = found.ok_or_else(|| Error::Internal(format!("{epoch:?} was never injected")))?;
         found.checkpoint.absorb(share);
@@ -329,6 +336,13 @@ impl Flow {
             collecting.pop_front_if(|first| first.missing_actors == 0)
         {
             self.barrier_latency.record(injected.elapsed());
+            pace.collected(checkpoint.is_behind);
+            if checkpoint.is_behind {
+                self.barrier_due = true;
+                self.waiters
+                    .iter_mut()
+                    .for_each(|(.., awaited)| _ = awaited.take_if(|awaited| *awaited == epoch));
+            }
             if !checkpoint.is_idle() {
                 ledger.enter(self.spec.id, epoch, self.spec.max_rejected_rows, &mut checkpoint)?;
             }

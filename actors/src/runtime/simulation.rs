@@ -1,6 +1,6 @@
 //! Runs the real coordinator, actors and commits on the caller's thread, one step at a time, in an order that a seed decides.
 //!
-//! The seed also decides how fast each part is, how long each slice, which epochs share a write, and how little room edges and caches have.
+//! The seed also decides how fast each part is, how long each slice, which epochs share a write, whether barriers pass joins, and how little room edges and caches have.
 //! Timers go by a clock that only steps move. Nothing runs unless someone waits for it, so the same calls with the same seed take the same steps.
 
 use std::collections::VecDeque;
@@ -18,6 +18,7 @@ use super::commit::{Commit, Committer};
 use super::coordinator::{Command, Coordinator, Services, side_input_cache};
 use super::scheduler::{Controls, Errand, Mailbox, Scheduler};
 use crate::Result;
+use crate::pace::Patience;
 
 /// A wait lets its caller's timeout have a look after this many steps.
 const STEPS_PER_POLL: usize = 10_000;
@@ -108,6 +109,8 @@ impl Simulation {
             services.config.memory = services.config.memory.with_cache_bytes(magnitude(&mut rng, 16));
             services.cache = side_input_cache(&services.config, magnitude(&mut rng, 14))?;
         }
+        services.patience =
+            Patience { time: if rng.bool() { Duration::ZERO } else { Duration::MAX }, pairs_per_row: 0 };
         services.audits = true;
         let (requests, received) = crossbeam_channel::unbounded();
         let inbox = Inbox { requests, sleepers: Arc::default() };

@@ -30,6 +30,7 @@ fn busy_server(folder: &Folder, sink: &str) -> Server {
          CREATE INDEX i ON dim (k); DROP INDEX i; VACUUM INDEX i; CREATE INDEX i ON dim (k);
          CREATE TABLE asked (k INT, seen AS PROCTIME()) WITH ('connector' = 'datagen', 'number-of-rows' = '1');
          CREATE MATERIALIZED VIEW found AS SELECT d.k FROM asked a JOIN dim FOR SYSTEM_TIME AS OF a.seen AS d ON a.k = d.k;
+         CREATE MATERIALIZED VIEW paired AS SELECT a.k FROM asked a JOIN asked b ON a.k = b.k;
          CREATE TABLE metered WITH ({}) AS SELECT k FROM asked;
          SET 'table.exec.state.ttl' = '1 h'; CREATE TABLE t (k INT); CREATE MATERIALIZED VIEW d AS SELECT DISTINCT k FROM t;
          SELECT * FROM found, d, `{FLOW}`",

@@ -3,6 +3,7 @@
 //! An input is (key, whether the row can match, values...). A row with a NULL in its key cannot.
 //! The output is the left values and then, unless it is a semi, anti or mark join, the right ones.
 
+mod backlog;
 mod buckets;
 mod gathered;
 mod interval;

@@ -2,6 +2,7 @@
 
 use arrow::array::{AsArray, BinaryArray};
 
+use super::backlog::Backlog;
 use super::side::{Cursor, Met, Side, Stored};
 use super::{HEAD, Join, LEFT, RIGHT, Results};
 use crate::Result;
@@ -31,6 +32,8 @@ pub struct RegularJoin {
     unmatched: Unmatched,
     batch_rows: usize,
     probe: Option<Probe>,
+    /// Absent if a side can retract.
+    backlog: Option<Backlog>,
     results: Results,
     /// The end of input, which is the one watermark that it passes on.
     end: Option<Output>,
@@ -49,9 +52,37 @@ impl RegularJoin {
             unmatched: Unmatched::new(space.environment),
             batch_rows: space.environment.batch_rows,
             probe: None,
+            backlog: (bags == [false; 2]).then(|| Backlog::open(space)).transpose()?,
             results: Results::default(),
             end: None,
         })
+    }
+
+    fn begin(&mut self, chunk: Chunk) -> Result<()> {
+        for side in &mut self.sides {
+            if let Side::Entries(side) = side {
+                side.rows.prefetch(chunk.columns()[0].as_binary())?;
+            }
+        }
+        let values = self.codecs[chunk.side()].encode(&chunk.columns()[HEAD..], chunk.len())?;
+        self.probe = Some(Probe { chunk, values, row: 0, resume: None });
+        Ok(())
+    }
+
+    /// Moves the rows that it has not begun to the backlog if a barrier is to pass. Else it takes some back, if it has no others.
+    fn keep_pace(&mut self) -> Result<()> {
+        self.probe.take_if(|probe| probe.row == probe.chunk.len());
+        let Some(backlog) = &mut self.backlog else { return Ok(()) };
+        match (&mut self.probe, backlog.is_hurried()) {
+            (Some(probe), true) => {
+                let begun = probe.row + usize::from(probe.resume.is_some());
+                backlog.put(&probe.chunk, &probe.values, begun)?;
+                probe.chunk = probe.chunk.slice(0, begun);
+            }
+            (None, false) if let Some(chunk) = backlog.take(&self.codecs)? => self.begin(chunk)?,
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Adds a row to its side or takes it away. False for the retraction of a row that is not there.
@@ -77,7 +108,7 @@ impl RegularJoin {
 
     /// Joins the next slice of pairs. A chunk is from one side, so its rows cannot match each other.
     fn advance(&mut self, probe: &mut Probe) -> Result<()> {
-        let (side, kind) = (probe.chunk.side(), self.join.kind);
+        let (side, kind, first_row) = (probe.chunk.side(), self.join.kind, probe.row);
         let (keys, can_match) =
             (probe.chunk.columns()[0].as_binary::<i32>(), probe.chunk.columns()[1].as_boolean());
         let (mut from, mut matches) = probe.resume.take().unzip();
@@ -130,6 +161,7 @@ impl RegularJoin {
             }
         }
         self.sides.iter_mut().for_each(Side::account);
+        self.backlog.iter_mut().for_each(|backlog| backlog.count(probe.row - first_row, met.len()));
         Ok(())
     }
 
@@ -159,14 +191,7 @@ impl RegularJoin {
 
 impl Operator for RegularJoin {
     fn on_chunk(&mut self, chunk: Chunk, _: &mut Rejects) -> Result<()> {
-        for side in &mut self.sides {
-            if let Side::Entries(side) = side {
-                side.rows.prefetch(chunk.columns()[0].as_binary())?;
-            }
-        }
-        let values = self.codecs[chunk.side()].encode(&chunk.columns()[HEAD..], chunk.len())?;
-        self.probe = Some(Probe { chunk, values, row: 0, resume: None });
-        Ok(())
+        self.begin(chunk)
     }
 
     fn on_watermark(&mut self, watermark: EventTime) -> Result<()> {
@@ -178,15 +203,17 @@ impl Operator for RegularJoin {
         if let Some(output) = self.results.next(self.join.kind, self.batch_rows)? {
             return Ok(Some(output));
         }
+        self.keep_pace()?;
         let Some(mut probe) = self.probe.take().filter(|probe| probe.row < probe.chunk.len()) else {
-            return Ok(self.end.take());
+            return Ok(self.end.take_if(|_| self.backlog.as_ref().is_none_or(Backlog::is_empty)));
         };
         self.advance(&mut probe)?;
         self.probe = Some(probe);
         Ok(Some(Output::nothing()))
     }
 
-    fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
+    fn commit(&mut self, barrier: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
+        self.backlog.iter_mut().try_for_each(|backlog| backlog.commit(barrier.epoch, checkpoint))?;
         self.expiry.commit(checkpoint, |key, part| {
             match part.split_first().map(|(&side, sort)| (&mut self.sides[usize::from(side != 0)], sort)) {
                 Some((Side::Entries(side), sort)) => side.rows.remove(key, sort),

@@ -26,6 +26,9 @@ JOBS = {
     "A join that makes 100M rows of 20,000": generated("a", "k INT", 10_000, ONE_KEY)
     + generated("b", "k INT", 10_000, ONE_KEY)
     + JOIN,
+    "A join that makes 9M groups of 6,000 rows": generated("a", "k INT", 3000, ONE_KEY)
+    + generated("b", "k INT", 3000, ONE_KEY)
+    + discarded("SELECT a.id, b.id AS other, COUNT(*) AS n FROM a JOIN b ON a.k = b.k GROUP BY a.id, b.id"),
     "A stalled sink": generated("a", "text STRING", 10**12)
     + "CREATE TABLE shown WITH ('connector' = 'print') AS SELECT id, MAX(text) AS text FROM a GROUP BY id",
     "1,000 small flows": generated("a", "k INT", 2000, ", 'rows-per-second' = '100'")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from job import Job, generated
 
 PARTS, MOST_GROWTH = 6, 1.25
-EVENTS = ", 'rows-per-second' = '100000', 'fields.k.min' = '1', 'fields.k.max' = '50000', 'fields.ts.kind' = 'sequence', 'fields.ts.step' = '10us'"
+EVENTS = ", 'rows-per-second' = '20000', 'fields.k.min' = '1', 'fields.k.max' = '10000', 'fields.ts.kind' = 'sequence', 'fields.ts.step' = '50us'"
 QUERIES = [
     "SELECT k, COUNT(*) AS n FROM HOP(TABLE e, DESCRIPTOR(ts), INTERVAL '5' SECOND, INTERVAL '20' SECOND) GROUP BY window_start, window_end, k",
     "SELECT k, COUNT(*) AS n FROM SESSION(TABLE e PARTITION BY k, DESCRIPTOR(ts), INTERVAL '1' SECOND) GROUP BY window_start, window_end, k",
@@ -38,7 +38,7 @@ def main() -> None:
     minutes = float(sys.argv[1]) if sys.argv[1:] else 30
     print("| Until minute | Peak memory, MiB | Peak disk, MiB | Mean commit, ms |\n" + "| --- " * 4 + "|")
     parts = []
-    with tempfile.TemporaryDirectory() as folder, Job(Path(folder), SCRIPT, "--memory", "256MiB") as job:
+    with tempfile.TemporaryDirectory() as folder, Job(Path(folder), SCRIPT, "--memory", "128MiB") as job:
         for minute in (minutes * part / PARTS for part in range(1, PARTS + 1)):
             parts.append(watch(job, 60 * minute))
             print(f"| {minute:g} |", " | ".join(f"{figure:.0f}" for figure in parts[-1]), "|", flush=True)

@@ -11,15 +11,16 @@ simulate() {
   share=$((($2 + cores - 1) / cores))
   seq 1 "$share" "$2" | TMPDIR=/dev/shm PROPTEST_CASES=$share xargs -P "$cores" -I @ env PROPTEST_RNG_SEED=@ "$tests" "$1"
 }
-simulate in_simulation_a_random_query 100000
-simulate in_simulation_a_lookup 20000
+simulate in_simulation_a_random_query 60000
+simulate in_simulation_a_lookup 40000
 simulate a_seed_replays 1000
+# A debug build also finds overflows.
+PROPTEST_CASES=100000 cargo test --locked --package tidegate --lib -- fuzz:: _panic
 python3 tests/soak/planted.py
 
 PROPTEST_CASES=34 "$tests" thirty_kills
 PROPTEST_CASES=10 "$tests" faults:: --skip thirty_kills
 unshare --map-root-user --mount tests/soak/full_disk.sh
-PROPTEST_CASES=1000000 cargo test --locked --release --package tidegate --lib -- fuzz:: _panic
 
 python3 tests/soak/memory.py
 python3 tests/soak/recovery.py

@@ -66,7 +66,8 @@ test sum\nexpect query SELECT total FROM m\n  78\ntest last\nexpect query SELECT
         ),
     );
     folder.tidegate("test a.test").assert_says(0, &["2 passed"]);
-    let found = folder.tidegate("test --chaos a.test");
+    // About one seed in sixteen finds it.
+    let found = folder.tidegate("test --chaos --runs 100 a.test");
     found.assert_says(1, &["1 passed, 1 failed"]);
     assert!(found.stdout.contains("FAILED  a.test: last"), "{}", found.stdout);
     let replay = found.stdout.split_once("Replay it with").unwrap().1;

@@ -1,17 +1,20 @@
 //! The terminal. Results go to stdout; the progress bar, warnings, errors and the summary go to stderr.
 
+use std::collections::HashSet;
 use std::fmt::{self, Write as _};
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use parking_lot::Mutex;
 use tidegate_actors::IoContext;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::Script;
-use super::args::LogFormat;
+use super::args::{Command, LogFormat};
 use crate::connector::secrets::shown_sql;
 use crate::engine::Engine;
 use crate::error::{Error, Place, Result};
@@ -27,6 +30,8 @@ pub(super) struct Console {
     level: Level,
     /// Whether a line of text starts with the time.
     is_timed: bool,
+    /// What the engine has said, if it is to say nothing twice: tests start one job many times.
+    said: Option<Arc<Mutex<HashSet<String>>>>,
 }
 
 /// `text` with its control characters escaped, so that data cannot steer the terminal.
@@ -43,14 +48,15 @@ pub(super) fn printable(text: &str) -> String {
 
 impl Console {
     /// The console, to which the engine's warnings go from here on.
-    pub(super) fn install(format: LogFormat, level: Level, is_timed: bool) -> Self {
+    pub(super) fn install(format: LogFormat, level: Level, command: &Command) -> Self {
         let style = ProgressStyle::with_template("{elapsed_precise} {wide_bar} {percent:>3}% of {msg}")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
         let console = Self {
             bar: ProgressBar::with_draw_target(None, ProgressDrawTarget::hidden()).with_style(style),
             format,
             level,
-            is_timed,
+            is_timed: matches!(command, Command::Serve(_)),
+            said: matches!(command, Command::Test(_)).then(Arc::default),
         };
         drop(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(console.clone())));
         console
@@ -162,7 +168,7 @@ impl<S: Subscriber> Layer<S> for Console {
         if level == Level::WARN {
             crate::server::notify(&message);
         }
-        if level <= self.level {
+        if level <= self.level && self.said.as_ref().is_none_or(|said| said.lock().insert(message.clone())) {
             self.log(level, label, &message);
         }
     }

@@ -59,13 +59,18 @@ fn usable<T>(flags: Result<T>) -> T {
     flags.unwrap_or_else(|error| Args::command().error(clap::error::ErrorKind::ValueValidation, error).exit())
 }
 
+/// Connections and RocksDB's files together can need more than the usual 1,024. If the limit cannot be raised, it will often do.
+fn raise_file_limit() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    // macOS reports no maximum, and refuses to set none.
+    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.or(Some(10_240)), maximum });
+}
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let Args { command, log_format, log_level } = Args::parse();
-    let console = Console::install(log_format, log_level, matches!(command, Command::Serve(_)));
-    // The usual soft limit of 1,024 open files is for programs that use `select`. If it cannot be raised, it will often do.
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap_or_default();
+    let console = Console::install(log_format, log_level, &command);
+    raise_file_limit();
     let is_prompt =
         matches!(&command, Command::Sql(sql) if sql.command.is_none() && prompt::is_interactive());
     let script = match &command {

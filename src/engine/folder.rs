@@ -140,7 +140,7 @@ impl StateFolder {
         match String::from_utf8_lossy(&format).trim() {
             FORMAT if store.join("CURRENT").exists() => Ok(Some(store)),
             FORMAT => unreadable(format!(
-                "has lost its store, {STORE_FOLDER}/; restore it, or remove the folder to start afresh"
+                "has lost its store, {STORE_FOLDER}/; restore a backup, or remove the folder to start afresh"
             )),
             other if !other.starts_with("tidegate state ") => {
                 unreadable(format!("has a damaged {FORMAT_FILE} file; restore a backup"))

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::Gauge;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
 use tidegate_actors::metrics::{Metrics, SERVER_CONNECTIONS, SERVER_REFUSALS};
 use tokio::net::{TcpListener, TcpStream};
@@ -38,12 +37,6 @@ impl Refusal {
             .labelled("reason", ["password", "origin", "size", "busy"][self as usize])
             .counter(SERVER_REFUSALS)
     }
-}
-
-/// Connections and RocksDB's files together need more than the usual 1,024.
-pub(super) fn raise_file_limit() {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.or(Some(10_240)), maximum });
 }
 
 pub(crate) struct Listener {

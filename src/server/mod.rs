@@ -112,7 +112,6 @@ pub(crate) async fn serve(
     script: &[Statement],
     stop: impl Future,
 ) -> Result<Vec<Error>> {
-    listen::raise_file_limit();
     let http = Listener::bind(options.http, "--listen").await?;
     let postgres = Listener::bind(options.postgres, "--pg-listen").await?;
     let (query_threads, scheme) =

@@ -62,6 +62,20 @@ fn every_operators_state_in_format_1_resumes_whole() {
     resumed.assert_says(0, &["flow `sessions`: 4 rows in"]);
 }
 
+/// The first run was killed after a barrier had passed its join, which had stored rows that it had not begun.
+#[test]
+fn the_backlog_of_a_join_in_format_1_resumes_whole() {
+    let folder = fixture("format-1-backlog");
+    let pairs =
+        || folder.piped("sql --state job/state --read-only --format csv", "SELECT n, total FROM pairs");
+    assert_eq!(pairs().lines(), ["n,total", "7055,12741330"]);
+    folder
+        .tidegate("run job/job.sql --state job/state --until caught-up --workers 3")
+        .assert_says(0, &["`pairs`: 0 rows in"]);
+    // Each of 1 to 200 with each.
+    assert_eq!(pairs().lines(), ["n,total", &format!("40000,{}", 20_100 * 20_100)]);
+}
+
 #[test]
 fn an_index_and_a_parquet_position_in_format_1_resume_whole() {
     let folder = fixture("format-1-indexes");

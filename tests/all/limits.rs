@@ -82,10 +82,17 @@ fn a_short_statement_that_stands_for_a_huge_plan_is_refused() {
     };
     let copied =
         |open, close| (format!("SELECT {} FROM t", nest(open, "(v)", close, 20)), "to over 100000 terms");
+    let deep = listed(40, |n| format!("s{} AS (SELECT s{} AS s FROM s{n})", n + 1, " || 'x'".repeat(52)));
     let within = format!("{EVENTS} {} {}", views(3), with("SELECT v FROM v3", 2));
     assert_eq!(run_capped(&Folder::new(), &within).lines(), ["n", "12800"]);
     assert_refused(&[
         (views(40), "reads over 1024"),
+        (
+            format!(
+                "CREATE MATERIALIZED VIEW m AS WITH s0 AS (SELECT CAST(v AS STRING) AS s FROM t), {deep} SELECT v FROM s40 JOIN t ON s = CAST(v AS STRING) WHERE s > 'a'"
+            ),
+            "over 2048 levels",
+        ),
         copied("COALESCE(", ", 1)"),
         copied("SIGN(", ")"),
         copied("ROW(", ")"),
@@ -125,6 +132,10 @@ fn a_query_that_makes_too_much_of_one_row_is_refused() {
         (
             "CREATE MATERIALIZED VIEW top AS SELECT v FROM t ORDER BY v LIMIT 100001".to_owned(),
             "at most 100000",
+        ),
+        (
+            "SELECT * FROM t MATCH_RECOGNIZE (ORDER BY ts MEASURES Z.v AS v PATTERN (A+? B+? C+? D+? E+? Z) DEFINE Z AS Z.v IS NULL)".to_owned(),
+            "over 100000 partial matches",
         ),
         long("REPEAT(REPEAT('x', 1000000), 2000)"),
         long("LPAD('x', 2000000000, CAST(v AS STRING))"),

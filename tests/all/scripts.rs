@@ -75,6 +75,20 @@ test sum\nexpect query SELECT total FROM m\n  78\ntest last\nexpect query SELECT
 }
 
 #[test]
+fn a_warning_comes_once_however_many_runs_meet_it() {
+    let folder = Folder::new();
+    folder.write(
+        "a.test",
+        "sql CREATE TABLE t (ts TIMESTAMP(3), WATERMARK FOR ts AS ts) WITH ('connector' = 'datagen');
+           CREATE MATERIALIZED VIEW m AS SELECT COUNT(*) AS n FROM HOP(TABLE t, DESCRIPTOR(ts), INTERVAL '2' MINUTE, INTERVAL '1' MINUTE)
+           GROUP BY window_start, window_end\nexpect query SELECT COUNT(*) FROM m\n  0\n",
+    );
+    let run = folder.tidegate("test --chaos --runs 3 a.test");
+    run.assert_says(0, &["1 passed"]);
+    assert_eq!(run.stderr.matches("has gaps").count(), 1, "{}", run.stderr);
+}
+
+#[test]
 fn the_prompt_takes_several_lines_outlives_an_error_and_keeps_a_history() {
     // `script` lends it a terminal.
     let (folder, mut command) = (Folder::new(), Command::new("script"));

@@ -14,7 +14,7 @@ use rocksdb::{
 };
 
 use super::ingest::SortedEpoch;
-use super::witness::{Testimony, Witness};
+use super::witness::{Testimony, Witness, lost};
 use super::{KeyRange, tuning};
 use crate::checkpoint::Checkpoint;
 use crate::{Error, Result};
@@ -213,7 +213,13 @@ impl Store {
     pub fn open(path: &Path, memory_bytes: usize, durable: bool) -> Result<Self> {
         // To open it for writing would remove the files that its damaged logs no longer name.
         if Testimony::read(path)?.is_some() {
-            Self::open_read_only(path)?;
+            Self::open_read_only(path).map_err(|error| match error {
+                // Only a reader beside the owner can miss a file for a moment.
+                Error::Store(cause) if cause.as_ref().contains("No such file") => {
+                    lost(path, &format!("a file is gone ({cause})"))
+                }
+                other => other,
+            })?;
         }
         let options = tuning::store_options(memory_bytes)?;
         let db = open_db(path, &options)?;

@@ -27,6 +27,8 @@ fn named_options() -> String {
 pub(super) fn reader_options() -> Options {
     let mut options = Options::default();
     options.set_max_open_files(512);
+    // With that limit, opening reads only a few tables, and would start 16 threads for each family to do it.
+    options.set_max_file_opening_threads(1);
     // The witness covers the newest log, and this the older ones.
     options.set_track_and_verify_wals_in_manifest(true);
     options

@@ -43,9 +43,9 @@ impl Manifest {
     }
 }
 
-fn lost(path: &Path, what: &str) -> Error {
+pub(super) fn lost(path: &Path, reason: &str) -> Error {
     Error::Corrupt(format!(
-        "{} has lost commits, as {what} is cut short or damaged; restore a backup, or remove the state folder to start afresh",
+        "{} has lost commits, as {reason}; restore a backup, or remove the state folder to start afresh",
         path.display()
     ))
 }
@@ -85,9 +85,9 @@ impl Testimony {
         let manifest = Manifest::of(path).during("read the manifest of", path)?;
         let bytes = manifest.file.metadata().during("read the manifest of", path)?.len();
         if manifest.number() == self.manifest && bytes < self.manifest_bytes {
-            Err(lost(path, &manifest.name))
+            Err(lost(path, &format!("{} is cut short or damaged", manifest.name)))
         } else if sequence < self.sequence {
-            Err(lost(path, "its newest .log file"))
+            Err(lost(path, "its newest .log file is cut short or damaged"))
         } else {
             Ok(())
         }

@@ -66,6 +66,7 @@ fn a_damaged_file_gives_the_right_answer_or_a_refusal_that_touches_nothing() {
                 run.code == Some(1) && run.stderr.contains("hurt") && !run.stderr.contains("a bug"),
                 "{case}"
             );
+            assert!(!name.starts_with("db") || run.stderr.contains("restore a backup"), "no way out: {case}");
             let is_log = name.to_string_lossy().contains("MANIFEST")
                 || name.extension().is_some_and(|end| end == "log");
             assert!(!is_log || contents(&hurt) == before, "it was changed: {case}");

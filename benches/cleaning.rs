@@ -39,6 +39,7 @@ fn run(count: u32, period: i64, cleaning: Cleaning) -> Result<String> {
         resumed_from: Default::default(),
         audits: false,
         pace: Default::default(),
+        share: None,
     };
     let id = StateTableId { owner: 1, number: 2 };
     let mut table = StateTable::open(&environment, id, VirtualNodes::ALL, Some(cleaning))?;

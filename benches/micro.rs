@@ -33,6 +33,7 @@ fn environment() -> (Environment, TempDir) {
         resumed_from: Default::default(),
         audits: false,
         pace: Default::default(),
+        share: None,
     };
     (environment, folder)
 }
@@ -134,6 +135,7 @@ fn with_flow(chunks: usize, shuffles: usize, measure: impl FnOnce(&FlowHandle)) 
         is_query: false,
         max_rejected_rows: 0,
         side_inputs: Vec::new(),
+        journal: None,
         build: Box::new(build),
     }));
 }

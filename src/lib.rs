@@ -4,19 +4,18 @@
 //! Start with [`Engine`], or with its twin in [`blocking`]. [`extend`] adds functions, operators, sources and sinks, and
 //! [`testing`] drives a real job by hand. The `tidegate` binary runs jobs with no Rust at all.
 
-// Dependencies point one way: cli -> server, testing -> api -> engine -> sql -> plan -> side_input -> index -> connector
-// -> format -> catalog.
+// Dependencies point one way: cli -> server, testing -> cluster, api -> engine -> sql -> plan -> side_input -> index
+// -> connector -> format -> catalog -> storage.
 // Without a feature, the parts of the engine that only it calls are unused.
-#![cfg_attr(
-    not(all(feature = "cli", feature = "kafka", feature = "postgres")),
-    allow(dead_code, unused_imports)
-)]
+#![cfg_attr(not(all(feature = "cluster", feature = "postgres")), allow(dead_code, unused_imports))]
 
 mod api;
 mod catalog;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod connector;
 mod engine;
 mod error;
@@ -30,6 +29,7 @@ mod plan;
 mod server;
 mod side_input;
 mod sql;
+mod storage;
 pub mod testing;
 
 pub use api::{

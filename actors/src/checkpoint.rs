@@ -9,7 +9,7 @@ use crate::Result;
 use crate::rejects::Rejects;
 use crate::runtime::Totals;
 use crate::side_input::Versions;
-use crate::state::{SealedRows, StateTableId, Write, record};
+use crate::state::{Change, SealedRows, StateTableId, Write, record};
 
 /// Work that a sink wants done around the commit, off the workers.
 pub type Task = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -75,6 +75,11 @@ impl Checkpoint {
             *self.rows_in.entry(source).or_default() += rows;
         }
         self.rows_out += other.rows_out;
+    }
+
+    /// What it does to the state, in order.
+    pub(crate) fn changes(&self) -> impl Iterator<Item = Change<'_>> {
+        self.sealed.iter().flat_map(|sealed| sealed.changes()).chain(self.writes.iter().map(Write::as_change))
     }
 
     pub(crate) fn totals(&self) -> Totals {

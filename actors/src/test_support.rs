@@ -31,6 +31,7 @@ pub(crate) fn environment(memory_bytes: usize, batch_rows: usize) -> (Environmen
         resumed_from: Epoch::default(),
         audits: false,
         pace: Default::default(),
+        share: None,
     };
     (environment, folder)
 }

@@ -84,6 +84,41 @@ impl FlowMetadataManager {
         self.get_each(self.flownodes.list(&[&flownode_id])?.into_iter().map(|(key, _)| key.flow_id))
     }
 
+    /// The partitions that a node has, each after its flow's id.
+    pub(crate) fn partitions_on(&self, flownode_id: u32) -> Result<Vec<(u32, u32)>> {
+        Ok(self
+            .flownodes
+            .list(&[&flownode_id])?
+            .into_iter()
+            .map(|(key, _)| (key.flow_id, key.partition_id))
+            .collect())
+    }
+
+    /// The node that has a partition.
+    pub(crate) fn route(&self, flow_id: u32, partition_id: u32) -> Result<Option<u32>> {
+        Ok(self.routes.get(&FlowRouteKey { flow_id, partition_id })?.map(|route| route.flownode_id))
+    }
+
+    /// Gives some of a flow's partitions to a node. That is no change of its definition. Returns it as it was and as it will be.
+    pub(crate) fn assign(
+        &self,
+        transaction: &mut Transaction,
+        flow_id: u32,
+        partitions: &[u32],
+        node: u32,
+    ) -> Result<Option<[FlowInfo; 2]>> {
+        let key = FlowInfoKey { flow_id };
+        let Some(current) = self.infos.get_for_update(transaction, &key)? else { return Ok(None) };
+        let mut next = current.clone();
+        (0..)
+            .zip(&mut next.partitions)
+            .filter(|(partition, _)| partitions.contains(partition))
+            .for_each(|(_, own)| *own = node);
+        self.delete_partitions(transaction, &current);
+        self.put_partitions(transaction, &next)?;
+        self.infos.put(transaction, &key, &next).map(|()| Some([current, next]))
+    }
+
     /// The flows that read a table, by id.
     pub(crate) fn reading(&self, table_id: u32) -> Result<Vec<FlowInfo>> {
         self.get_each(self.sources.list(&[&table_id])?.into_iter().map(|(key, _)| key.flow_id))

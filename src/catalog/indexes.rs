@@ -103,6 +103,9 @@ pub(crate) struct IndexEntry {
     pub(crate) action: String,
     pub(crate) is_scheduled: bool,
     pub(crate) time_ms: i64,
+    /// In a cluster, the one that wrote it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) node: Option<u32>,
     pub(crate) definition: IndexDefinition,
     /// Empty in a transient entry.
     pub(crate) content: IndexContent,

@@ -9,9 +9,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::values::{
-    DatanodeTable, FlowId, FlowInfo, FlowRoute, Marker, Sequence, TableId, TableInfo, TopicName, ViewInfo,
+    DatanodeTable, FlowId, FlowInfo, FlowRoute, Marker, Sequence, TableId, TableInfo, TopicName, TopicRegion,
+    ViewInfo,
 };
-use super::{DEFAULT_CATALOG, DEFAULT_SCHEMA, IndexEntry, IndexHead};
+use super::{ClusterInfo, DEFAULT_CATALOG, DEFAULT_SCHEMA, IndexEntry, IndexHead, NodeInfo};
 use crate::error::{Error, ErrorKind, Result};
 
 /// One part of a key.
@@ -117,9 +118,11 @@ keys! {
     FlownodeFlowKey "__flow/flownode" { flownode_id: u32, flow_id: u32, partition_id: u32 } => Marker;
     TableFlowKey "__flow/source_table" { table_id: u32, flownode_id: u32, flow_id: u32, partition_id: u32 } => Marker;
     TopicNameKey "__topic_name/kafka" { topic: String } => TopicName;
-    TopicRegionKey "__topic_region" { topic: String, region_id: u64 } => Marker;
+    TopicRegionKey "__topic_region" { topic: String, region_id: u64 } => TopicRegion;
     IndexHeadKey "__index/head" { catalog: String, schema: String, index: String } => IndexHead;
     IndexLogKey "__index/log" { index_id: u32, entry_id: u32 } => IndexEntry;
+    ClusterKey "__cluster" { name: String } => ClusterInfo;
+    NodeKey "__node" { node_id: u32 } => NodeInfo;
     SequenceKey "__sequence" { name: String } => Sequence;
 }
 

@@ -24,6 +24,21 @@ pub(crate) trait KeyValue: Send + Sync {
 
     /// Applies the transaction durably, or returns false if an expectation does not hold.
     fn transact(&self, transaction: &Transaction) -> Result<bool>;
+
+    /// If other processes write to it, makes reads see all that they have written so far.
+    fn refresh(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether the last request to it failed.
+    fn is_down(&self) -> bool {
+        false
+    }
+
+    /// A number that grows when reads begin to see what another process wrote.
+    fn generation(&self) -> u64 {
+        0
+    }
 }
 
 /// The catalog's column family of an engine's store.

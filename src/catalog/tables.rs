@@ -1,5 +1,6 @@
 //! Catalogs, schemas, tables and views.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::keys::{CatalogNameKey, DatanodeTableKey, Key, SchemaNameKey, TableInfoKey, ViewInfoKey};
@@ -125,6 +126,34 @@ impl TableMetadataManager {
         Ok(self.datanodes.list(&[&datanode_id])?.into_iter().map(|(_, table)| table).collect())
     }
 
+    /// The nodes that have a table, each with its regions.
+    pub(crate) fn holders(&self, table_id: u32) -> Result<Vec<(u32, Vec<u32>)>> {
+        let own = self.datanodes.list(&[])?.into_iter().filter(|(key, _)| key.table_id == table_id);
+        Ok(own.map(|(key, table)| (key.datanode_id, table.regions)).collect())
+    }
+
+    /// Moves a view's regions, which are its flow's partitions. `before` and `after` have the node of each.
+    pub(crate) fn place(
+        &self,
+        transaction: &mut Transaction,
+        table_id: u32,
+        before: &[u32],
+        after: &[u32],
+    ) -> Result<()> {
+        for datanode_id in BTreeSet::from_iter([before, after].concat()) {
+            let regions = Vec::from_iter(
+                (0..).zip(after).filter_map(|(region, &node)| (node == datanode_id).then_some(region)),
+            );
+            let key = DatanodeTableKey { datanode_id, table_id };
+            if regions.is_empty() {
+                self.datanodes.delete(transaction, &key);
+            } else {
+                self.datanodes.put(transaction, &key, &DatanodeTable { table_id, regions })?;
+            }
+        }
+        Ok(())
+    }
+
     fn claim_name(&self, transaction: &mut Transaction, table: &TableInfo) -> Result<()> {
         let TableName { catalog, schema, .. } = &table.name;
         if self.schemas.get_for_update(transaction, &schema_key(catalog, schema))?.is_none() {
@@ -203,7 +232,10 @@ impl TableMetadataManager {
             self.names.delete(transaction, &table.name);
             self.infos.delete(transaction, &key);
             self.views.delete(transaction, &ViewInfoKey { view_id: table_id });
-            self.datanodes.delete(transaction, &DatanodeTableKey { datanode_id: LOCAL_NODE, table_id });
+            let nodes = if table.keeping.is_some() { self.holders(table_id)? } else { Vec::new() };
+            for datanode_id in nodes.into_iter().map(|(node, _)| node).chain([LOCAL_NODE]) {
+                self.datanodes.delete(transaction, &DatanodeTableKey { datanode_id, table_id });
+            }
         }
         Ok(())
     }

@@ -36,11 +36,36 @@ pub(crate) struct FlowRoute {
     pub(super) flownode_id: u32,
 }
 
-/// A Kafka topic that holds a write-ahead log.
-#[derive(Debug, Serialize, Deserialize)]
+/// A Kafka topic that holds a table's write-ahead log, or a flow's log or shuffle.
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct TopicName {
-    /// The highest entry that was pruned, if any was. It never decreases.
+    /// For a table's log, the highest entry that was pruned, if any was. It never decreases.
     pub(crate) pruned_entry_id: Option<i64>,
+    /// In a cluster, the flow that it belongs to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) flow_id: Option<u32>,
+    /// Whether a node has made that flow's topic, so that one which is missing was lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_created: bool,
+}
+
+/// A table, or a partition of a flow, that logs to a topic.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct TopicRegion {
+    /// A partition's newest.
+    #[serde(default, flatten)]
+    pub(crate) snapshot: Option<Snapshot>,
+}
+
+/// All the state of a flow's partition, in object storage.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Snapshot {
+    /// The last record of the log that it holds, and its name.
+    pub(crate) pruned_entry_id: i64,
+    /// How much had been logged by then.
+    pub(crate) logged_bytes: u64,
+    /// Its size before compression.
+    pub(crate) bytes: u64,
 }
 
 /// A table on a node, and the numbers of the regions that hold its rows there.
@@ -248,7 +273,7 @@ pub(crate) struct FlowInfo {
     pub(crate) sink: u32,
     pub(crate) inserts: Vec<Insert>,
     pub(crate) options: Options,
-    /// The node of each partition.
+    /// The node of each partition. In a cluster, 0 is none yet.
     pub(crate) partitions: Vec<u32>,
     /// Its operators' state, inputs first, and then its sink's.
     pub(crate) state: Vec<StateSlot>,
@@ -261,6 +286,11 @@ pub(crate) struct FlowInfo {
 }
 
 impl FlowInfo {
+    /// In a cluster, the owner of a partition's state. The ids after a flow's own are kept for that.
+    pub(crate) fn owner_of(&self, partition: u32) -> u32 {
+        self.id + 1 + partition
+    }
+
     /// The name to show.
     pub(crate) fn label(&self) -> String {
         if self.catalog == super::DEFAULT_CATALOG {

@@ -28,7 +28,8 @@ const SERVE_EXAMPLES: &str = "Examples:
   tidegate serve --state state
   psql -h 127.0.0.1 -p 5464 tidegate
   curl -H 'Content-Type: application/sql' -d 'SHOW FLOWS' 127.0.0.1:9464/v1/sql
-  tidegate serve job.sql --state state --listen 0.0.0.0:9464 --password-file password --tls-cert cert.pem --tls-key key.pem";
+  tidegate serve job.sql --state state --listen 0.0.0.0:9464 --password-file password --tls-cert cert.pem --tls-key key.pem
+  tidegate serve job.sql --state state --cluster shop --kafka 127.0.0.1:9092 --etcd http://127.0.0.1:2379 --snapshots s3://tidegate";
 const COMPLETIONS_EXAMPLES: &str = "Examples:
   tidegate completions bash > ~/.local/share/bash-completion/completions/tidegate
   tidegate completions fish > ~/.config/fish/completions/tidegate.fish";
@@ -71,7 +72,7 @@ pub(super) enum Command {
     Sql(Sql),
     /// Run the flows of a state folder for good, with a live page, an HTTP API and PostgreSQL's protocol
     #[command(after_help = SERVE_EXAMPLES)]
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// Print a script's operators and shuffles, and what bounds each state table. Nothing is run or changed.
     #[command(after_help = "Example:\n  tidegate explain job.sql --state state --replace")]
     Explain(Job),
@@ -81,7 +82,7 @@ pub(super) enum Command {
         /// The state folder
         #[arg(long, value_name = "DIR")]
         state: PathBuf,
-        /// A new or empty folder
+        /// A new or empty folder, or such an s3:// path
         target: PathBuf,
     },
     /// Make a state folder from a backup, and check every byte of it
@@ -139,12 +140,15 @@ pub(super) struct Serve {
     /// Its key in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub(super) tls_key: Option<PathBuf>,
-    /// A folder whose files tables may read and write; give it once for each [default: where relative paths start]
+    /// A folder, or an s3:// path, whose files tables may read and write; give it once for each [default: where relative paths start]
     #[arg(long, value_name = "DIR")]
     pub(super) allow_folder: Vec<PathBuf>,
     /// The largest request, or message of PostgreSQL's protocol
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = parse_request_size)]
     pub(super) max_request_size: u64,
+    #[cfg(feature = "cluster")]
+    #[command(flatten)]
+    pub(super) cluster: super::cluster::ClusterFlags,
 }
 
 #[derive(clap::Args)]

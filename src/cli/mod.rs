@@ -3,6 +3,8 @@
 mod allocator;
 mod args;
 mod chaos;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod console;
 mod prompt;
 mod results;

@@ -12,6 +12,7 @@ use super::run::watch_signals;
 use crate::engine::Config;
 use crate::error::{Error, Result};
 use crate::server::{self, Options, Password, Tls};
+use crate::storage::is_remote;
 
 const PASSWORD_VARIABLE: &str = "TIDEGATE_PASSWORD";
 
@@ -32,7 +33,15 @@ pub(super) fn options(flags: &Serve) -> Result<Options> {
         .map(|(chain, key)| Tls::load(chain, key))
         .transpose()?;
     let max_request_bytes = flags.max_request_size as usize;
-    let options = Options { http: flags.listen, postgres: flags.pg_listen, password, tls, max_request_bytes };
+    let options = Options {
+        http: flags.listen,
+        postgres: flags.pg_listen,
+        password,
+        tls,
+        max_request_bytes,
+        #[cfg(feature = "cluster")]
+        cluster: flags.cluster.options(flags.listen)?,
+    };
     options.check().map(|()| options)
 }
 
@@ -48,7 +57,13 @@ pub(super) async fn serve(
     let mut allowed = flags
         .allow_folder
         .iter()
-        .map(|folder| fs::canonicalize(folder).during("find", folder))
+        .map(|folder| {
+            if is_remote(folder) {
+                Ok(folder.clone())
+            } else {
+                fs::canonicalize(folder).during("find", folder)
+            }
+        })
         .collect::<Result<Vec<_>, _>>()?;
     // Where a service starts by default is no folder of its own.
     allowed.extend(
@@ -58,9 +73,13 @@ pub(super) async fn serve(
         .into_iter()
         .flatten()
         .map(absolute);
-    let private = private.collect::<Result<Vec<_>, _>>()?;
+    #[cfg(feature = "cluster")]
+    let snapshots = flags.cluster.snapshots.as_ref().map(PathBuf::from);
+    #[cfg(not(feature = "cluster"))]
+    let snapshots = None;
+    let private = private.chain(snapshots.clone().map(Ok)).collect::<Result<Vec<_>, _>>()?;
     config.base_dir = config.base_dir.limited_to(&allowed, &private);
-    if config.state_dir.is_none() {
+    if config.state_dir.is_none() && snapshots.is_none() {
         tracing::warn!("there is no --state, so all is lost when the server stops");
     }
     server::serve(config, options, &statements, interrupted).await

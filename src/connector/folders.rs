@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use tidegate_actors::{Error, Result};
 
+use crate::storage::{self, is_remote, objects};
+
 /// Paths with no link in them.
 #[derive(Debug)]
 struct Limits {
@@ -39,6 +41,7 @@ impl Route {
     fn of(path: &Path) -> Option<Self> {
         let mut route = Self::default();
         match fs::canonicalize(path) {
+            _ if is_remote(path) => route.end = path.to_owned(),
             Ok(end) => route.end = end,
             Err(_) => route.follow(path)?,
         }
@@ -94,10 +97,13 @@ impl BaseDir {
         self.limits.is_some()
     }
 
-    /// Refuses a path that leads, by any link, out of the allowed folders.
-    pub(super) fn check(&self, path: &Path) -> Result<()> {
+    /// Refuses a path that leads, by any link, out of the allowed folders, or to a store that no request could reach.
+    pub(crate) fn check(&self, path: &Path) -> Result<()> {
+        if is_remote(path) {
+            objects::check(path).map_err(|why| Error::Input(format!("{}: {why}", path.display())))?;
+        }
         let Some(limits) = &self.limits else { return Ok(()) };
-        let route = Route::of(&self.path.join(path)).filter(|route| !route.has_detour);
+        let route = Route::of(&storage::join(&self.path, path)).filter(|route| !route.has_detour);
         let why = match route.map(|route| route.end) {
             None => "has a loop of links, or a `..` after a missing folder; write it without those",
             Some(real) if limits.private.iter().any(|private| real.starts_with(private)) => {

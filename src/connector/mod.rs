@@ -9,7 +9,7 @@ mod file;
 mod folders;
 mod formats;
 #[cfg(feature = "kafka")]
-mod kafka;
+pub(crate) mod kafka;
 pub(crate) mod manual;
 mod metadata;
 pub(crate) mod options;

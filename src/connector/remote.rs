@@ -59,6 +59,11 @@ pub(crate) trait Remote: Debug + Send + Sync {
         None
     }
 
+    /// The partition of that topic for all its records, if they must keep one order.
+    fn only_partition(&self) -> Option<i32> {
+        None
+    }
+
     fn reads_topic(&self, _servers_and_topic: (&str, &str)) -> bool {
         false
     }

@@ -9,7 +9,7 @@ use tidegate_actors::message::{Barrier, Chunk, EventTime, Origin, Provenance, So
 use tidegate_actors::operator::Output;
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::{ActorSetup, Source, SourceStep};
-use tidegate_actors::state::{StateTableId, record};
+use tidegate_actors::state::{StateTableId, VirtualNode, record};
 
 use crate::format::{RowWriter, Style};
 
@@ -74,8 +74,8 @@ impl ValuesSource {
     const DONE: &[u8] = b"done";
 
     pub(crate) fn new(actor: &ActorSetup<'_>, state: StateTableId, rows: &Chunk) -> Result<Self> {
-        let owes_record =
-            actor.worker == 0 && record::get::<bool>(&actor.environment.store, state, Self::DONE)?.is_none();
+        let owes_record = actor.vnodes.contains(VirtualNode(0))
+            && record::get::<bool>(&actor.environment.store, state, Self::DONE)?.is_none();
         let output = [Output::Watermark(EventTime::END)]
             .into_iter()
             .chain(owes_record.then(|| Output::Chunk(rows.clone())));

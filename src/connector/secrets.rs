@@ -33,7 +33,7 @@ static IN_SQL: LazyLock<Regex> =
     LazyLock::new(|| pattern(r#"['"]([\w.-]+)['"]\s*[=:]?\s*(?:'((?:[^']|'')*)|"([^"]*)|([^\s,)']+))"#));
 
 /// The options with their variables' values, and what is wrong if one is not set. That one stays as it is written.
-pub(super) fn expanded(options: &Options) -> (Options, Option<String>) {
+pub(crate) fn expanded(options: &Options) -> (Options, Option<String>) {
     let mut unset = None;
     let mut expand = |name: &str, value: &str| {
         let variable = |found: &Captures<'_>| {

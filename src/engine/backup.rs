@@ -14,13 +14,16 @@ use tidegate_actors::IoContext;
 use tidegate_actors::state::{StateTableId, Store, take_image};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::folder::{self, BACKUP_FILE, INDEXES_FOLDER, SAVED_FOLDER, STORE_FOLDER, StateFolder};
-use super::{Config, Engine, wal};
+use super::folder::{
+    self, BACKUP_FILE, FORMAT_FILE, INDEXES_FOLDER, SAVED_FOLDER, STORE_FOLDER, StateFolder,
+};
+use super::{Config, Engine, membership, wal};
 use crate::catalog::{Catalog, RocksDbKeyValue, TableKind};
 use crate::connector::{Connector, FileSinkFolder, Kind};
 use crate::error::{Error, ErrorKind, Result, refuse};
 use crate::index::{Mark, needed_files};
 use crate::plan::SINK_STATE;
+use crate::storage::{is_remote, objects};
 
 const FORMAT: u32 = 1;
 
@@ -68,6 +71,7 @@ struct Draft<'a> {
 
 impl<'a> Draft<'a> {
     fn begin(root: &'a Path) -> Result<Self> {
+        folder::check_is_local(root)?;
         fs::create_dir_all(root).during("create the folder", root)?;
         if let Some(name) = folder::first_entry(root, &[])? {
             refuse!("{} is not empty, as it holds {name}; name a new folder", root.display());
@@ -189,8 +193,36 @@ impl Drop for Draft<'_> {
     }
 }
 
+/// Makes a backup in a temporary folder, where it can be checked, and then copies that to a store.
+fn upload<T>(target: &Path, make: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+    if let Some((name, _)) = objects::list(target).during("list", target)?.first() {
+        refuse!("{} is not empty, as it holds {name}; name a new folder", target.display());
+    }
+    let draft = StateFolder::temporary()?;
+    let made = make(draft.path())?;
+    let mut names = files_under(draft.path(), Path::new(""));
+    names.sort_by_key(|name| name == Path::new(FORMAT_FILE));
+    for name in names {
+        objects::upload(&draft.path().join(&name), &target.join(&name))
+            .during("copy to", &target.join(&name))?;
+    }
+    Ok(made)
+}
+
+/// A file of a backup. A store lists no empty one, and some keep none.
+fn open(path: &Path, listed: Option<Digest>) -> io::Result<Box<dyn Read>> {
+    Ok(match is_remote(path) {
+        true if listed.is_some_and(|listed| listed.bytes == 0) => Box::new(io::empty()),
+        true => Box::new(objects::reader(path)?),
+        false => Box::new(File::open(path)?),
+    })
+}
+
 /// Returns how far the backup holds the Kafka log of each table that has one.
 fn copy_state(state: &Path, store_path: &Path, base_dir: &Path, target: &Path) -> Result<BTreeMap<u32, i64>> {
+    if is_remote(target) {
+        return upload(target, |draft| copy_state(state, store_path, base_dir, draft));
+    }
     let mut copy = Draft::begin(target)?;
     // Index files come both before the moment and right after it, so that none that it needs has time to go.
     copy.add_index_files(state)?;
@@ -204,6 +236,7 @@ fn copy_state(state: &Path, store_path: &Path, base_dir: &Path, target: &Path) -
         let why = format!("the copy of {} cannot be read, so keep the last backup: {cause}", state.display());
         Error::new(ErrorKind::Unreadable, why)
     })?;
+    membership::refuse_if_of_node(&store)?;
     let catalog = Catalog::open(Arc::new(RocksDbKeyValue::new(Arc::clone(&store))))?;
     copy.settle_index_files(&catalog, &store, &found)?;
     copy.add_sink_files(&catalog, &store, state, base_dir)?;
@@ -238,18 +271,22 @@ pub(crate) fn backup(state: &Path, target: &Path) -> Result<()> {
 
 /// Makes `state`, a new or empty folder, from `backup`, and checks every byte on the way.
 pub(crate) fn restore(backup: &Path, state: &Path) -> Result<()> {
-    let path = backup.join(BACKUP_FILE);
-    if StateFolder::existing_store(backup)?.is_none() || !path.exists() {
-        refuse!(
-            "{} is not a backup, or not a finished one; name a folder that `tidegate backup` made",
-            backup.display()
-        );
-    }
+    let (path, marker) = (backup.join(BACKUP_FILE), backup.join(FORMAT_FILE));
+    let read = |path: &Path| {
+        let mut bytes = Vec::new();
+        match open(path, None).and_then(|mut file| file.read_to_end(&mut bytes)) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => refuse!(
+                "{} is not a backup, or not a finished one; name a folder that `tidegate backup` made",
+                backup.display()
+            ),
+            read => Ok(read.during("read", path).map(|_| bytes)?),
+        }
+    };
+    folder::check_format(backup, &read(&marker)?)?;
     let damaged = |path: &Path| {
         Error::new(ErrorKind::Unreadable, format!("{} is damaged; restore another backup", path.display()))
     };
-    let listing: Listing =
-        serde_json::from_slice(&fs::read(&path).during("read", &path)?).map_err(|_| damaged(&path))?;
+    let listing: Listing = serde_json::from_slice(&read(&path)?).map_err(|_| damaged(&path))?;
     if listing.format != FORMAT {
         let why = format!(
             "{} has format {}, and this build reads format {FORMAT}; use the Tidegate that wrote it",
@@ -267,7 +304,7 @@ pub(crate) fn restore(backup: &Path, state: &Path) -> Result<()> {
     let mut copy = Draft::begin(state)?;
     for (name, listed) in listing.files {
         let path = backup.join(&name);
-        if copy.add(&name, File::open(&path).during("open", &path)?)? != listed {
+        if copy.add(&name, open(&path, Some(listed)).during("open", &path)?)? != listed {
             return Err(damaged(&path));
         }
     }

@@ -187,6 +187,7 @@ impl Session {
     /// Checks the options of a table that a statement defines. Its variables are needed only where it could be used.
     pub(super) fn check_new_table(&self, table: &TableInfo) -> Result<()> {
         let (connector, config) = (Connector::of(table)?, &self.engine.config);
+        self.engine.cluster().map_or(Ok(()), |cluster| cluster.check_table(table))?;
         connector.warn_of_ignored_options();
         connector.check_paths(&config.base_dir)?;
         if config.access == Access::Owner && config.instruments.is_none() {
@@ -231,6 +232,9 @@ impl Session {
     pub(super) async fn move_sink(&self, stored: &TableInfo, changed: &TableInfo) -> Result<()> {
         let (engine, catalog) = (&self.engine, &self.engine.catalog);
         let writers = catalog.flows.writing(stored.id)?;
+        if let (Some(cluster), Some(flow)) = (engine.cluster(), writers.first()) {
+            cluster.check_flow(changed, &engine.replan(flow)?)?;
+        }
         for flow in catalog.flows.reading(stored.id)?.iter().chain(&writers) {
             engine.stop_flow(flow.id).await;
         }

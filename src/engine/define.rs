@@ -116,6 +116,7 @@ impl Engine {
             key: upserts_remotely.then(|| key.clone()),
             keeps_order: connector.remote().is_some_and(|remote| remote.topic().is_some()),
             timing,
+            is_spread: self.cluster().is_some(),
         };
         let plan = Lowering::flow(&self.planner, &settings::semantics(options)?, &targets, needs)?;
         if let Some(why) = connector.unwritable(plan.updating()) {
@@ -130,6 +131,7 @@ impl Engine {
                 sink.label()
             );
         }
+        self.cluster().map_or(Ok(()), |cluster| cluster.check_flow(sink, &plan))?;
         let invalid = |cause: tidegate_actors::Error| Error::invalid(cause.to_string());
         if let (Kind::Custom(custom), Access::Owner) = (&connector.kind, self.config.access) {
             custom.find(&self.config.connectors.sinks, "sink").map_err(invalid)?;
@@ -330,7 +332,10 @@ impl Session {
             catalog,
             name,
             options: self.settings.clone(),
-            partitions: vec![LOCAL_NODE],
+            partitions: vec![
+                LOCAL_NODE;
+                self.engine.cluster().map_or(1, |cluster| cluster.info.partitions as usize)
+            ],
             ..FlowInfo::default()
         };
         self.engine.draft(flow, sink, defines_sink, parts)
@@ -458,19 +463,21 @@ impl Session {
     }
 
     fn store_flows(&mut self, mut drafts: Vec<Draft>) -> Result<()> {
-        let catalog = &self.engine.catalog;
+        let (catalog, cluster) = (&self.engine.catalog, self.engine.cluster());
         for Draft { flow, sink, defines_sink, .. } in &mut drafts {
             if *defines_sink {
                 sink.id = catalog.next_id()?;
             }
-            (flow.id, flow.sink) = (catalog.next_id()?, sink.id);
+            (flow.id, flow.sink) =
+                (catalog.next_ids(1 + cluster.map_or(0, |cluster| cluster.info.partitions))?, sink.id);
             flow.token = format!("{:016x}", RandomState::new().hash_one(flow.id));
         }
         catalog.change(|transaction| {
-            drafts.iter().try_for_each(|Draft { flow, sink, defines_sink, .. }| {
+            drafts.iter().try_for_each(|Draft { flow, sink, defines_sink, plan }| {
                 if *defines_sink {
                     catalog.tables.create(transaction, sink, None)?;
                 }
+                cluster.map_or(Ok(()), |cluster| cluster.add_flow(transaction, flow, sink, plan))?;
                 catalog.flows.create(transaction, flow)
             })
         })?;

@@ -52,6 +52,12 @@ impl Feed {
                 info.label()
             )
         };
+        if engine.cluster().is_some() {
+            refuse!(
+                "in a cluster nothing can subscribe to `{}`, whose partitions share no order of changes; write its rows to a topic, and read that",
+                info.label()
+            );
+        }
         let (channel, is_early) = (
             engine.tables.channel(info.id),
             start == Start::Uncommitted && info.kind == TableKind::MaterializedView,

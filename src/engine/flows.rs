@@ -9,7 +9,7 @@ use tidegate_actors::catch_panic;
 use tidegate_actors::message::Epoch;
 use tidegate_actors::metrics::FLOW_UP;
 use tidegate_actors::operator::Audience;
-use tidegate_actors::runtime::{FlowHandle, FlowSpec, FlowState};
+use tidegate_actors::runtime::{FlowHandle, FlowSpec, FlowState, Journal};
 use tidegate_actors::side_input::SideInputSpec;
 use tidegate_actors::state::StateTableId;
 
@@ -20,7 +20,7 @@ use crate::catalog::{FlowInfo, LOCAL_NODE, TableInfo, TableKind};
 use crate::connector::scan::Progress;
 use crate::connector::{Connector, FileSinkFolder, Kind};
 use crate::error::{Error, ErrorKind, Result};
-use crate::plan::{SINK_STATE, Sink, StreamPlan, Surroundings, Until};
+use crate::plan::{Links, SINK_STATE, Sink, StreamPlan, Surroundings, Until};
 
 /// The restarts after which a flow that is meant to end gives up. One that follows its input never does, nor one in a long-lived engine.
 const MAX_BOUNDED_RESTARTS: u32 = 4;
@@ -44,6 +44,19 @@ impl Running {
     }
 }
 
+/// A flow that is about to start.
+pub(super) struct Launch {
+    /// The owner of its state.
+    pub(super) id: u32,
+    pub(super) name: String,
+    pub(super) observed: Arc<Observed>,
+    pub(super) plan: Arc<StreamPlan>,
+    pub(super) side_inputs: Vec<SideInputSpec>,
+    pub(super) sink: Sink,
+    pub(super) max_rejected_rows: usize,
+    pub(super) partition: Option<(Arc<dyn Journal>, Arc<dyn Links>)>,
+}
+
 /// A stored flow in this engine, or why it could not start.
 pub(super) type Slot = Result<Running>;
 
@@ -61,27 +74,28 @@ impl Engine {
         plan.is_unbounded() && self.config.until != Until::CaughtUp
     }
 
-    /// Starts the actors of a plan, from the last commit of the state that `id` owns. They are measured if the sink has a name.
-    pub(super) fn launch(
-        &self,
-        id: u32,
-        (name, sink_name): (String, Option<String>),
-        (plan, side_inputs): (Arc<StreamPlan>, Vec<SideInputSpec>),
-        sink: Sink,
-        max_rejected_rows: usize,
-    ) -> Running {
-        let (follows, is_temporary, progress) =
-            (self.follows(&plan), id >= crate::catalog::FIRST_TEMPORARY_ID, Arc::<Progress>::default());
-        let observed = Arc::new(Observed::new(
-            sink_name.map_or_else(Vec::new, |sink| plan.outline(&sink)),
-            &self.metrics.labelled("flow", &name),
+    /// The meters of a flow that writes to `sink`. A query has none.
+    pub(super) fn observe(&self, name: &str, plan: &StreamPlan, sink: Option<&TableInfo>) -> Arc<Observed> {
+        let operators = sink.map_or_else(Vec::new, |sink| plan.outline(&sink.label()));
+        Arc::new(Observed::new(
+            operators,
+            &self.metrics.labelled("flow", name),
             self.config.workers,
             self.config.clock.now(),
-        ));
+        ))
+    }
+
+    /// Starts the actors of a plan, from the last commit of its state.
+    pub(super) fn launch(&self, launch: Launch) -> Running {
+        let Launch { id, name, observed, plan, side_inputs, sink, max_rejected_rows, partition } = launch;
+        let (follows, is_temporary, progress) =
+            (self.follows(&plan), id >= crate::catalog::FIRST_TEMPORARY_ID, Arc::<Progress>::default());
+        let (journal, links) = partition.unzip();
         let surroundings = Surroundings {
             meters: observed.meters.clone(),
             flow: id,
             sink,
+            links,
             until: self.config.until,
             is_temporary,
             base_dir: self.config.base_dir.clone(),
@@ -92,10 +106,11 @@ impl Engine {
             indexes: Arc::clone(&self.indexes),
             saved_files: self.folder.saved_path(),
         };
-        // A query has handed out rows that a restart would repeat.
-        let persists = self.config.is_long_lived && !is_temporary;
+        // A query has handed out rows that a restart would repeat, and a partition must first be restored.
+        let restarts = !is_temporary && journal.is_none();
+        let persists = self.config.is_long_lived && restarts;
         let max_restarts =
-            if is_temporary { Some(0) } else { (persists || !follows).then_some(MAX_BOUNDED_RESTARTS) };
+            if restarts { (persists || !follows).then_some(MAX_BOUNDED_RESTARTS) } else { Some(0) };
         let to_build = Arc::clone(&plan);
         let build = Box::new(move |graph: &mut _| to_build.build(graph, &surroundings));
         let handle = self.runtime.start_flow(FlowSpec {
@@ -106,6 +121,7 @@ impl Engine {
             is_query: is_temporary,
             max_rejected_rows,
             side_inputs,
+            journal,
             build,
         });
         Running { id, name, handle, plan, progress, observed, follows }
@@ -144,13 +160,16 @@ impl Engine {
             (None, None) => self.connector_sink(&flow, &table)?,
         };
         let side_inputs = self.side_inputs_of(&plan, &flow.label(), started)?;
-        let running = self.launch(
-            flow.id,
-            (flow.label(), Some(table.label())),
-            (plan, side_inputs),
+        let running = self.launch(Launch {
+            id: flow.id,
+            name: flow.label(),
+            observed: self.observe(&flow.label(), &plan, Some(&table)),
+            plan,
+            side_inputs,
             sink,
-            settings::max_rejected_rows(&flow.options)?,
-        );
+            max_rejected_rows: settings::max_rejected_rows(&flow.options)?,
+            partition: None,
+        });
         // In a test, a flow reads and commits when it is told to.
         for (scan, _) in running
             .plan
@@ -213,7 +232,7 @@ impl Engine {
     }
 
     fn runnable(&self) -> Result<Vec<FlowInfo>> {
-        if self.config.access == Access::Owner {
+        if self.config.access == Access::Owner && self.cluster().is_none() {
             self.catalog.flows.on_node(LOCAL_NODE)
         } else {
             Ok(Vec::new())
@@ -261,7 +280,9 @@ impl Engine {
 
     /// A flow that reads another's output goes after it. With `flush`, sinks show all they have.
     async fn settle_flows(&self, flows: Vec<FlowInfo>, flush: bool) -> Result<BTreeMap<u32, Error>> {
-        let flows = flows.into_iter().map(|flow| Ok((self.upstream_of(&flow.sources)?, flow)));
+        // The partitions of a cluster share no moment at which all have caught up.
+        let flows = flows.into_iter().filter(|_| self.cluster().is_none());
+        let flows = flows.map(|flow| Ok((self.upstream_of(&flow.sources)?, flow)));
         let (mut waiting, mut failures) = (flows.collect::<Result<Vec<_>>>()?, BTreeMap::new());
         while !waiting.is_empty() {
             let unsettled: Vec<_> = waiting.iter().map(|(_, flow)| flow.id).collect();
@@ -332,8 +353,15 @@ impl Engine {
         Ok(self.running().iter().all(|running| running.id != flow.id || running.plan.waits_for_barriers()))
     }
 
+    /// The flows, or in a cluster the partitions.
     pub(super) fn running(&self) -> Vec<Running> {
-        self.flows.lock().values().flatten().cloned().collect()
+        self.running_by_flow().concat()
+    }
+
+    /// For each flow that runs, itself or its partitions.
+    pub(super) fn running_by_flow(&self) -> Vec<Vec<Running>> {
+        let whole = Vec::from_iter(self.flows.lock().values().flatten().map(|flow| vec![flow.clone()]));
+        [whole, self.running_partitions()].concat()
     }
 
     /// Waits until a flow fails for good. Returns at once, with nothing, if no flow follows its input.
@@ -375,7 +403,11 @@ impl Engine {
     }
 
     /// Stops a flow at its last commit. The next [`Self::settle`] starts it again, as it is then defined.
+    /// In a cluster, each node does both once it sees the change in the catalog.
     pub(super) async fn stop_flow(&self, id: u32) {
+        if self.cluster().is_some() {
+            return;
+        }
         let slot = self.flows.lock().remove(&id);
         self.tables.remove_reader(id);
         if let Some(Ok(running)) = slot {

@@ -16,7 +16,7 @@ use tidegate_actors::IoContext;
 
 use crate::error::{Error, ErrorKind, Result, refuse};
 
-const FORMAT_FILE: &str = "FORMAT";
+pub(super) const FORMAT_FILE: &str = "FORMAT";
 const FORMAT: &str = "tidegate state 1";
 const OWNER_FILE: &str = "OWNER";
 const BASE_FILE: &str = "BASE";
@@ -60,6 +60,7 @@ impl StateFolder {
 
     /// Makes this process the one owner of the folder at `path`, which is created if need be.
     pub(super) fn claim(path: &Path) -> Result<Self> {
+        check_is_local(path)?;
         fs::create_dir_all(path).during("create the state folder", path)?;
         let owner = path.join(OWNER_FILE);
         if Self::existing_store(path)?.is_none()
@@ -129,26 +130,21 @@ impl StateFolder {
 
     /// The store of the state folder at `path`, or `None` if that is yet to be made.
     pub(super) fn existing_store(path: &Path) -> Result<Option<PathBuf>> {
-        let unreadable = |why: String| {
-            Err(Error::new(ErrorKind::Unreadable, format!("the state folder {} {why}", path.display())))
-        };
         let (marker, store) = (path.join(FORMAT_FILE), path.join(STORE_FOLDER));
         let format = match fs::read(&marker) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.during("read", &marker)?,
         };
-        match String::from_utf8_lossy(&format).trim() {
-            FORMAT if store.join("CURRENT").exists() => Ok(Some(store)),
-            FORMAT => unreadable(format!(
-                "has lost its store, {STORE_FOLDER}/; restore a backup, or remove the folder to start afresh"
-            )),
-            other if !other.starts_with("tidegate state ") => {
-                unreadable(format!("has a damaged {FORMAT_FILE} file; restore a backup"))
-            }
-            other => unreadable(format!(
-                "has the format {other:.40?}, and this build reads {FORMAT:?}; use the Tidegate that wrote it"
-            )),
+        check_format(path, &format)?;
+        if store.join("CURRENT").exists() {
+            return Ok(Some(store));
         }
+        Err(unreadable(
+            path,
+            format!(
+                "has lost its store, {STORE_FOLDER}/; restore a backup, or remove the folder to start afresh"
+            ),
+        ))
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -195,6 +191,31 @@ impl StateFolder {
         }
         Ok(fs::write(&file, way.as_os_str().as_bytes()).during("write", &file)?)
     }
+}
+
+fn unreadable(path: &Path, why: String) -> Error {
+    Error::new(ErrorKind::Unreadable, format!("the state folder {} {why}", path.display()))
+}
+
+/// Fails unless `marker` is the content of a `FORMAT` that this build reads.
+pub(super) fn check_format(path: &Path, marker: &[u8]) -> Result<()> {
+    let why = match String::from_utf8_lossy(marker).trim() {
+        FORMAT => return Ok(()),
+        other if !other.starts_with("tidegate state ") => {
+            format!("has a damaged {FORMAT_FILE} file; restore a backup")
+        }
+        other => format!(
+            "has the format {other:.40?}, and this build reads {FORMAT:?}; use the Tidegate that wrote it"
+        ),
+    };
+    Err(unreadable(path, why))
+}
+
+pub(super) fn check_is_local(path: &Path) -> Result<()> {
+    if crate::storage::is_remote(path) {
+        refuse!("{} cannot be a state folder, which is on a disk; a backup can go there", path.display());
+    }
+    Ok(())
 }
 
 /// Where relative paths started for the last owner of the state folder at `path`.

@@ -1,11 +1,13 @@
 //! The statements on indexes, and what the system tables say of them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use datafusion::common::ScalarValue;
 use tidegate_actors::catch_panic;
 use tidegate_actors::rejects::RejectedRow;
 
+use super::session::MAX_ATTEMPTS;
 use super::system::{COUNT, Columns, Row, TEXT, TIME};
 use super::{Engine, Session};
 use crate::catalog::{IndexDefinition, IndexEntry, IndexHead, IndexState, SqlType, TableName};
@@ -40,6 +42,8 @@ pub(super) const INDEX_LOG: Columns = &[
     ("source_files", COUNT),
 ];
 
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
 /// Stops an action whose statement is given up.
 struct StopOnDrop(Arc<Control>);
 
@@ -69,21 +73,47 @@ impl Session {
         self.engine.watch()
     }
 
+    /// The nodes of a cluster may all run one script at once. Then one builds the index, and the others wait for that.
     pub(super) async fn create_index(
         &mut self,
         statement: &IndexStatement,
         conflict: Conflict,
     ) -> Result<()> {
+        let (engine, name, mut attempts) =
+            (Arc::clone(&self.engine), self.new_table_name(&statement.name)?, 1..MAX_ATTEMPTS);
+        let head = || engine.catalog.indexes.find(&name);
+        loop {
+            while let Some(head) = head()?
+                && engine.indexes.running_elsewhere(&head)?.is_some()
+            {
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+            let (before, outcome) = (head()?, self.create_index_here(statement, conflict).await);
+            let changed = head()?.filter(|head| before.is_none_or(|before| before.newest != head.newest));
+            let other = changed.map(|head| engine.indexes.other_writer(&head)).transpose()?.flatten();
+            if outcome.is_ok() || other.is_none() || attempts.next().is_none() {
+                return outcome;
+            }
+        }
+    }
+
+    async fn create_index_here(&mut self, statement: &IndexStatement, conflict: Conflict) -> Result<()> {
         let IndexStatement { name: written, table, indexed, included, options } = statement;
         let (engine, name, table) =
             (Arc::clone(&self.engine), self.new_table_name(written)?, self.existing_table(table)?);
         let (catalog, definition) =
             (&engine.catalog, IndexDefinition::new(&table, indexed, included, options)?);
+        options
+            .get("path")
+            .map_or(Ok(()), |path| engine.config.base_dir.check(path.as_ref()))
+            .map_err(|why| Error::invalid(why.to_string()))?;
         if !catalog.tables.schemas(&name.catalog)?.contains(&name.schema) {
             refuse!("there is no schema `{}`; make it with CREATE SCHEMA", name.schema);
         }
         if let Some(head) = catalog.indexes.find(&name)?.filter(IndexHead::exists) {
-            let is_same = head.readable().is_some() && engine.last_entry(&head)?.definition == definition;
+            let is_same = head.readable().is_some()
+                && engine.last_entry(&head)?.definition == definition
+                && head.options.get("path") == options.get("path");
             if is_same && engine.indexes.is_for_other_files(&head, &table)? {
                 self.act(&name, Some(table.id), Action::Refresh(Refresh::Full)).await?;
             }

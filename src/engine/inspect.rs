@@ -97,6 +97,7 @@ impl Engine {
             resumed_from: Epoch::default(),
             audits: false,
             pace: Default::default(),
+            share: None,
         };
         let counts = plan
             .states()

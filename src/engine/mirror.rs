@@ -5,10 +5,11 @@
 
 use std::sync::Arc;
 
-use tidegate_actors::state::shared::{Keeping, SharedTable};
+use tidegate_actors::message::{Epoch, EventTime};
+use tidegate_actors::state::shared::{Keep, Keeping, SharedTable};
 use tidegate_actors::state::{Family, StateTableId, record};
 
-use super::flows::Running;
+use super::flows::{Launch, Running};
 use super::{Engine, settings};
 use crate::catalog::{Options, StoredQuery, TableInfo, quoted};
 use crate::connector::options::may_change;
@@ -19,10 +20,24 @@ use crate::sql::{Lowering, SinkNeeds, Target};
 const DEFINITION: &[u8] = b"definition";
 
 impl Engine {
+    fn mirrored_rows(&self, table: u32) -> SharedTable {
+        let id = StateTableId { owner: table, number: SINK_STATE };
+        SharedTable { store: Arc::clone(&self.scratch), id, keeping: Keeping::Keyed }
+    }
+
+    /// Empties the logs of the mirrors, which nothing reads.
+    pub(super) fn trim_mirrors(&self) -> Result<()> {
+        for mirror in self.running_mirrors() {
+            let nothing = Keep { after: Epoch(u64::MAX), since: EventTime::END, bytes: 0 };
+            self.tables.channel(mirror.id).trimmer.lock().trim(&self.mirrored_rows(mirror.id), nothing)?;
+        }
+        Ok(())
+    }
+
     /// The rows of a table's mirror, and its flow, which is started if need be.
     pub(super) fn mirror(&self, table: &TableInfo) -> Result<(SharedTable, Running)> {
-        let id = StateTableId { owner: table.id, number: SINK_STATE };
-        let rows = SharedTable { store: Arc::clone(&self.scratch), id, keeping: Keeping::Keyed };
+        let rows = self.mirrored_rows(table.id);
+        let id = rows.id;
         let mut mirrors = self.mirrors.lock();
         if let Some(running) = mirrors.get(&table.id) {
             return Ok((rows, running.clone()));
@@ -52,17 +67,17 @@ impl Engine {
             rows.store.remove_owner(table.id)?;
             rows.store.write(Family::State, &[record::put(id, DEFINITION, &definition)?])?;
         }
-        let (name, sink) = (
-            format!("(side input {})", table.label()),
-            Sink::Table(rows.clone(), Some(self.tables.channel(table.id))),
-        );
-        let running = self.launch(
-            table.id,
-            (name, Some(table.label())),
-            (Arc::new(plan), Vec::new()),
-            sink,
-            settings::max_rejected_rows(&settings)?,
-        );
+        let name = format!("(side input {})", table.label());
+        let running = self.launch(Launch {
+            id: table.id,
+            observed: self.observe(&name, &plan, Some(table)),
+            name,
+            plan: Arc::new(plan),
+            side_inputs: Vec::new(),
+            sink: Sink::Table(rows.clone(), Some(self.tables.channel(table.id))),
+            max_rejected_rows: settings::max_rejected_rows(&settings)?,
+            partition: None,
+        });
         mirrors.insert(table.id, running.clone());
         Ok((rows, running))
     }
@@ -71,7 +86,14 @@ impl Engine {
         self.mirrors.lock().values().cloned().collect()
     }
 
+    /// In a cluster, each node does that once it sees the table's change in the catalog.
     pub(super) async fn stop_mirror(&self, table: u32) {
+        if self.cluster().is_none() {
+            self.end_mirror(table).await;
+        }
+    }
+
+    pub(super) async fn end_mirror(&self, table: u32) {
         let running = self.mirrors.lock().remove(&table);
         if let Some(running) = running {
             running.handle.stop().await;

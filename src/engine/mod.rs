@@ -13,9 +13,11 @@ mod flows;
 mod folder;
 mod indexes;
 mod inspect;
+mod membership;
 mod mirror;
 mod observe;
 mod outbox;
+mod partitions;
 #[cfg(feature = "cli")]
 mod prepare;
 mod query;
@@ -39,8 +41,10 @@ use std::time::{Duration, Instant};
 pub(crate) use backup::{backup, restore};
 pub(crate) use feed::{COMMIT, Feed};
 pub(crate) use inspect::FlowReport;
+pub(crate) use membership::{Cluster, Views};
 pub(crate) use observe::{count, describe_rejects};
 use parking_lot::Mutex;
+pub(crate) use partitions::Blueprint;
 pub(crate) use query::Answer;
 pub(crate) use session::{Choices, Session, guarded};
 use tables::Tables;
@@ -55,7 +59,7 @@ pub(crate) use upkeep::UPKEEP_INTERVAL;
 pub(crate) use write::fit;
 
 use self::folder::StateFolder;
-use crate::catalog::{Catalog, KeyValue, LOCAL_NODE, RocksDbKeyValue, Transaction};
+use crate::catalog::{Catalog, FIRST_TEMPORARY_ID, KeyValue, LOCAL_NODE, RocksDbKeyValue, Transaction};
 use crate::connector::manual::Instruments;
 use crate::connector::{BaseDir, CustomConnectors};
 use crate::error::{Error, Result, refuse};
@@ -108,6 +112,7 @@ pub(crate) struct Config {
     pub(crate) commit_hook: Option<CommitHook>,
     /// With one, the flows run in a simulation.
     pub(crate) seed: Option<u64>,
+    pub(crate) cluster: Option<Cluster>,
 }
 
 impl Config {
@@ -134,6 +139,7 @@ impl Config {
             instruments: None,
             commit_hook: None,
             seed: None,
+            cluster: None,
         }
     }
 
@@ -162,6 +168,9 @@ pub(crate) struct Engine {
     watchers: Mutex<side_inputs::Watchers>,
     pub(crate) runtime: Runtime,
     flows: Mutex<BTreeMap<u32, flows::Slot>>,
+    /// In a cluster, which runs no flow whole. By the ids of their flows.
+    placed: Mutex<BTreeMap<u32, partitions::Placed>>,
+    pub(crate) node: u32,
     /// By the ids of their tables.
     mirrors: Mutex<BTreeMap<u32, flows::Running>>,
     past: Mutex<inspect::Past>,
@@ -169,7 +178,7 @@ pub(crate) struct Engine {
     pub(crate) turns: Arc<query::Turns>,
     /// A statement that changes definitions holds it alone, and a flow starts under it.
     definitions: tokio::sync::RwLock<()>,
-    catalog: Arc<Catalog>,
+    pub(crate) catalog: Arc<Catalog>,
     pub(crate) indexes: Arc<Indexes>,
     schedule: Arc<Schedule>,
     side_inputs: Arc<SideInputs>,
@@ -182,9 +191,9 @@ pub(crate) struct Engine {
     registry: Arc<Registry>,
     pub(crate) metrics: Metrics,
     memory: Arc<MemoryBudget>,
-    /// When the gauges were last set.
+    /// When the gauges were last set. It is held while they are.
     sampled: Mutex<Option<Instant>>,
-    config: Config,
+    pub(crate) config: Config,
     folder: StateFolder,
 }
 
@@ -213,9 +222,20 @@ impl Engine {
                 Some((_, Some(store))) => copy_catalog(store, &scratch).map(|()| Arc::clone(&scratch))?,
                 _ => Arc::clone(&scratch),
             };
-        let catalog = Arc::new(Catalog::open(Arc::new(RocksDbKeyValue::new(Arc::clone(&store))))?);
         let epochs = Epochs::default();
-        if config.access == Access::Owner {
+        let (catalog, node) = match &config.cluster {
+            Some(cluster) => {
+                let node = cluster.node_of(&store)?;
+                let mut queries = store.owners()?.into_iter().filter(|&owner| owner >= FIRST_TEMPORARY_ID);
+                queries.try_for_each(|owner| store.remove_owner(owner))?;
+                (Arc::clone(&cluster.catalog), node)
+            }
+            None => {
+                membership::refuse_if_of_node(&store)?;
+                (Arc::new(Catalog::open(Arc::new(RocksDbKeyValue::new(Arc::clone(&store))))?), LOCAL_NODE)
+            }
+        };
+        if config.access == Access::Owner && config.cluster.is_none() {
             remove_orphans(&catalog, &store)?;
             pass_stored_epochs(&catalog, &store, &epochs)?;
         }
@@ -227,6 +247,7 @@ impl Engine {
             catalog: Arc::clone(&catalog),
             store: Arc::clone(&store),
             root: folder.indexes_path(original),
+            shared: config.cluster.as_ref().map(|cluster| (node, cluster.info.indexes())),
             base_dir: config.base_dir.clone(),
             resources: Resources {
                 threads: config.workers,
@@ -259,6 +280,8 @@ impl Engine {
             indexes,
             side_inputs,
             flows: Mutex::default(),
+            placed: Mutex::default(),
+            node,
             mirrors: Mutex::default(),
             past: Mutex::default(),
             queries: Default::default(),
@@ -318,7 +341,7 @@ fn open_last_commit(state_dir: &Path) -> Result<Option<Arc<Store>>> {
     let Some(path) = StateFolder::existing_store(state_dir)? else { return Ok(None) };
     let store = (0..5)
         .fold(Store::open_read_only(&path), |opened, _| opened.or_else(|_| Store::open_read_only(&path)))?;
-    Ok(Some(Arc::new(store)))
+    membership::refuse_if_of_node(&store).map(|()| Some(Arc::new(store)))
 }
 
 fn copy_catalog(from: Arc<Store>, to: &Arc<Store>) -> Result<()> {

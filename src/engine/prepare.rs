@@ -9,6 +9,7 @@ use crate::sql::{Action, Names};
 impl Session {
     /// One for each parameter, from the column that it fills or what it is compared with. It is `None` where nothing tells.
     pub(crate) fn parameter_types(&self, action: &Action) -> Vec<Option<SqlType>> {
+        self.engine.catalog.refresh_if_up();
         let named = |columns: &[Column], name: &String| {
             columns
                 .iter()

@@ -197,6 +197,7 @@ impl Session {
         catalog.change(|transaction: &mut Transaction| {
             doomed.indexes.values().try_for_each(|head| catalog.indexes.drop(transaction, &head.name))?;
             doomed.flows.keys().try_for_each(|&id| catalog.flows.drop(transaction, id))?;
+            doomed.flows.keys().try_for_each(|&id| catalog.topics.drop_for_flow(transaction, id))?;
             doomed.tables.keys().try_for_each(|&id| catalog.tables.drop(transaction, id))?;
             topics.iter().for_each(|&(topic, table)| catalog.topics.drop(transaction, topic, table));
             match &object {
@@ -211,6 +212,11 @@ impl Session {
         doomed.flows.values().for_each(|flow| engine.registry.remove("flow", &flow.label()));
         doomed.indexes.values().for_each(|head| engine.registry.remove("index", &head.label()));
         engine.indexes.remove_orphans()?;
+        for head in doomed.indexes.values() {
+            if let Err(error) = engine.indexes.remove_objects(head) {
+                tracing::warn!("index `{}` is dropped, and its files are left: {error}", head.label());
+            }
+        }
         for (topic, _) in topics.iter().filter(|_| engine.config.access == super::Access::Owner) {
             tracing::warn!(
                 "the topic `{topic}` stays, and a new table with it as its 'wal.topic' gets these rows back; delete it to start empty"

@@ -28,6 +28,7 @@ pub(super) struct Refit {
 impl Engine {
     /// Matches a stored flow's state with its `draft`, or says why that cannot be.
     pub(super) fn plan_refit(&self, stored: FlowInfo, draft: Draft) -> Result<Refit> {
+        self.refuse_replacement_in_cluster(&stored)?;
         let (stored_sink, mut fit) =
             (self.catalog.tables.get(stored.sink)?, draft.plan.fit(&stored.state, stored.last_state));
         // Rows that a connector or a stored table was given once are not this flow's to keep or reset.
@@ -201,6 +202,9 @@ impl Session {
                 stored.kind.name().to_uppercase()
             );
         }
+        let concerned =
+            [engine.catalog.flows.reading(stored.id)?, engine.catalog.flows.writing(stored.id)?].concat();
+        concerned.iter().try_for_each(|flow| engine.refuse_replacement_in_cluster(flow))?;
         let old_view = view.map(|_| engine.catalog.tables.view(stored.id)).transpose()?;
         self.move_sink(stored, &wanted).await?;
         let flows = self.store_replacement(&wanted, view)?;

@@ -9,8 +9,11 @@ use tidegate_actors::message::Epoch;
 
 use super::{Access, Answer, Engine, settings};
 use crate::catalog::{DEFAULT_CATALOG, DEFAULT_SCHEMA, FlowInfo, LOCAL_NODE, Options, TableInfo, TableName};
-use crate::error::{Error, Result, did_you_mean, refuse};
+use crate::error::{Error, ErrorKind, Result, did_you_mean, refuse};
 use crate::sql::{Action, Bound, Conflict, Name, Names, Parameter, Query, Statement};
+
+/// How often a statement is tried that other nodes of a cluster get in the way of.
+pub(super) const MAX_ATTEMPTS: usize = 16;
 
 /// Runs one caller's statements, in order.
 #[derive(Clone)]
@@ -115,6 +118,7 @@ impl Session {
     async fn dispatch(&mut self, action: &Action, conflict: Conflict) -> Result<Option<Answer>> {
         let replacing =
             if self.replaces_all && conflict == Conflict::Refuse { Conflict::Replace } else { conflict };
+        self.engine.catalog.refresh_if_up();
         match action {
             Action::Query(query) => return self.query(query).await.map(Some),
             Action::Explain(action) => return self.explain(action).map(Some),
@@ -143,10 +147,28 @@ impl Session {
             _ => {
                 let engine = Arc::clone(&self.engine);
                 let _alone = engine.definitions.write().await;
-                self.define(action, replacing).await?
+                match engine.cluster() {
+                    Some(_) => self.define_in_cluster(action, replacing).await?,
+                    None => self.define(action, replacing).await?,
+                }
             }
         }
         Ok(None)
+    }
+
+    /// A statement that fails while the catalog changes may have lost a race with another node, and runs again.
+    async fn define_in_cluster(&mut self, action: &Action, conflict: Conflict) -> Result<()> {
+        let (catalog, mut attempts) = (Arc::clone(&self.engine.catalog), 1..MAX_ATTEMPTS);
+        loop {
+            let (_isolation, before) = (catalog.isolate()?, catalog.version());
+            match self.define(action, conflict).await {
+                Err(error)
+                    if error.kind() != ErrorKind::Unavailable
+                        && catalog.version() != before
+                        && attempts.next().is_some() => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     async fn define(&mut self, action: &Action, conflict: Conflict) -> Result<()> {
@@ -165,6 +187,12 @@ impl Session {
             Action::RestartFlow(name) => {
                 let flow = self.existing_flow(name)?;
                 self.engine.stop_flow(flow.id).await;
+                if let Some(cluster) = self.engine.cluster() {
+                    // The nodes start it again for its new version.
+                    cluster.catalog.change(|transaction| {
+                        cluster.catalog.flows.update(transaction, &flow, flow.clone())
+                    })?;
+                }
                 self.changes.push(format!("restarts flow `{}`", flow.label()));
                 Ok(())
             }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -12,7 +13,7 @@ use tidegate_actors::side_input::{SideInput, SideInputSpec, Snapshot};
 
 use super::flows::Slot;
 use super::wal::Wal;
-use super::{Access, Channel, Engine};
+use super::{Access, Channel, Engine, UPKEEP_INTERVAL};
 use crate::catalog::TableKind;
 use crate::connector::FileTable;
 use crate::error::{Error, Result};
@@ -152,7 +153,7 @@ impl Engine {
     }
 
     /// Makes sure that changes to the files of side inputs are found, and that indexes are refreshed on time.
-    pub(super) fn watch(&self) -> Result<()> {
+    pub(crate) fn watch(&self) -> Result<()> {
         if self.config.instruments.is_some() {
             return Ok(());
         }
@@ -165,7 +166,11 @@ impl Engine {
         if indexes.is_none() && self.config.access == Access::Owner && !self.schedule.scheduled()?.is_empty()
         {
             let (schedule, side_inputs) = (Arc::clone(&self.schedule), Arc::clone(&self.side_inputs));
+            let is_leader = self.cluster().map(|cluster| Arc::clone(&cluster.is_leader));
             let tick = move || {
+                if is_leader.as_ref().is_some_and(|is_leader| !is_leader.load(SeqCst)) {
+                    return Ok(UPKEEP_INTERVAL);
+                }
                 schedule
                     .run_due(&|table_id| side_inputs.refresh(|table| table == table_id))
                     .map_err(Error::into_runtime)

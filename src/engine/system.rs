@@ -15,7 +15,7 @@ use super::Engine;
 use super::indexes::{INDEX_LOG, INDEXES};
 use super::observe::Standing;
 use super::query::QUERY_FLOW;
-use crate::catalog::{FlowInfo, SqlType};
+use crate::catalog::{FlowInfo, LOCAL_NODE, NodeInfo, SqlType};
 use crate::connector::scan::stored_watermarks;
 use crate::connector::secrets::shown_json;
 use crate::error::{Error, Result};
@@ -106,6 +106,29 @@ const TABLES: &[SystemTable] = &[
         ],
         rows: Engine::rejected_rows,
     },
+    SystemTable {
+        name: "nodes",
+        columns: &[
+            ("node", COUNT),
+            ("address", TEXT),
+            ("workers", COUNT),
+            ("release", TEXT),
+            ("partitions", COUNT),
+            ("is_self", SqlType::Boolean),
+        ],
+        rows: Engine::node_rows,
+    },
+    SystemTable {
+        name: "partitions",
+        columns: &[
+            ("flow", TEXT),
+            ("partition", COUNT),
+            ("node", COUNT),
+            ("state", TEXT),
+            ("pruned_entry_id", COUNT),
+        ],
+        rows: Engine::partition_rows,
+    },
     SystemTable { name: "indexes", columns: INDEXES, rows: |engine| engine.index_rows(|_| true) },
     SystemTable { name: "index_log", columns: INDEX_LOG, rows: Engine::index_log_rows },
     SystemTable {
@@ -166,7 +189,7 @@ impl Engine {
     }
 
     fn flow_row(&self, flow: &FlowInfo) -> Result<Row> {
-        let Ledger { epoch, totals, .. } = Ledger::read(&self.store, flow.id)?;
+        let Ledger { epoch, totals, .. } = self.ledger(flow)?;
         let Standing { state, restarts, error, .. } = self.standing(flow);
         let mut row: Row =
             vec![flow.label().into(), state.into(), self.catalog.tables.get(flow.sink)?.label().into()];
@@ -178,9 +201,42 @@ impl Engine {
         Ok(row)
     }
 
+    fn node_rows(&self) -> Result<Vec<Row>> {
+        let row = |(id, NodeInfo { address, workers, release }): (u32, NodeInfo)| {
+            let partitions = self.catalog.flows.partitions_on(id)?.len() as u64;
+            Ok(vec![
+                id.into(),
+                address.into(),
+                (workers as u64).into(),
+                release.into(),
+                partitions.into(),
+                (id == self.node).into(),
+            ])
+        };
+        self.catalog.nodes.all()?.into_iter().map(row).collect()
+    }
+
+    fn partition_rows(&self) -> Result<Vec<Row>> {
+        let (Some(cluster), mut rows) = (self.cluster(), Vec::new()) else { return Ok(Vec::new()) };
+        for flow in self.catalog.flows.all()? {
+            for (partition, &node) in (0u32..).zip(&flow.partitions) {
+                let snapshot =
+                    self.catalog.topics.snapshot(&cluster.info.log_topic(flow.id), flow.id, partition)?;
+                rows.push(vec![
+                    flow.label().into(),
+                    partition.into(),
+                    Some(node).filter(|&node| node != LOCAL_NODE).into(),
+                    self.stage_of(flow.id, partition).into(),
+                    snapshot.map(|snapshot| snapshot.pruned_entry_id).into(),
+                ]);
+            }
+        }
+        Ok(rows)
+    }
+
     fn operator_rows(&self) -> Vec<Row> {
         let mut rows = Vec::new();
-        for flow in self.running() {
+        for flow in self.running_by_flow().iter().filter_map(|parts| parts.first()) {
             let observed = &flow.observed;
             for ((number, operator), (meter, load)) in
                 (1u64..).zip(&observed.operators).zip(observed.meters.iter().zip(observed.loads()))
@@ -246,10 +302,13 @@ impl Engine {
             let Ok(plan) = self.replan(&flow) else { continue };
             for (node, state) in plan.states() {
                 let (mut entries, mut bytes) = (0, 0);
-                for part in 0..StateTableId::PARTS {
+                let owners = self.owners(&flow).into_iter();
+                for (owner, part) in
+                    owners.flat_map(|owner| (0..StateTableId::PARTS).map(move |part| (owner, part)))
+                {
                     scan_committed(
                         &self.store,
-                        StateTableId { owner: flow.id, number: state.number }.part(part),
+                        StateTableId { owner, number: state.number }.part(part),
                         |key, value| {
                             (entries, bytes) = (entries + 1u64, bytes + (key.len() + value.len()) as u64);
                             Ok(true)
@@ -277,11 +336,13 @@ impl Engine {
         };
         let mut rows = Vec::new();
         for flow in self.catalog.flows.all()? {
-            rows.extend(
-                Ledger::rejected_rows(&self.store, flow.id)?
-                    .iter()
-                    .map(|rejected| row(&flow.label(), rejected)),
-            );
+            for owner in self.owners(&flow) {
+                rows.extend(
+                    Ledger::rejected_rows(&self.store, owner)?
+                        .iter()
+                        .map(|rejected| row(&flow.label(), rejected)),
+                );
+            }
         }
         for mirror in self.running_mirrors() {
             rows.extend(

@@ -22,6 +22,10 @@ impl Engine {
         let (Ok(_definitions), Access::Owner) = (self.definitions.try_read(), self.config.access) else {
             return Ok(());
         };
+        self.trim_mirrors()?;
+        if self.cluster().is_some() {
+            return Ok(self.store.sync()?);
+        }
         let (flows, now) = (self.catalog.flows.all()?, self.config.clock.now());
         let ago = |duration: Duration| EventTime(now.0 - duration.as_millis() as i64);
         for table in

@@ -338,7 +338,7 @@ impl Engine {
 
     /// Attaches every table's log. One that cannot be read must not keep its table's options from being corrected.
     pub(super) fn attach_logs(&self) -> crate::Result<()> {
-        for (_, table) in self.catalog.topics.all()? {
+        for (_, table) in self.catalog.topics.all()?.into_iter().filter(|_| self.cluster().is_none()) {
             self.attach_log(&self.catalog.tables.get(table)?)
                 .unwrap_or_else(|error| tracing::warn!("{error}"));
         }

@@ -1,6 +1,5 @@
 //! Reads Parquet files into a table's columns, which are found by name and widened to their declared types.
 
-use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -21,6 +20,7 @@ use tidegate_actors::catch_panic;
 
 use super::cells::MAX_SHOWN_CHARS;
 use crate::catalog::{Column, SqlType};
+use crate::storage::Blob;
 
 /// A block is about this large before it is decoded.
 const BLOCK_BYTES: u64 = 8 << 20;
@@ -171,7 +171,7 @@ fn int96_as_micros(field: &FieldRef, leaves: &mut impl Iterator<Item = Type>) ->
 pub(crate) struct Footer(ArrowReaderMetadata);
 
 impl Footer {
-    pub(crate) fn read(file: &File) -> Result<Self, String> {
+    pub(crate) fn read(file: &Blob) -> Result<Self, String> {
         guarded(|| {
             let footer = ArrowReaderMetadata::load(file, Default::default())?;
             let mut leaves = footer.parquet_schema().columns().iter().map(|leaf| leaf.physical_type());
@@ -260,7 +260,7 @@ impl Footer {
     /// The `wanted` columns of a [block](Self::block). One that the file lacks is NULL.
     pub(crate) fn decode(
         &self,
-        file: File,
+        file: Blob,
         block: Range<u64>,
         columns: &[Column],
         wanted: &[usize],

@@ -125,6 +125,9 @@ impl Indexes {
         let (_turn, has_stopped_one) = self.take_turn(name, action, control)?;
         let mut head = self.head(name, action)?;
         if !head.newest.1.is_stable() {
+            if let Some(node) = self.running_elsewhere(&head)?.filter(|_| *action != Action::Cancel) {
+                return Err(conflict(name, &format!("an action of node {node}")));
+            }
             // A job that was killed in either must start again with no help.
             let is_own = control.is_scheduled && self.entry(&head, head.newest.0)?.is_scheduled
                 || matches!(action, Action::Create { .. }) && head.newest.1 == IndexState::Creating;
@@ -238,6 +241,7 @@ impl Indexes {
             action: action.to_string(),
             is_scheduled: control.is_scheduled,
             time_ms,
+            node: self.setup.shared.as_ref().map(|(node, _)| *node),
             definition,
             content,
         }
@@ -303,6 +307,20 @@ impl Indexes {
 
     pub(super) fn is_running(&self, name: &TableName) -> bool {
         self.running.lock().contains_key(name)
+    }
+
+    /// The node that wrote an index's newest entry, if that is another of the cluster.
+    pub(crate) fn other_writer(&self, head: &IndexHead) -> Result<Option<u32>> {
+        let Some((own, _)) = self.setup.shared else { return Ok(None) };
+        Ok(self.entry(head, head.newest.0)?.node.filter(|&node| node != own))
+    }
+
+    /// That node, if it lives and its action has not ended.
+    pub(crate) fn running_elsewhere(&self, head: &IndexHead) -> Result<Option<u32>> {
+        let Some(node) = self.other_writer(head)?.filter(|_| !head.newest.1.is_stable()) else {
+            return Ok(None);
+        };
+        Ok(self.setup.catalog.nodes.get(node)?.map(|_| node))
     }
 
     /// The actions that run now.

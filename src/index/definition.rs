@@ -10,7 +10,7 @@ use crate::connector::Connector;
 use crate::connector::options::{Reader, parse_size};
 use crate::error::{Result, did_you_mean, refuse};
 
-const OPTIONS: [&str; 3] = ["buckets", "refresh-interval", "optimize.file-size-threshold"];
+const OPTIONS: [&str; 4] = ["buckets", "path", "refresh-interval", "optimize.file-size-threshold"];
 const MAX_BUCKETS: u16 = 4096;
 
 /// An index's checked options.
@@ -35,6 +35,7 @@ impl IndexOptions {
             let buckets = value.trim().parse().ok().filter(|buckets| (1..=MAX_BUCKETS).contains(buckets));
             buckets.ok_or_else(|| format!("expected a number from 1 to {MAX_BUCKETS}"))
         })?;
+        options.parsed("path", |path| crate::storage::objects::parse(path.as_ref()).map(drop))?;
         let interval = options.duration("refresh-interval")?;
         Ok(Self {
             buckets: buckets.unwrap_or(64),

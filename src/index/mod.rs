@@ -4,6 +4,7 @@
 //! A reader holds an [`IndexVersion`], which keeps a vacuum from its files.
 
 mod action;
+mod copies;
 mod definition;
 mod layout;
 mod pages;
@@ -24,6 +25,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 pub(crate) use action::{Action, Control, Refresh};
+pub(crate) use copies::Home;
 pub(crate) use definition::IndexOptions;
 pub(crate) use layout::Layout;
 use parking_lot::{Condvar, Mutex};
@@ -49,6 +51,8 @@ pub(crate) struct IndexSetup {
     pub(crate) store: Arc<Store>,
     /// Has a folder for each index.
     pub(crate) root: PathBuf,
+    /// In a cluster: this node, and the folder in object storage that has every index.
+    pub(crate) shared: Option<(u32, PathBuf)>,
     /// Where the paths of tables start.
     pub(crate) base_dir: crate::connector::BaseDir,
     pub(crate) resources: Resources,
@@ -115,7 +119,9 @@ impl Indexes {
 
     /// The version that a checkpoint names, unless its index has gone.
     pub(crate) fn checkpointed(&self, table: &TableInfo, name: &[u8]) -> Result<Option<Arc<IndexVersion>>> {
-        let Some((index_id, entry_id)) = IndexVersion::parse_name(name) else { return Ok(None) };
+        // In a cluster no checkpoint keeps a vacuum from a version's files.
+        let ids = IndexVersion::parse_name(name).filter(|_| self.setup.shared.is_none());
+        let Some((index_id, entry_id)) = ids else { return Ok(None) };
         let mut pins = self.pins.lock();
         match self.of_table(table.id)?.iter().find(|head| head.id == index_id && head.exists()) {
             Some(head) => self.pin(&mut pins, head, entry_id, table),
@@ -163,7 +169,7 @@ impl Indexes {
         let counters = [INDEX_PAGES_READ, INDEX_ROWS_MASKED].map(|metric| metrics.counter(metric));
         let remedy = format!("rebuild it with REFRESH INDEX {label} FULL");
         Ok(IndexVersion {
-            buckets: Buckets::new(layout, self.folder(head.id), &content.files, remedy, counters),
+            buckets: Buckets::new(layout, self.home(head), &content.files, remedy, counters),
             ids: (head.id, entry_id),
             label,
             columns,

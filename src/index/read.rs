@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, ArrayRef, AsArray, UInt32Array, UInt64Array};
@@ -20,6 +20,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use tidegate_actors::state::{KeyRange, prefix_end};
 use tidegate_actors::{Error, IoContext, Result};
 
+use super::Home;
 use super::layout::{Layout, internal};
 use super::pages::{Directory, checksum};
 use crate::catalog::BucketFile;
@@ -80,7 +81,7 @@ pub(crate) struct Matches {
 /// The files of one version of an index.
 pub(crate) struct Buckets {
     pub(super) layout: Layout,
-    root: PathBuf,
+    home: Home,
     /// By bucket.
     files: Vec<(BucketFile, OnceLock<Directory>)>,
     /// Says how to replace a file that is damaged.
@@ -92,7 +93,7 @@ pub(crate) struct Buckets {
 impl Buckets {
     pub(crate) fn new(
         layout: Layout,
-        root: PathBuf,
+        home: impl Into<Home>,
         files: &[BucketFile],
         remedy: String,
         counters: [Counter; 2],
@@ -100,7 +101,7 @@ impl Buckets {
         let mut files: Vec<_> = files.iter().map(|file| (file.clone(), OnceLock::new())).collect();
         files.sort_by_key(|(file, _)| (file.bucket, file.folder));
         let [pages_read, rows_masked] = counters;
-        Self { layout, root, files, remedy, pages_read, rows_masked }
+        Self { layout, home: home.into(), files, remedy, pages_read, rows_masked }
     }
 
     fn damaged(&self, path: &Path) -> Error {
@@ -116,13 +117,28 @@ impl Buckets {
         }
     }
 
+    fn open(&self, path: &Path) -> Result<File> {
+        self.unless_damaged(self.home.open(path, |path| File::open(path)), path)
+    }
+
+    /// Fetches all its files from object storage, after which a vacuum by another node does not disturb it.
+    pub(crate) fn fetch_all(&self, is_cancelled: &dyn Fn() -> bool) -> Result<()> {
+        let files = self.files.iter().filter(|_| self.home.remote.is_some());
+        files.flat_map(|(file, _)| file.paths(&self.home.local)).try_for_each(|path| {
+            if is_cancelled() { Err(Error::Stopped) } else { self.open(&path).map(drop) }
+        })
+    }
+
     fn directory(&self, file: usize) -> Result<&Directory> {
         let (file, directory) = &self.files[file];
         if let Some(directory) = directory.get() {
             return Ok(directory);
         }
-        let [_, path] = file.paths(&self.root);
-        let read = Directory::decode(self.unless_damaged(fs::read(&path), &path)?, file.checksum);
+        let [_, path] = file.paths(&self.home.local);
+        let read = Directory::decode(
+            self.unless_damaged(self.home.open(&path, |path| fs::read(path)), &path)?,
+            file.checksum,
+        );
         read.map(|read| directory.get_or_init(|| read)).ok_or_else(|| self.damaged(&path))
     }
 
@@ -228,8 +244,8 @@ impl Buckets {
     /// Fails if a page or a directory is not as it was written.
     pub(super) fn verify(&self) -> Result<()> {
         for hit in self.batches(self.locate(&[Probe::everything()])?).into_iter().flatten() {
-            let [path, _] = self.files[hit.file].0.paths(&self.root);
-            let opened = self.unless_damaged(File::open(&path), &path)?;
+            let [path, _] = self.files[hit.file].0.paths(&self.home.local);
+            let opened = self.open(&path)?;
             let mut leaves: Vec<_> =
                 (0..self.layout.parquet.num_columns()).map(|leaf| (leaf, Vec::new())).collect();
             self.read_pages((&opened, &path), hit.file, hit.pages, &mut leaves)?;
@@ -256,8 +272,8 @@ impl Buckets {
         for hits in batch.chunk_by(|a, b| a.file == b.file) {
             let (file, mut next_page) = (hits[0].file, 0);
             let ([path, _], page_rows) =
-                (self.files[file].0.paths(&self.root), self.directory(file)?.page_rows);
-            let opened = self.unless_damaged(File::open(&path), &path)?;
+                (self.files[file].0.paths(&self.home.local), self.directory(file)?.page_rows);
+            let opened = self.open(&path)?;
             let first_row = |page: usize| (page * page_rows).min(self.files[file].0.rows as usize);
             for Hit { pages, .. } in hits {
                 let unread = pages.start.max(next_page)..pages.end.max(next_page);

@@ -1,6 +1,6 @@
 //! Finds and removes the index files that nothing needs.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -25,8 +25,11 @@ fn children(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// The folders in `folder` that have a number for a name. All that an engine makes do.
 fn numbered(folder: &Path) -> Result<Vec<(u32, PathBuf)>> {
-    let number = |path: PathBuf| Some((path.file_name()?.to_str()?.parse().ok()?, path));
-    Ok(children(folder)?.into_iter().filter_map(number).collect())
+    Ok(children(folder)?.into_iter().filter_map(|path| Some((number_of(&path)?, path))).collect())
+}
+
+fn number_of(folder: &Path) -> Option<u32> {
+    folder.file_name()?.to_str()?.parse().ok()
 }
 
 /// The entries of an index that the checkpoints of flows name, each with one such flow.
@@ -50,9 +53,10 @@ pub(crate) enum Mark {
 /// The index files under `root` without which this catalog and these checkpoints are not whole.
 pub(crate) fn needed_files(catalog: &Catalog, store: &Store, root: &Path) -> Result<HashMap<PathBuf, Mark>> {
     let mut needed = HashMap::new();
-    for head in
-        catalog.indexes.all()?.iter().filter(|head| head.exists() && head.newest.1 != IndexState::Vacuuming)
-    {
+    let is_here = |head: &&IndexHead| {
+        head.exists() && head.newest.1 != IndexState::Vacuuming && !head.options.contains_key("path")
+    };
+    for head in catalog.indexes.all()?.iter().filter(is_here) {
         for entry_id in
             checkpointed_entries(catalog, store, head)?.into_keys().chain(head.stable.map(|(id, _)| id))
         {
@@ -89,26 +93,58 @@ impl Indexes {
         }
     }
 
-    /// The files that neither `content` nor a pinned version lists.
-    pub(super) fn outdated(&self, head: &IndexHead, content: &IndexContent) -> Result<Vec<PathBuf>> {
+    /// The files of an index on this disk, by the numbers of their folders.
+    fn local_files(&self, head: &IndexHead) -> Result<BTreeSet<(u32, PathBuf)>> {
+        let mut files = BTreeSet::new();
+        for (number, folder) in numbered(&self.folder(head.id))? {
+            files.extend(children(&folder)?.into_iter().map(|path| (number, path)));
+        }
+        Ok(files)
+    }
+
+    /// Those, and the ones in object storage.
+    fn files(&self, head: &IndexHead) -> Result<BTreeSet<(u32, PathBuf)>> {
+        let objects = self
+            .home(head)
+            .objects()?
+            .into_iter()
+            .filter_map(|path| Some((number_of(path.parent()?)?, path)));
+        Ok(self.local_files(head)?.into_iter().chain(objects).collect())
+    }
+
+    /// The files that `content` or a pinned version lists.
+    fn needed(&self, head: &IndexHead, content: &IndexContent) -> Result<HashSet<PathBuf>> {
         let (root, mut needed) = (self.folder(head.id), content.files.clone());
         for entry_id in self.pinned(head)?.into_keys() {
             needed.extend(self.entry(head, entry_id)?.content.files);
         }
-        let needed: HashSet<_> = needed.iter().flat_map(|file| file.paths(&root)).collect();
-        let mut outdated = Vec::new();
-        for (_, folder) in numbered(&root)? {
-            outdated.extend(children(&folder)?.into_iter().filter(|path| !needed.contains(path)));
-        }
-        Ok(outdated)
+        Ok(needed.iter().flat_map(|file| file.paths(&root)).collect())
+    }
+
+    /// The others.
+    pub(super) fn outdated(&self, head: &IndexHead, content: &IndexContent) -> Result<Vec<PathBuf>> {
+        let needed = self.needed(head, content)?;
+        Ok(self
+            .files(head)?
+            .into_iter()
+            .map(|(_, path)| path)
+            .filter(|path| !needed.contains(path))
+            .collect())
     }
 
     /// Removes files, and the folders that this leaves empty.
     pub(super) fn remove_files(&self, head: &IndexHead, files: &[PathBuf]) -> Result<()> {
-        let removed = self.metrics(head).counter(INDEX_FILES_REMOVED);
-        for path in files {
+        self.home(head).remove(files)?;
+        self.remove_local_files(head, files)?;
+        let rows =
+            files.iter().filter(|path| path.extension().is_some_and(|extension| extension == "parquet"));
+        self.metrics(head).counter(INDEX_FILES_REMOVED).increment(rows.count() as u64);
+        Ok(())
+    }
+
+    fn remove_local_files(&self, head: &IndexHead, files: &[PathBuf]) -> Result<()> {
+        for path in files.iter().filter(|path| path.exists()) {
             fs::remove_file(path).during("remove", path)?;
-            removed.increment(path.extension().is_some_and(|extension| extension == "parquet").into());
         }
         let root = self.folder(head.id);
         for folder in numbered(&root)?.into_iter().map(|(_, folder)| folder).chain([root]) {
@@ -124,10 +160,25 @@ impl Indexes {
         if !self.setup.touches_files {
             return Ok(());
         }
-        let folders =
-            numbered(&self.folder(head.id))?.into_iter().filter(|(number, _)| Some(*number) > last_kept);
-        let files = folders.map(|(_, folder)| children(&folder)).collect::<Result<Vec<_>>>()?;
-        self.remove_files(head, &files.concat())
+        let later = self.files(head)?.into_iter().filter(|(number, _)| Some(*number) > last_kept);
+        self.remove_files(head, &Vec::from_iter(later.map(|(_, path)| path)))
+    }
+
+    /// In a cluster, removes this node's copies of the files that it no longer needs.
+    pub(crate) fn remove_old_copies(&self) -> Result<()> {
+        for head in self.setup.catalog.indexes.all()?.iter().filter(|head| head.newest.1.is_stable()) {
+            let needed = self.needed(head, &self.entry(head, head.newest.0)?.content)?;
+            // A later folder is an action's that has just begun, and a file with no extension is being fetched.
+            let is_old = |(number, path): &(u32, PathBuf)| {
+                *number < head.newest.0 && path.extension().is_some() && !needed.contains(path)
+            };
+            for (_, path) in self.local_files(head)?.into_iter().filter(is_old) {
+                fs::remove_file(&path).during("remove", &path)?;
+                // It stays while it has other files.
+                path.parent().into_iter().for_each(|folder| drop(fs::remove_dir(folder)));
+            }
+        }
+        self.remove_orphans()
     }
 
     /// Removes the files of indexes that went with their tables. Those that a query still reads wait for the next call.

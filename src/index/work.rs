@@ -81,6 +81,14 @@ impl Work {
                 (!outdated.is_empty()).then_some(Self::Remove(outdated, content))
             }
             Action::Create { .. } => {
+                if let (Some(remote), [_, ..]) =
+                    (indexes.home(head).remote, &indexes.home(head).objects()?[..])
+                {
+                    refuse!(
+                        "{} has the files of another index; remove those, or name another 'path'",
+                        remote.display()
+                    );
+                }
                 Planner::new(indexes, head, definition, table?)?.refresh(None, Refresh::Full)?
             }
             Action::Refresh(mode) => {
@@ -284,6 +292,8 @@ impl Build {
         let (sorters, sources) =
             in_parallel(indexes.setup.resources.threads, &tasks, || output.sorter(), read)?;
         let files = output.write(sorters, &|part| control.advance((1.0 - READING) * part))?;
+        let home = indexes.home(head);
+        files.iter().try_for_each(|file| control.advance(0.0).and_then(|()| home.upload(file)))?;
         metrics.counter(INDEX_FILES_WRITTEN).increment(files.len() as u64);
         control.advance(0.0)?;
 

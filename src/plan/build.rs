@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tidegate_actors::operator::{Audience, Calc, Materialize, Operator};
-use tidegate_actors::runtime::{ActorSetup, Exchange, FragmentId, Graph, Meter};
+use tidegate_actors::runtime::{ActorSetup, Exchange, FragmentId, Graph, Meter, Source};
 use tidegate_actors::side_input::Reader;
 use tidegate_actors::state::shared::SharedTable;
-use tidegate_actors::state::{StateSpace, StateTableId, Store};
+use tidegate_actors::state::{StateSpace, StateTableId, Store, VirtualNodes};
 use tidegate_actors::{Error, Result};
 
 use super::{Node, SINK_STATE, ScanNode, Step, StreamPlan};
@@ -42,6 +42,30 @@ pub(crate) enum Sink {
     Connector { connector: Box<Connector>, token: String },
     /// To a running query.
     Channel(ResultChannel),
+    /// Into the transactions of a partition, as records for a topic.
+    Journal(Arc<dyn Remote>),
+}
+
+/// How a partition of a flow reaches the others. Its shuffles are numbered from 0, inputs first.
+pub(crate) trait Links: Send + Sync {
+    /// Takes the rows of a shuffle away. With a `pace`, it tells the other partitions of that.
+    fn outlet(
+        &self,
+        shuffle: usize,
+        unhashed_bytes: usize,
+        actor: &ActorSetup<'_>,
+        pace: Option<&Arc<Pace>>,
+    ) -> Box<dyn Operator>;
+
+    /// Brings this partition's rows of a shuffle. With a `pace`, it tells that of the other partitions.
+    fn inlet(
+        &self,
+        shuffle: usize,
+        actor: &ActorSetup<'_>,
+        pace: Option<&Arc<Pace>>,
+    ) -> Result<Box<dyn Source>>;
+
+    fn sink(&self, remote: &Arc<dyn Remote>, actor: &ActorSetup<'_>) -> Box<dyn Operator>;
 }
 
 /// What a plan needs to know of its flow and its engine.
@@ -49,6 +73,8 @@ pub(crate) struct Surroundings {
     /// The owner id of the flow's state.
     pub(crate) flow: u32,
     pub(crate) sink: Sink,
+    /// Present in a partition.
+    pub(crate) links: Option<Arc<dyn Links>>,
     pub(crate) until: Until,
     /// Whether the flow is one query's, which no later run carries on.
     pub(crate) is_temporary: bool,
@@ -91,6 +117,7 @@ struct Builder<'a> {
     ttl_ms: Option<i64>,
     /// How many side inputs the nodes so far have.
     side_inputs: usize,
+    shuffles: usize,
     meters: std::slice::Iter<'a, Arc<Meter>>,
 }
 
@@ -105,6 +132,7 @@ impl StreamPlan {
             pace: Arc::default(),
             ttl_ms: self.ttl_ms,
             side_inputs: 0,
+            shuffles: 0,
             meters: surroundings.meters.iter(),
         };
         let fragment = builder.node(&self.root)?;
@@ -122,6 +150,12 @@ impl Builder<'_> {
             Step::Scan(scan) => self.scan(scan, id),
             Step::Values(rows) => {
                 self.graph.source("VALUES", None, |actor| Ok(Box::new(ValuesSource::new(actor, id, rows)?)))
+            }
+            &Step::Shuffle(unhashed_bytes) if let Some(links) = &self.surroundings.links => {
+                let (shuffle, pace) = (self.shuffles, Some(&self.pace).filter(|_| self.shuffles == 0));
+                self.shuffles += 1;
+                let outlet = |actor: &ActorSetup<'_>| Ok(links.outlet(shuffle, unhashed_bytes, actor, pace));
+                self.graph.repartition(&inputs, outlet, |actor| links.inlet(shuffle, actor, pace))
             }
             &Step::Shuffle(unhashed_bytes) => {
                 Ok(self.graph.exchange(&inputs, Exchange::Hash { unhashed_bytes }))
@@ -186,7 +220,7 @@ impl Builder<'_> {
     }
 
     fn sink(&mut self, fragment: FragmentId, plan: &StreamPlan) -> Result<()> {
-        let Surroundings { flow, sink, base_dir, instruments, is_temporary, .. } = self.surroundings;
+        let Surroundings { flow, sink, links, base_dir, instruments, is_temporary, .. } = self.surroundings;
         let start = self.graph.environment.resumed_from;
         let names: Vec<_> = plan.columns.iter().map(|column| column.name.clone()).collect();
         let types: Vec<_> = plan.columns.iter().map(|column| column.sql_type.arrow()).collect();
@@ -195,7 +229,9 @@ impl Builder<'_> {
             Sink::Table(table, audience) => {
                 table.recover(start)?;
                 Box::new(|actor| {
-                    let (vnodes, key) = (actor.vnodes.clone(), plan.encoded_key.clone());
+                    // A partition has a table of its own, whose keys need not be those that came to it.
+                    let vnodes = if links.is_some() { VirtualNodes::ALL } else { actor.vnodes.clone() };
+                    let key = plan.encoded_key.clone();
                     Ok(Box::new(Materialize::new(
                         actor.environment,
                         vnodes,
@@ -223,6 +259,11 @@ impl Builder<'_> {
                     )?;
                     Ok(Box::new(Encode { remote: Arc::clone(remote), log }))
                 })
+            }
+            Sink::Journal(remote) => {
+                let links =
+                    links.as_ref().ok_or_else(|| Error::Internal("the flow has no journal".to_owned()))?;
+                Box::new(|actor| Ok(links.sink(remote, actor)))
             }
             Sink::Channel(channel) => Box::new(|actor| Ok(Box::new(ChannelSink::new(channel, actor.waker)))),
             Sink::Connector { connector, token } => match &connector.kind {

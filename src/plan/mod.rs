@@ -9,7 +9,7 @@ mod outline;
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-pub(crate) use build::{Sink, Surroundings, Until};
+pub(crate) use build::{Links, Sink, Surroundings, Until};
 pub(crate) use explain::{IndexView, describe_windows, duration};
 pub(crate) use fit::Fit;
 pub(crate) use outline::Outlined;
@@ -257,6 +257,15 @@ impl StreamPlan {
     /// Whether only a barrier brings out some of its changes.
     pub(crate) fn waits_for_barriers(&self) -> bool {
         self.root.all().iter().any(|node| node.waits_for_barrier || !node.side_inputs.is_empty())
+    }
+
+    pub(crate) fn shuffles(&self) -> usize {
+        self.root.all().iter().filter(|node| matches!(node.step, Step::Shuffle(_))).count()
+    }
+
+    /// The tables that it scans, and those that it looks rows up in.
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &TableInfo> {
+        self.scans().map(|(scan, _)| &*scan.table).chain(self.side_inputs().map(|shape| &*shape.table))
     }
 
     pub(crate) fn is_unbounded(&self) -> bool {

@@ -8,6 +8,7 @@ mod access;
 mod client;
 mod http;
 mod listen;
+mod node;
 mod notices;
 mod pg;
 
@@ -42,6 +43,8 @@ pub(crate) struct Options {
     pub(crate) password: Option<Password>,
     pub(crate) tls: Option<Tls>,
     pub(crate) max_request_bytes: usize,
+    #[cfg(feature = "cluster")]
+    pub(crate) cluster: Option<crate::cluster::Options>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -116,7 +119,8 @@ pub(crate) async fn serve(
     let postgres = Listener::bind(options.postgres, "--pg-listen").await?;
     let (query_threads, scheme) =
         (config.query_threads(), if options.tls.is_some() { "https" } else { "http" });
-    let engine = Engine::open(config)?;
+    let (engine, mut node) =
+        tokio::task::block_in_place(|| node::open(config, &options, scheme, http.address))?;
     let runtimes = tokio::task::block_in_place(|| {
         Ok::<_, Error>([threads("tidegate-read", query_threads)?, threads("tidegate-write", 2)?])
     })?;
@@ -144,11 +148,16 @@ pub(crate) async fn serve(
         tracing::info!("ready");
         std::future::pending().await
     };
-    let outcome: Result<()> = tokio::select! { outcome = run => outcome, _ = stop => Ok(()) };
+    let outcome: Result<()> = tokio::select! {
+        outcome = run => outcome,
+        error = node::failure(&mut node) => Err(error),
+        _ = stop => Ok(()),
+    };
 
     server.phase.send_replace(Phase::Stopping);
     tasks.iter().for_each(|task| task.abort());
     let _no_writes = tokio::time::timeout(GRACE, server.writing.write()).await;
+    tokio::task::block_in_place(|| drop(node));
     let (errors, _) =
         tokio::join!(engine.checkpoint(), tokio::time::timeout(FAREWELL, server.connections.closed()));
     tokio::task::block_in_place(|| runtimes.into_iter().for_each(|runtime| runtime.shutdown_timeout(GRACE)));

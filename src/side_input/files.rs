@@ -156,6 +156,7 @@ impl FileSideInput {
 
     fn load(&self, target: Target, is_cancelled: &dyn Fn() -> bool) -> Result<Arc<Version>> {
         let (Target { name, index, files, pushes }, shape) = (target, &self.shape);
+        index.iter().try_for_each(|(version, _)| version.buckets.fetch_all(is_cancelled))?;
         let (mut rejects, mut failed) = (Rejects::new(MAX_REJECTED), Rejects::new(MAX_REJECTED));
         let held = Held::load(&self.shared, shape, is_cancelled, |take| {
             if let Some(feed) = &self.feed {

@@ -26,6 +26,9 @@ pub enum ChangeKind {
 }
 
 impl ChangeKind {
+    /// Each at the place of its number.
+    pub const ALL: [Self; 4] = [Self::Insert, Self::UpdateBefore, Self::UpdateAfter, Self::Delete];
+
     /// Flink's short spelling.
     pub fn symbol(self) -> &'static str {
         match self {
@@ -107,20 +110,23 @@ impl Chunk {
         Self { batch, kinds: None, stamps: None, origin: None, is_right: false, is_copy: false }
     }
 
-    pub(crate) fn on_right_side(self) -> Self {
+    /// The same rows, as the right input of a join.
+    pub fn on_right_side(self) -> Self {
         Self { is_right: true, ..self }
     }
 
-    pub(crate) fn marked_copy(self, is_copy: bool) -> Self {
+    /// Says whether its rows repeat those of another chunk.
+    pub fn marked_copy(self, is_copy: bool) -> Self {
         Self { is_copy, ..self }
     }
 
-    pub(crate) fn is_copy(&self) -> bool {
+    /// See [`Self::marked_copy`].
+    pub fn is_copy(&self) -> bool {
         self.is_copy
     }
 
     /// The side of a join that it is from: 0 for the left, and 1 for the right.
-    pub(crate) fn side(&self) -> usize {
+    pub fn side(&self) -> usize {
         usize::from(self.is_right)
     }
 
@@ -175,6 +181,11 @@ impl Chunk {
     /// A row's change kind.
     pub fn kind(&self, row: usize) -> ChangeKind {
         self.kinds.as_ref().map_or(ChangeKind::Insert, |kinds| kinds[row])
+    }
+
+    /// Each row's change kind, unless all are inserts.
+    pub fn kinds(&self) -> Option<&[ChangeKind]> {
+        self.kinds.as_deref()
     }
 
     /// The stamps of [`Self::with_stamps`].

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::UInt32Array;
 
 /// A source table's name, and what it wants done with rows that cannot be used.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct SourcePolicy {
     /// The table's name as it is shown.
     pub name: String,

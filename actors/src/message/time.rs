@@ -18,6 +18,15 @@ impl EventTime {
     pub const START: Self = Self(i64::MIN);
     /// The watermark at the end of input, which closes every window.
     pub const END: Self = Self(i64::MAX);
+
+    /// Since 1970, as a metric has it.
+    pub fn seconds(self) -> f64 {
+        match self {
+            Self::START => f64::NEG_INFINITY,
+            Self::END => f64::INFINITY,
+            Self(millis) => millis as f64 / 1000.0,
+        }
+    }
 }
 
 impl fmt::Display for EventTime {

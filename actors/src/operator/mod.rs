@@ -15,6 +15,7 @@ pub mod over;
 pub mod pattern;
 pub mod process;
 mod rank;
+mod settle;
 pub mod time;
 mod unnest;
 pub mod window;
@@ -27,6 +28,7 @@ pub use map::Map;
 pub use materialize::{Audience, Materialize};
 pub use net::{Net, Normalize};
 pub use rank::{FirstRows, Ranking, TopN};
+pub use settle::Settle;
 pub use unnest::{Fanout, Unnest};
 
 use crate::Result;
@@ -37,7 +39,7 @@ use crate::message::{Barrier, Chunk, Epoch, EventTime};
 use crate::metrics::{Metrics, STATE_MEMORY};
 use crate::pace::Pace;
 use crate::rejects::Rejects;
-use crate::state::Store;
+use crate::state::{Share, Store};
 
 /// What the operators of a flow share.
 #[derive(Clone)]
@@ -58,6 +60,8 @@ pub struct Environment {
     pub audits: bool,
     /// How the run keeps up with its barriers.
     pub pace: Arc<Pace>,
+    /// In a cluster, the partition that it is. It then has one actor in each fragment, and writes to the store only in checkpoints.
+    pub share: Option<Share>,
 }
 
 impl Environment {

@@ -68,6 +68,7 @@ pub(super) struct FlowActor {
     input: Input,
     chain: Chain,
     output: Dispatcher,
+    is_sink: bool,
     pub(super) waker: Waker,
     memory: Arc<MemoryBudget>,
     pace: Arc<Pace>,
@@ -91,12 +92,14 @@ impl FlowActor {
     ) -> Self {
         let input = match parts.source {
             Some(parts) => {
-                let metrics = environment.metrics.labelled("source", &parts.name);
-                // Prometheus sees no increase in a series that starts with its first count.
-                for reason in Reason::ALL {
-                    metrics.labelled("reason", reason.name()).counter(REJECTED_ROWS).increment(0);
-                }
-                let rows_in = metrics.counter(ROWS_IN);
+                let rows_in = parts.name.as_ref().map_or_else(Counter::noop, |name| {
+                    let metrics = environment.metrics.labelled("source", name);
+                    // Prometheus sees no increase in a series that starts with its first count.
+                    for reason in Reason::ALL {
+                        metrics.labelled("reason", reason.name()).counter(REJECTED_ROWS).increment(0);
+                    }
+                    metrics.counter(ROWS_IN)
+                });
                 Input::Source(SourceInput {
                     parts,
                     barriers: VecDeque::new(),
@@ -113,6 +116,7 @@ impl FlowActor {
             index,
             input,
             chain: Chain::new(parts.worker, parts.operators, Checkpoint::new(max_rejected_rows)),
+            is_sink: parts.output.edges.is_empty() && !parts.is_outlet,
             output: parts.output,
             waker: parts.waker,
             memory: Arc::clone(&environment.memory),
@@ -188,7 +192,7 @@ impl FlowActor {
 
     fn account_for_input(&mut self) {
         let rows = std::mem::take(&mut self.chain.rows_into_last);
-        if self.output.edges.is_empty() && rows > 0 {
+        if self.is_sink && rows > 0 {
             self.rows_out.increment(rows);
             self.chain.checkpoint.rows_out += rows;
         }
@@ -231,7 +235,7 @@ impl FlowActor {
                 |_: &mut Barrier| barrier_gate.as_ref().is_none_or(|gate| gate.admits(&self.waker));
             if let Some(barrier) = input.barriers.pop_front_if(may_pass) {
                 source.commit(barrier.clone(), checkpoint)?;
-                checkpoint.rows_in.insert(name.clone(), std::mem::take(&mut input.rows));
+                checkpoint.rows_in.extend(name.clone().zip(Some(std::mem::take(&mut input.rows))));
                 return self.chain.accept(Message::Barrier(barrier)).map(|()| None);
             }
             if self.memory.must_pause() || self.pace.is_behind() {

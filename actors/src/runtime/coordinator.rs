@@ -1,6 +1,7 @@
 //! The coordinator: the actor that starts flows, times their barriers and hears of their failures.
 //! What it does for one flow is in [`super::flow`].
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
@@ -8,6 +9,7 @@ use std::time::Instant;
 
 use tokio::sync::{oneshot, watch};
 
+use super::commit::Commit;
 use super::flow::{Flow, Waiter};
 use super::graph::MAX_INPUT_BYTES;
 use super::scheduler::{Mailbox, Scheduler};
@@ -34,6 +36,8 @@ pub(super) enum Event {
         actor: usize,
         ticket: u64,
     },
+    /// An epoch is durable in the flow's journal.
+    Journaled(Box<Commit>),
     /// An epoch is committed and its output shown.
     Published {
         epoch: Epoch,
@@ -135,6 +139,8 @@ pub(super) struct Context {
     pub(super) services: Services,
     pub(super) mailbox: Mailbox,
     pub(super) scheduler: Box<dyn Scheduler>,
+    /// Counts the runs, so that those of partitions start on the workers in turn.
+    pub(super) placed: Cell<usize>,
 }
 
 pub(super) struct Coordinator {
@@ -144,7 +150,10 @@ pub(super) struct Coordinator {
 
 impl Coordinator {
     pub(super) fn new(services: Services, mailbox: Mailbox, scheduler: Box<dyn Scheduler>) -> Self {
-        Self { context: Context { services, mailbox, scheduler }, flows: BTreeMap::new() }
+        Self {
+            context: Context { services, mailbox, scheduler, placed: Cell::default() },
+            flows: BTreeMap::new(),
+        }
     }
 
     pub(super) fn obey(&mut self, command: Command) {

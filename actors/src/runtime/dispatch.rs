@@ -7,7 +7,7 @@ use arrow::array::{AsArray, UInt32Array};
 use super::Meter;
 use super::edge::EdgeSender;
 use crate::Result;
-use crate::message::Message;
+use crate::message::{Chunk, Message};
 use crate::state::VirtualNode;
 
 /// How rows go from one fragment's actors to the next one's.
@@ -20,6 +20,15 @@ pub enum Exchange {
         /// The leading bytes of the key that are left out of the hash.
         unhashed_bytes: usize,
     },
+}
+
+/// The rows of `chunk` that a hash exchange sends to each of some `owners`.
+pub fn rows_by_owner(chunk: &Chunk, unhashed_bytes: usize, owners: usize) -> Vec<Vec<u32>> {
+    let (keys, mut rows) = (chunk.columns()[0].as_binary::<i32>(), vec![Vec::new(); owners]);
+    for row in 0..chunk.len() {
+        rows[VirtualNode::of(&keys.value(row)[unhashed_bytes..]).worker(owners)].push(row as u32);
+    }
+    rows
 }
 
 pub(super) struct Dispatcher {
@@ -37,13 +46,7 @@ impl Dispatcher {
         }
         match (&message, self.exchange) {
             (Message::Chunk(chunk), Exchange::Hash { unhashed_bytes }) if self.edges.len() > 1 => {
-                let workers = self.edges.len();
-                let mut rows = vec![Vec::new(); workers];
-                let keys = chunk.columns()[0].as_binary::<i32>();
-                for row in 0..chunk.len() {
-                    rows[VirtualNode::of(&keys.value(row)[unhashed_bytes..]).worker(workers)]
-                        .push(row as u32);
-                }
+                let rows = rows_by_owner(chunk, unhashed_bytes, self.edges.len());
                 for (edge, rows) in self.edges.iter_mut().zip(rows).filter(|(_, rows)| !rows.is_empty()) {
                     edge.push(Message::Chunk(chunk.take(&UInt32Array::from(rows))?));
                 }

@@ -15,7 +15,7 @@ use super::actor::{Control, FlowActor};
 use super::commit::Commit;
 use super::coordinator::{Command, Context, Event, Link};
 use super::scheduler::Controls;
-use super::{FlowSpec, FlowState, FlowStatus, Graph, Ledger, RuntimeConfig, Totals};
+use super::{Entry, FlowSpec, FlowState, FlowStatus, Graph, Ledger, RuntimeConfig, Totals};
 use crate::checkpoint::Checkpoint;
 use crate::message::{Barrier, Epoch, EventTime};
 use crate::metrics::{BARRIER_LATENCY, BARRIERS, COMMIT_LATENCY, Metrics, REJECTED_ROWS, RESTARTS};
@@ -144,6 +144,7 @@ impl Flow {
                 self.barrier_due |= side_inputs.is_some_and(|side_inputs| side_inputs.current.stamp < stamp);
             }
             Event::Passed(epoch, checkpoint) => self.collect(epoch, *checkpoint, context)?,
+            Event::Journaled(commit) => context.scheduler.commit(*commit)?,
             Event::CaughtUp { actor, ticket } => {
                 if let Some(run) = &mut self.run {
                     run.sources.insert(actor, ticket);
@@ -214,7 +215,8 @@ impl Flow {
     fn launch(&mut self, side_inputs: Attached, context: &Context) -> Result<()> {
         let Some(run) = &mut self.run else { return Ok(()) };
         let Some(link) = &run.link else { return Ok(()) };
-        let config = &context.services.config;
+        let (config, share) =
+            (&context.services.config, self.spec.journal.as_ref().map(|journal| journal.share()));
         let environment = Environment {
             store: Arc::clone(&config.store),
             memory: config.memory.for_flow(),
@@ -224,11 +226,12 @@ impl Flow {
             resumed_from: run.ledger.epoch,
             audits: context.services.audits,
             pace: Arc::clone(&run.pace),
+            share,
         };
         let max_rejected_rows = self.spec.max_rejected_rows;
         let mut graph = Graph {
             environment,
-            workers: config.workers,
+            workers: if share.is_some() { 1 } else { config.workers },
             max_rejected_rows,
             versions: side_inputs.current.clone(),
             freshness: side_inputs.freshness.clone(),
@@ -239,7 +242,11 @@ impl Flow {
         (self.spec.build)(&mut graph)?;
 
         let (mut actors, mut sources) = (Vec::new(), BTreeMap::new());
-        for parts in graph.fragments.into_iter().flatten() {
+        context.placed.set(context.placed.get() + 1);
+        for mut parts in graph.fragments.into_iter().flatten() {
+            if share.is_some() {
+                parts.worker = (context.placed.get() + actors.len()) % config.workers;
+            }
             let worker = parts.worker;
             if parts.source.is_some() {
                 sources.insert(actors.len(), 0);
@@ -347,7 +354,10 @@ impl Flow {
                 ledger.enter(self.spec.id, epoch, self.spec.max_rejected_rows, &mut checkpoint)?;
             }
             let commit = Commit { epoch, checkpoint, collected: Instant::now(), link: Arc::clone(link) };
-            context.scheduler.commit(commit)?;
+            match &self.spec.journal {
+                Some(journal) => journal.append(Entry(commit)),
+                None => context.scheduler.commit(commit)?,
+            }
         }
         Ok(())
     }

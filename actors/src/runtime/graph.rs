@@ -9,7 +9,7 @@ use super::{Exchange, Gate, Meter, Source, Waker};
 use crate::Result;
 use crate::operator::{Environment, Operator};
 use crate::side_input::{Freshness, Versions};
-use crate::state::VirtualNodes;
+use crate::state::{Share, VirtualNodes};
 
 /// The most bytes that wait on all the input edges of one actor.
 pub(super) const MAX_INPUT_BYTES: usize = 4 << 20;
@@ -33,7 +33,8 @@ pub struct ActorSetup<'a> {
 }
 
 pub(super) struct SourceParts {
-    pub(super) name: String,
+    /// Absent for rows that another partition of the flow has sent.
+    pub(super) name: Option<String>,
     pub(super) source: Box<dyn Source>,
     pub(super) barrier_gate: Option<Arc<Gate>>,
     pub(super) meter: Option<Arc<Meter>>,
@@ -47,6 +48,8 @@ pub(super) struct ActorParts {
     pub(super) inputs: Vec<EdgeReceiver>,
     pub(super) operators: Vec<Metered>,
     pub(super) output: Dispatcher,
+    /// Whether its rows go on to other partitions of the flow.
+    pub(super) is_outlet: bool,
 }
 
 /// Builds one run of a flow from its last commit.
@@ -76,6 +79,7 @@ impl Graph {
             inputs: Vec::new(),
             operators: Vec::new(),
             output: Dispatcher { exchange: Exchange::Forward, edges: Vec::new(), meter: None },
+            is_outlet: false,
         };
         self.fragments.push((0..self.workers).map(actor).collect());
         FragmentId(self.fragments.len() - 1)
@@ -88,7 +92,8 @@ impl Graph {
         mut add: impl FnMut(&mut ActorParts, T),
     ) -> Result<()> {
         for (worker, actor) in self.fragments[fragment.0].iter_mut().enumerate() {
-            let vnodes = VirtualNodes::of_worker(worker, self.workers);
+            let vnodes =
+                self.environment.share.map_or(VirtualNodes::of_worker(worker, self.workers), Share::vnodes);
             let made = make(&ActorSetup {
                 environment: &self.environment,
                 worker,
@@ -109,10 +114,19 @@ impl Graph {
         barrier_gate: Option<Arc<Gate>>,
         make: impl FnMut(&ActorSetup<'_>) -> Result<Box<dyn Source>>,
     ) -> Result<FragmentId> {
+        self.add_source(Some(name), barrier_gate, make)
+    }
+
+    fn add_source(
+        &mut self,
+        name: Option<&str>,
+        barrier_gate: Option<Arc<Gate>>,
+        make: impl FnMut(&ActorSetup<'_>) -> Result<Box<dyn Source>>,
+    ) -> Result<FragmentId> {
         let (fragment, meter) = (self.add_fragment(), self.meter.clone());
         self.for_each_actor(fragment, make, |actor, source| {
             actor.source = Some(SourceParts {
-                name: name.to_owned(),
+                name: name.map(str::to_owned),
                 source,
                 barrier_gate: barrier_gate.clone(),
                 meter: meter.clone(),
@@ -129,6 +143,21 @@ impl Graph {
     ) -> Result<()> {
         let meter = self.meter.clone();
         self.for_each_actor(fragment, make, |actor, operator| actor.operators.push((operator, meter.clone())))
+    }
+
+    /// As [`Self::exchange`], among all the partitions of a flow: an `outlet` takes the rows away, and an `inlet` brings this one's.
+    pub fn repartition(
+        &mut self,
+        inputs: &[FragmentId],
+        outlet: impl FnMut(&ActorSetup<'_>) -> Result<Box<dyn Operator>>,
+        inlet: impl FnMut(&ActorSetup<'_>) -> Result<Box<dyn Source>>,
+    ) -> Result<FragmentId> {
+        let meter = self.meter.take();
+        let last = if let &[only] = inputs { only } else { self.exchange(inputs, Exchange::Forward) };
+        self.meter = meter;
+        self.operator(last, outlet)?;
+        self.fragments[last.0].iter_mut().for_each(|actor| actor.is_outlet = true);
+        self.add_source(None, None, inlet)
     }
 
     /// Ends the fragments `inputs`, and adds one that receives all their output.

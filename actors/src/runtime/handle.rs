@@ -14,7 +14,7 @@ use super::flow::{NUDGE_COMMIT, NUDGE_READ, Waiter};
 use super::scheduler::Mailbox;
 use super::simulation::Simulation;
 use super::threads::Threads;
-use super::{CommitHook, Graph, Totals};
+use super::{CommitHook, Graph, Journal, Totals};
 use crate::clock::Clock;
 use crate::memory::MemoryBudget;
 use crate::message::{Epoch, Epochs, EventTime};
@@ -67,6 +67,8 @@ pub struct FlowSpec {
     pub max_rejected_rows: usize,
     /// What its operators look rows up in. It reads no input until each has a version.
     pub side_inputs: Vec<SideInputSpec>,
+    /// Where its epochs go first, if it is a partition. It must then not restart by itself.
+    pub journal: Option<Arc<dyn Journal>>,
     /// Called for its first run and for each restart.
     pub build: Build,
 }

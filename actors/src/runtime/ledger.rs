@@ -27,7 +27,8 @@ pub struct Totals {
 }
 
 impl Totals {
-    pub(crate) fn add(&mut self, other: &Self) {
+    /// Adds those of other epochs.
+    pub fn add(&mut self, other: &Self) {
         for (source, rows) in &other.rows_in {
             *self.rows_in.entry(source.clone()).or_default() += rows;
         }

@@ -52,6 +52,8 @@ pub(super) struct Cleaner {
     cache_memory: Reservation,
     cleaning: Cleaning,
     audits: bool,
+    /// Aligned on a barrier, all actors of a table have one watermark, so one of them stores it.
+    stores_watermark: bool,
     cleaned: EventTime,
     /// By virtual node, a time at or below that of every sealed or stored row; `END` if there is none.
     floors: Vec<EventTime>,
@@ -79,6 +81,7 @@ impl Cleaner {
         };
         let counter = |metric| environment.metrics.counter(metric);
         Ok(Self {
+            stores_watermark: environment.share.is_some() || vnodes.contains(VirtualNode(0)),
             vnodes,
             cache,
             cache_memory: environment.reserve(Pool::Cache),
@@ -149,8 +152,7 @@ impl Cleaner {
         }
         if advanced {
             self.cleaned = watermark;
-            // Aligned on a barrier, all actors of a table have one watermark, so one of them stores it.
-            if self.vnodes.contains(VirtualNode(0)) {
+            if self.stores_watermark {
                 checkpoint.put_record(layers.id, CLEANED, &watermark)?;
             }
         }

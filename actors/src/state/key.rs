@@ -108,6 +108,27 @@ impl VirtualNodes {
     }
 }
 
+/// One of the partitions that a cluster makes of a flow.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Share {
+    /// From 0.
+    pub index: u32,
+    /// How many there are.
+    pub count: u32,
+}
+
+impl Share {
+    /// The nodes that it owns.
+    pub fn vnodes(self) -> VirtualNodes {
+        VirtualNodes::of_worker(self.index as usize, self.count as usize)
+    }
+
+    /// Whether it is the one that reads the part of an input that has this number.
+    pub fn takes(self, number: u64) -> bool {
+        number % u64::from(self.count) == u64::from(self.index)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -16,6 +16,7 @@ mod keyed;
 mod keyed_tests;
 mod keys;
 mod nested;
+mod owned;
 mod queue;
 pub mod record;
 mod rows;
@@ -35,14 +36,15 @@ pub(crate) use evicted::Evicted;
 pub(crate) use expiry::Expiry;
 pub use health::Health;
 pub use image::{ImageFile, take_image};
-pub use key::{KeyRange, StateTableId, VirtualNode, VirtualNodes};
+pub use key::{KeyRange, Share, StateTableId, VirtualNode, VirtualNodes};
 pub(crate) use keyed::{Entry, KeyedRows};
 pub(crate) use keys::{Keys, Slot, same};
+pub use owned::OwnedState;
 pub(crate) use queue::{Item, TimeQueue};
 pub use rows::SealedRows;
 pub(crate) use space::{
     Arrivals, cut_short, joined, number_bytes, put_piece, successor, take_number, take_piece,
 };
 pub use space::{StateSpace, prefix_end};
-pub use store::{Family, Store, Write};
+pub use store::{Change, Family, Store, Write};
 pub use table::{StateTable, scan_committed};

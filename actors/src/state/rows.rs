@@ -68,6 +68,13 @@ pub struct SealedRows {
     pub(super) _memory: Reservation,
 }
 
+impl SealedRows {
+    pub(crate) fn changes(&self) -> impl Iterator<Item = super::Change<'_>> {
+        use super::Change::{Delete, Put};
+        self.rows.iter().map(|(key, value)| value.map_or(Delete(key), |value| Put(key, value)))
+    }
+}
+
 /// The merge of the dirty rows and sealed epochs. Where they share a key, the newest has the last word.
 pub(super) struct Overlay<'a> {
     dirty: Peekable<btree_map::Range<'a, Vec<u8>, Option<Vec<u8>>>>,

@@ -62,11 +62,32 @@ pub enum Write {
 }
 
 impl Write {
-    fn add_to(&self, batch: &mut WriteBatch, family: &ColumnFamily) {
+    pub(crate) fn as_change(&self) -> Change<'_> {
+        match self {
+            Self::Put(key, value) => Change::Put(key, value),
+            Self::Delete(key) => Change::Delete(key),
+            Self::DeleteRange(range) => Change::DeleteRange(&range.start, &range.end),
+        }
+    }
+}
+
+/// A [`Write`] that borrows its bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Change<'a> {
+    /// A key and its value.
+    Put(&'a [u8], &'a [u8]),
+    /// A key.
+    Delete(&'a [u8]),
+    /// A range's start and its end.
+    DeleteRange(&'a [u8], &'a [u8]),
+}
+
+impl Change<'_> {
+    fn add_to(self, batch: &mut WriteBatch, family: &ColumnFamily) {
         match self {
             Self::Put(key, value) => batch.put_cf(family, key, value),
             Self::Delete(key) => batch.delete_cf(family, key),
-            Self::DeleteRange(range) => batch.delete_range_cf(family, &range.start, &range.end),
+            Self::DeleteRange(start, end) => batch.delete_range_cf(family, start, end),
         }
     }
 }
@@ -327,21 +348,31 @@ impl Store {
 
     /// Applies `writes` atomically.
     pub fn write(&self, family: Family, writes: &[Write]) -> Result<()> {
-        self.write_with(family, writes, true).map(drop)
+        self.write_with(family, writes.iter().map(Write::as_change), true).map(drop)
     }
 
     /// Applies `writes` to the state atomically. They are durable after [`Self::sync`], or any later write that is synced.
     pub fn write_unsynced(&self, writes: &[Write]) -> Result<()> {
-        self.unsynced.fetch_add(self.write_with(Family::State, writes, false)?, SeqCst);
+        self.replay(writes.iter().map(Write::as_change))
+    }
+
+    /// As [`Self::write_unsynced`].
+    pub fn replay<'a>(&self, changes: impl IntoIterator<Item = Change<'a>>) -> Result<()> {
+        self.unsynced.fetch_add(self.write_with(Family::State, changes.into_iter(), false)?, SeqCst);
         Ok(())
     }
 
     /// Returns the size of what it wrote.
-    fn write_with(&self, family: Family, writes: &[Write], sync: bool) -> Result<u64> {
+    fn write_with<'a>(
+        &self,
+        family: Family,
+        changes: impl Iterator<Item = Change<'a>>,
+        sync: bool,
+    ) -> Result<u64> {
         let written = self.with(family, |db, family| {
             let mut batch = WriteBatch::default();
-            writes.iter().for_each(|write| write.add_to(&mut batch, family));
-            let bytes = if writes.is_empty() { 0 } else { batch.size_in_bytes() as u64 };
+            changes.for_each(|change| change.add_to(&mut batch, family));
+            let bytes = if batch.is_empty() { 0 } else { batch.size_in_bytes() as u64 };
             self.apply(db, batch, sync).map(|()| bytes)
         });
         // Should that fail too, the store stays closed, and the next start of a flow tries again.
@@ -384,13 +415,7 @@ impl Store {
                     self.testify(0);
                     continue;
                 }
-                for (key, value) in checkpoint.sealed.iter().flat_map(|sealed| sealed.rows.iter()) {
-                    match value {
-                        Some(value) => batch.put_cf(family, key, value),
-                        None => batch.delete_cf(family, key),
-                    }
-                }
-                checkpoint.writes.iter().for_each(|write| write.add_to(&mut batch, family));
+                checkpoint.changes().for_each(|change| change.add_to(&mut batch, family));
             }
             self.apply(db, batch, true)
         })

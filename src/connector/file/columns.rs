@@ -9,11 +9,11 @@ use arrow::compute::{cast, is_null};
 use tidegate_actors::message::Chunk;
 use tidegate_actors::{Error, Result};
 
-use super::identity::Version;
 use super::{FileOptions, partition};
 use crate::catalog::{Column, SqlType};
 use crate::connector::metadata::{Known, key_of};
 use crate::format::{Decoder, Format, repeated};
+use crate::storage::Version;
 
 pub(in crate::connector) const METADATA: [Known; 4] = [
     ("file.path", SqlType::String),

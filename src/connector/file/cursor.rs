@@ -1,7 +1,6 @@
 //! A position in a file, and the matching of the files that a listing finds to the positions that are known.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 
@@ -9,11 +8,12 @@ use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 use tidegate_actors::{Error, IoContext, Result};
 
-use super::identity::{Content, Fingerprint, Version};
+use super::identity::{Content, Fingerprint};
 use super::listing::{Listed, Location, is_rotation_of};
 use super::text::Text;
 use crate::connector::scan::{Cursor, Unit};
 use crate::format::Layout;
+use crate::storage::{Blob, Version};
 
 /// How long the position of a file that is gone is kept, in case it comes back.
 pub(super) const REMEMBER_GONE_SECONDS: i64 = 7 * 86_400;
@@ -90,10 +90,10 @@ fn look_at<T>(
     encoding: Option<&'static Encoding>,
     look: impl FnOnce(&mut Text) -> io::Result<T>,
 ) -> Result<Option<T>> {
-    match File::open(&file.path) {
+    match Blob::open(&file.path, file.version) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
         opened => opened
-            .and_then(|opened| look(&mut Text::open(opened, file.metadata.len(), encoding)?))
+            .and_then(|opened| look(&mut Text::open(opened, file.version.bytes, encoding)?))
             .map(Some)
             .during("read", &file.path),
     }
@@ -101,7 +101,7 @@ fn look_at<T>(
 
 impl FileCursor {
     pub(super) fn at_start(file: Listed) -> Self {
-        let version = Version::of(&file.metadata);
+        let version = file.version;
         Self {
             name: file.name,
             version,
@@ -119,7 +119,7 @@ impl FileCursor {
     fn compare(&self, file: &Listed, encoding: Option<&'static Encoding>) -> Result<Content> {
         match &self.read {
             // Should it have moved, reading will find that out, and list again.
-            Some((_, fingerprint)) if self.version != Version::of(&file.metadata) => {
+            Some((_, fingerprint)) if self.version != file.version => {
                 Ok(look_at(file, encoding, |file| fingerprint.compare(file))?.unwrap_or(Content::Same))
             }
             _ => Ok(Content::Same),
@@ -157,7 +157,7 @@ impl Matching<'_> {
     /// Updates or forgets the known cursors, and returns new ones for the rest of `files`.
     pub(super) fn update(mut self, mut files: Vec<Listed>) -> Result<Vec<FileCursor>> {
         files.extend(self.rotated_away(&files)?);
-        let present: HashSet<_> = files.iter().map(|file| Version::of(&file.metadata).id).collect();
+        let present: HashSet<_> = files.iter().map(|file| file.version.id).collect();
         let mut found = BTreeSet::new();
 
         // Of two cursors that share an inode or a name, the later one stands.
@@ -167,8 +167,7 @@ impl Matching<'_> {
             .filter(|(_, cursor)| !present.contains(&cursor.version.id))
             .map(|(&number, cursor)| (cursor.name.clone(), number))
             .collect();
-        let files =
-            self.resume(files, &mut found, |file| by_id.get(&Version::of(&file.metadata).id).copied())?;
+        let files = self.resume(files, &mut found, |file| by_id.get(&file.version.id).copied())?;
         let files = self.resume(files, &mut found, |file| by_name.get(&file.name).copied())?;
         let files = self.without_compressed(files, &mut found);
         let files = self.without_copies(files, &mut found)?;
@@ -178,8 +177,7 @@ impl Matching<'_> {
             .filter(|(_, cursor)| cursor.read.is_none())
             .map(|(&number, cursor)| (cursor.version.id, number))
             .collect();
-        let files =
-            self.resume(files, &mut found, |file| unread.get(&Version::of(&file.metadata).id).copied())?;
+        let files = self.resume(files, &mut found, |file| unread.get(&file.version.id).copied())?;
 
         let now = chrono::Utc::now().timestamp();
         self.known.retain(|number, cursor| {
@@ -198,7 +196,7 @@ impl Matching<'_> {
         if self.location.covers_rotations() {
             return Ok(rotated);
         }
-        let present: HashSet<_> = files.iter().map(|file| Version::of(&file.metadata).id).collect();
+        let present: HashSet<_> = files.iter().map(|file| file.version.id).collect();
         for cursor in self
             .known
             .values()
@@ -208,7 +206,7 @@ impl Matching<'_> {
                 self.location
                     .rotations_of(&cursor.name)?
                     .into_iter()
-                    .find(|file| Version::of(&file.metadata).id == cursor.version.id),
+                    .find(|file| file.version.id == cursor.version.id),
             );
         }
         Ok(rotated)
@@ -274,7 +272,7 @@ impl Matching<'_> {
                 .and_then(|(number, text_bytes)| Some((number, text_bytes, self.known.get_mut(&number)?)))
             {
                 Some((number, text_bytes, cursor)) if found.insert(number) => {
-                    cursor.packed = Some(Packed { bytes: file.metadata.len(), text_bytes });
+                    cursor.packed = Some(Packed { bytes: file.version.bytes, text_bytes });
                     cursor.resume(file);
                 }
                 Some((.., cursor)) => (self.warn)(format!(

@@ -4,11 +4,6 @@
 //! name, so a job's folder can be copied. Hashes of a few of its committed bytes then tell whether
 //! it is the same content, new content under an old name, or the same content changed.
 
-use std::fs::{File, Metadata};
-use std::os::unix::fs::MetadataExt;
-use std::time::{SystemTime, UNIX_EPOCH};
-
-use rustix::buffer::spare_capacity;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -19,48 +14,6 @@ pub(super) const CHECKED_BYTES: usize = 4096;
 
 /// The least and the most bytes of the mark that is looked for in a file whose content may have shifted.
 const ENDING_BYTES: (usize, usize) = (16, 1024);
-
-/// Up to `bytes` from `offset`, without zeroing the buffer first.
-pub(super) fn read_at(file: &File, offset: u64, bytes: usize) -> std::io::Result<Vec<u8>> {
-    let mut text = Vec::with_capacity(bytes);
-    while text.len() < bytes {
-        let from = offset + text.len() as u64;
-        if rustix::io::retry_on_intr(|| rustix::io::pread(file, spare_capacity(&mut text), from))? == 0 {
-            break;
-        }
-    }
-    text.truncate(bytes);
-    Ok(text)
-}
-
-fn nanos(time: std::io::Result<SystemTime>) -> u64 {
-    time.ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map_or(0, |since| since.as_nanos() as u64)
-}
-
-/// A file, whatever its name. The birth time tells it from a later one with the same inode.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct FileId {
-    inode: u64,
-    born_ns: u64,
-}
-
-/// A file at one moment.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Version {
-    pub(super) id: FileId,
-    pub(super) bytes: u64,
-    pub(super) modified_ns: u64,
-}
-
-impl Version {
-    pub(super) fn of(metadata: &Metadata) -> Self {
-        Self {
-            id: FileId { inode: metadata.ino(), born_ns: nanos(metadata.created()) },
-            bytes: metadata.len(),
-            modified_ns: nanos(metadata.modified()),
-        }
-    }
-}
 
 /// The hash of some bytes of a file.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

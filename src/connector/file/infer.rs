@@ -1,15 +1,14 @@
 //! Looks at a table's files for its columns.
 
-use std::fs::File;
-
 use tidegate_actors::{Error, IoContext, Result};
 
-use super::parquet::not_whole;
+use super::parquet::whole_footer;
 use super::sink::is_sink_file;
 use super::text::Text;
 use super::{FileOptions, partition};
 use crate::catalog::Column;
-use crate::format::{Footer, Format, Inference, Sample};
+use crate::format::{Format, Inference, Sample};
+use crate::storage::Blob;
 
 /// How many files are looked at, spread over all, and how much of their text together.
 const MAX_FILES: usize = 32;
@@ -23,17 +22,19 @@ impl FileOptions {
         location.wait_for(if self.monitor_interval.is_some() { 1 } else { SAMPLE_BYTES as u64 })?;
         let is_open = location.is_open()?;
         let mut files = location.list()?.ok_or_else(|| location.missing())?;
-        files.retain(|file| file.metadata.len() > 0);
+        files.retain(|file| file.version.bytes > 0);
         let sample = Vec::from_iter(files.iter().step_by(files.len().div_ceil(MAX_FILES).max(1)));
         let (mut inference, bytes) = (Inference::new(&self.format), SAMPLE_BYTES / sample.len().max(1));
         for listed in sample {
-            let (file, name) =
-                (File::open(&listed.path).during("open", &listed.path)?, location.show(&listed.path));
+            let (file, name) = (
+                Blob::open(&listed.path, listed.version).during("open", &listed.path)?,
+                location.show(&listed.path),
+            );
             if self.format.format == Format::Parquet {
-                inference.add_declared(Footer::read(&file).map_err(|why| not_whole(&name, &why))?.columns());
+                inference.add_declared(whole_footer(&file, &name)?.columns());
                 continue;
             }
-            let text = Text::open(file, listed.metadata.len(), self.encoding)
+            let text = Text::open(file, listed.version.bytes, self.encoding)
                 .and_then(|mut text| text.read_at(0, bytes));
             let text = &text.during("read", &listed.path)?;
             let is_sink_file = name.rsplit('/').next().is_some_and(is_sink_file);

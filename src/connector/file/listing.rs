@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::fs::{self, Metadata};
+use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -13,6 +13,7 @@ use tidegate_actors::{Error, IoContext, Result};
 
 use super::stdin::{self, Spool};
 use crate::connector::folders::{BaseDir, resolved};
+use crate::storage::{self, Version, objects};
 
 /// A file as a listing found it.
 #[derive(Clone)]
@@ -20,10 +21,10 @@ pub(super) struct Listed {
     /// Its path below the table's folder, which stays the same when the job's folder moves.
     pub(super) name: String,
     pub(super) path: PathBuf,
-    pub(super) metadata: Metadata,
+    pub(super) version: Version,
 }
 
-/// Tells by its name whether a file need not be read, since an index answers for it.
+/// Tells by its name whether a file need not be read, since an index or another partition of the flow answers for it.
 pub(crate) type Skips = Arc<dyn Fn(&str) -> Result<bool> + Send + Sync>;
 
 /// Where a table's files are.
@@ -64,6 +65,12 @@ fn is_hidden(name: &OsStr) -> bool {
     matches!(name.as_encoded_bytes(), [b'.' | b'_', ..])
 }
 
+/// Whether a table takes the file at this path `below` its folder.
+fn is_taken(below: &Path, pattern: Option<&Pattern>) -> bool {
+    !below.iter().any(is_hidden)
+        && pattern.is_none_or(|pattern| below.ancestors().any(|name| pattern.matches_path_with(name, GLOB)))
+}
+
 /// `None` for what was removed a moment ago.
 fn unless_gone<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T>> {
     match result {
@@ -83,6 +90,10 @@ impl Location {
 
     pub(super) fn is_stdin(&self) -> bool {
         is_stdin(&self.written)
+    }
+
+    pub(super) fn is_remote(&self) -> bool {
+        storage::is_remote(&self.written)
     }
 
     /// Whether it is standard input, and that has not ended.
@@ -105,7 +116,7 @@ impl Location {
 
     /// The file or folder that the path starts with, and the glob that follows it.
     fn root(&self) -> Result<(PathBuf, Option<Pattern>)> {
-        let whole = self.base_dir.join(&self.written);
+        let whole = storage::join(&self.base_dir, &self.written);
         let Some(wildcard) = self.written.find(['*', '?', '[']).filter(|_| !whole.exists()) else {
             return Ok((whole, None));
         };
@@ -114,7 +125,7 @@ impl Location {
         let pattern = Pattern::new(glob.trim_end_matches('/')).map_err(|cause| {
             Error::Input(format!("'path' = '{}' is not a valid glob: {}", self.written, cause.msg))
         })?;
-        Ok((self.base_dir.join(folder), Some(pattern)))
+        Ok((storage::join(&self.base_dir, folder), Some(pattern)))
     }
 
     /// The files, by name. `None` if the path names nothing that exists.
@@ -140,6 +151,9 @@ impl Location {
             return Ok(Some(vec![Spool::get()?.listed()?]));
         }
         let (root, pattern) = self.root()?;
+        if self.is_remote() {
+            return self.list_objects(root, pattern.as_ref());
+        }
         let patterns = pattern.map(|pattern| {
             let depth = (!pattern.as_str().contains("**")).then(|| pattern.as_str().split('/').count());
             (pattern, depth)
@@ -147,7 +161,7 @@ impl Location {
         let Some(metadata) = unless_gone(fs::metadata(&root), &root)? else { return Ok(None) };
         if metadata.is_file() {
             let name = root.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            return Ok(Some(vec![Listed { name, path: root, metadata }]));
+            return Ok(Some(vec![Listed { name, path: root, version: Version::of(&metadata) }]));
         } else if !metadata.is_dir() {
             return Err(Error::Input(format!(
                 "{} is a pipe or a device, which cannot be read again after a crash; save its content to a file, or pipe it to standard input with 'path' = '-'",
@@ -164,14 +178,30 @@ impl Location {
         Ok(Some(walk.found))
     }
 
+    /// A store has no folders, so one with no object in it does not exist.
+    fn list_objects(&self, root: PathBuf, pattern: Option<&Pattern>) -> Result<Option<Vec<Listed>>> {
+        if pattern.is_none()
+            && !self.written.ends_with('/')
+            && let Some(version) =
+                storage::version_at(&root).during("read", &root)?.filter(|own| own.bytes > 0)
+        {
+            let name = root.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            return Ok(Some(vec![Listed { name, path: root, version }]));
+        }
+        let all = objects::list(&root).during("list", &root)?;
+        let (exists, mut found) = (!all.is_empty(), Vec::new());
+        for (name, version) in all.into_iter().filter(|(name, _)| is_taken(Path::new(name), pattern)) {
+            let path = root.join(&name);
+            self.base_dir.check(&path)?;
+            found.push(Listed { name, path, version });
+        }
+        Ok(exists.then_some(found))
+    }
+
     /// Whether a listing would find a file at `path`, if there were one.
     pub(crate) fn would_list(&self, path: &Path) -> bool {
         let Ok((root, pattern)) = self.root() else { return false };
-        let path = resolved(path);
-        let Ok(below) = path.strip_prefix(resolved(&root)) else { return false };
-        !below.iter().any(is_hidden)
-            && pattern
-                .is_none_or(|pattern| below.ancestors().any(|name| pattern.matches_path_with(name, GLOB)))
+        resolved(path).strip_prefix(resolved(&root)).is_ok_and(|below| is_taken(below, pattern.as_ref()))
     }
 
     /// What log rotation may have made of the file `name`, such as `app.log.1`, whether or not the path covers it.
@@ -186,25 +216,35 @@ impl Location {
             .filter(|entry| self.base_dir.check(&entry.path()).is_ok());
         Ok(rotated
             .filter_map(|entry| {
-                Some(Listed { name: name.to_owned(), metadata: entry.metadata().ok()?, path: entry.path() })
+                Some(Listed {
+                    name: name.to_owned(),
+                    version: Version::of(&entry.metadata().ok()?),
+                    path: entry.path(),
+                })
             })
             .collect())
     }
 
     /// Whether the path is a whole folder, so that a file which is renamed within it stays in it.
     pub(super) fn covers_rotations(&self) -> bool {
-        self.is_stdin() || matches!(self.root(), Ok((root, None)) if root.is_dir())
+        self.is_stdin() || self.is_remote() || matches!(self.root(), Ok((root, None)) if root.is_dir())
     }
 
-    /// The path, if it is a glob.
+    /// The path, if it is a glob and a listing has all its matches.
     pub(super) fn glob(&self) -> Option<&str> {
-        matches!(self.root(), Ok((_, Some(_)))).then_some(&self.written)
+        (self.skips.is_none() && matches!(self.root(), Ok((_, Some(_))))).then_some(&self.written)
     }
 
     pub(super) fn missing(&self) -> Error {
+        if self.is_remote() {
+            return Error::Input(format!(
+                "there is no object at or under {}; check the table's 'path'",
+                self.written
+            ));
+        }
         Error::Input(format!(
             "{} does not exist; check the table's 'path'. A relative one starts at the script's folder",
-            self.base_dir.join(&self.written).display()
+            storage::join(&self.base_dir, &self.written).display()
         ))
     }
 }
@@ -239,7 +279,7 @@ impl Walk<'_> {
             if metadata.is_dir() {
                 self.folder(&path, &format!("{name}/"), is_taken)?;
             } else {
-                self.found.push(Listed { name, path, metadata });
+                self.found.push(Listed { name, path, version: Version::of(&metadata) });
             }
         }
         Ok(())

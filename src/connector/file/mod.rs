@@ -15,6 +15,7 @@ mod stdin;
 mod text;
 pub(super) mod whole;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ::parquet::basic::Compression;
@@ -22,6 +23,7 @@ use encoding_rs::{Encoding, UTF_8};
 use listing::Location;
 pub(crate) use listing::Skips;
 use tidegate_actors::runtime::{FragmentId, Graph};
+use xxhash_rust::xxh3::xxh3_64;
 
 use self::parquet::ParquetInput;
 use self::source::FileInput;
@@ -31,6 +33,7 @@ use super::{BaseDir, formats};
 use crate::catalog::TableInfo;
 use crate::error::{Result, refuse};
 use crate::format::{Decoder, Format, FormatOptions, raw};
+use crate::storage::{self, objects};
 
 pub(super) const OPTIONS: [&str; 9] = [
     "path",
@@ -73,7 +76,8 @@ impl FileOptions {
 
     /// Whether it would read the files that `sink` writes.
     pub(super) fn reads_files_of(&self, sink: &Self, base_dir: &BaseDir) -> bool {
-        self.location(base_dir).would_list(&base_dir.join(&sink.path).join(sink::typical_name(sink)))
+        self.location(base_dir)
+            .would_list(&storage::join(base_dir, &sink.path).join(sink::typical_name(sink)))
     }
 
     /// Why a flow cannot write it whatever its query, if it cannot.
@@ -97,6 +101,11 @@ impl FileOptions {
         decoder: Decoder,
         setup: ScanSetup,
     ) -> tidegate_actors::Result<FragmentId> {
+        // Files whose order matters all go to the first partition of a flow.
+        let is_ordered = setup.in_order || setup.is_changelog;
+        let skips = skips.or(graph.environment.share.map(|share| -> Skips {
+            Arc::new(move |name| Ok(!share.takes(if is_ordered { 0 } else { xxh3_64(name.as_bytes()) })))
+        }));
         let (location, reading, batch_rows) =
             (self.location(base_dir).skipping(skips), setup.reading, graph.environment.batch_rows);
         if self.format.format == Format::Parquet {
@@ -139,8 +148,14 @@ impl FileOptions {
             refuse!("it needs a 'path': a file, a folder or a glob")
         };
         let path = path.strip_prefix("file://").unwrap_or(path);
-        if path.contains("://") {
-            refuse!("'path' = '{}': only local files are supported", super::secrets::shown("path", path));
+        let shown = || super::secrets::shown("path", path);
+        if !storage::is_remote(path) && path.contains("://") {
+            refuse!("'path' = '{}': only local files and s3:// are supported", shown());
+        } else if storage::is_remote(path)
+            && !super::secrets::has_variable(path)
+            && let Err(why) = objects::parse(path.as_ref())
+        {
+            refuse!("'path' = '{}': {why}", shown());
         }
         let Some(format) = formats::read(options, "", |_| true)? else {
             refuse!("it needs a 'format': 'csv', 'json', 'parquet', 'debezium-json' or 'raw'")

@@ -3,7 +3,6 @@
 //! A file is known by its content: one that is renamed or touched is not read again, and new content under an old name is a new file.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::File;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -21,11 +20,11 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use super::FileOptions;
 use super::columns::{PathColumns, Provider};
 use super::cursor::REMEMBER_GONE_SECONDS;
-use super::identity::{Version, read_at};
 use super::listing::{Listed, Location};
 use crate::connector::rows::decoded_rows;
 use crate::connector::scan::{Cursor, Decoded, Input, Read};
 use crate::format::{Decoder, Footer};
+use crate::storage::{Blob, Version, is_remote};
 
 /// How much of each end of a file tells it from most others. The footer is in the last.
 const CHECKED_BYTES: usize = 64 << 10;
@@ -58,7 +57,7 @@ impl Cursor for ParquetCursor {
 }
 
 pub(crate) struct Block {
-    file: File,
+    file: Blob,
     footer: Arc<Footer>,
     rows: Range<u64>,
     provider: Provider,
@@ -85,16 +84,28 @@ struct Footers {
     partial: HashSet<String>,
 }
 
-pub(super) fn not_whole(name: &str, why: &str) -> Error {
+fn not_whole(name: &str, why: &str) -> Error {
     Error::Input(format!(
         "{name} is not a whole Parquet file ({why}). Wait until it is written, or remove it; a name that starts with . or _ is not read"
     ))
 }
 
-fn hash_of(file: &File, path: &Path) -> Result<u64> {
+/// The footer of the file `name`, or why it has none.
+fn footer_of(file: &Blob, name: &str) -> Result<Result<Footer, String>> {
+    let footer = Footer::read(file);
+    file.check().during("read", Path::new(name)).map(|()| footer)
+}
+
+pub(super) fn whole_footer(file: &Blob, name: &str) -> Result<Footer> {
+    footer_of(file, name)?.map_err(|why| not_whole(name, &why))
+}
+
+fn hash_of(file: &Blob, path: &Path) -> Result<u64> {
     let (mut hasher, mut offset) = (Xxh3::new(), 0);
     loop {
-        let bytes = read_at(file, offset, 4 * CHECKED_BYTES).during("read", path)?;
+        let bytes = file
+            .read_at(offset, if is_remote(path) { 4 << 20 } else { 4 * CHECKED_BYTES })
+            .during("read", path)?;
         if bytes.is_empty() {
             return Ok(hasher.digest());
         }
@@ -107,7 +118,10 @@ impl ParquetCursor {
     /// Whether `found` is its file. Ends that agree are not proof, so that file is then hashed whole.
     fn is_of(&self, found: &mut Self) -> Result<bool> {
         if self.content == found.content && self.whole.is_some() && found.whole.is_none() {
-            found.whole = Some(hash_of(&File::open(&found.path).during("open", &found.path)?, &found.path)?);
+            found.whole = Some(hash_of(
+                &Blob::open(&found.path, found.version).during("open", &found.path)?,
+                &found.path,
+            )?);
         }
         Ok(self.content == found.content && self.whole.is_none_or(|whole| found.whole == Some(whole)))
     }
@@ -137,12 +151,12 @@ impl ParquetInput {
 
     /// A cursor at the start of a file, or `None` if that is gone or is left for later.
     pub(super) fn start_of(&self, listed: &Listed) -> Result<Option<ParquetCursor>> {
-        let (version, path) = (Version::of(&listed.metadata), &listed.path);
-        let file = match File::open(path) {
+        let (version, path) = (listed.version, &listed.path);
+        let file = match Blob::open(path, version) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
             opened => opened.during("open", path)?,
         };
-        let rows = match Footer::read(&file) {
+        let rows = match footer_of(&file, &self.location.show(path))? {
             Ok(footer) => footer.rows(),
             Err(why) if self.is_final => return Err(not_whole(&self.location.show(path), &why)),
             Err(why) => {
@@ -154,8 +168,8 @@ impl ParquetInput {
             }
         };
         self.footers.lock().partial.remove(&listed.name);
-        let ends = [0, version.bytes.saturating_sub(CHECKED_BYTES as u64)]
-            .map(|at| read_at(&file, at, CHECKED_BYTES));
+        let ends =
+            [0, version.bytes.saturating_sub(CHECKED_BYTES as u64)].map(|at| file.read_at(at, CHECKED_BYTES));
         let ends = ends.into_iter().collect::<std::io::Result<Vec<_>>>().during("read", path)?;
         let (name, content) = (listed.name.clone(), xxh3_64(&ends.concat()) ^ version.bytes);
         Ok(Some(ParquetCursor {
@@ -170,14 +184,12 @@ impl ParquetInput {
         }))
     }
 
-    fn footer(&self, file: &File, cursor: &ParquetCursor) -> Result<Arc<Footer>> {
+    fn footer(&self, file: &Blob, cursor: &ParquetCursor) -> Result<Arc<Footer>> {
         let id = cursor.content ^ cursor.version.modified_ns;
         let known = self.footers.lock().open.get(&id).and_then(Weak::upgrade);
         let footer = match known {
             Some(footer) => footer,
-            None => Arc::new(
-                Footer::read(file).map_err(|why| not_whole(&self.location.show(&cursor.path), &why))?,
-            ),
+            None => Arc::new(whole_footer(file, &self.location.show(&cursor.path))?),
         };
         let mut footers = self.footers.lock();
         footers.open.retain(|_, footer| footer.strong_count() > 0);
@@ -189,6 +201,8 @@ impl ParquetInput {
 impl Input for ParquetInput {
     type Cursor = ParquetCursor;
     type Block = Block;
+
+    const IS_DIVIDED: bool = true;
 
     fn list(&self, known: &mut BTreeMap<u64, ParquetCursor>) -> Result<Vec<ParquetCursor>> {
         let files = match self.location.list()? {
@@ -202,7 +216,7 @@ impl Input for ParquetInput {
         for file in files {
             let namesake = by_name.get(&file.name).and_then(|&id| Some((id, unmatched.get(&id)?)));
             let mut found = match namesake {
-                Some((_, old)) if old.version == Version::of(&file.metadata) => {
+                Some((_, old)) if old.version == file.version => {
                     ParquetCursor { gone_since: None, path: file.path, ..old.clone() }
                 }
                 _ if let Some(start) = self.start_of(&file)? => start,
@@ -244,11 +258,11 @@ impl Input for ParquetInput {
     }
 
     fn read(&self, cursor: &mut ParquetCursor) -> Result<Read<Block>> {
-        let file = match File::open(&cursor.path) {
+        let file = match Blob::open(&cursor.path, cursor.version) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Read::Stale),
             opened => opened.during("open", &cursor.path)?,
         };
-        if Version::of(&file.metadata().during("read", &cursor.path)?) != cursor.version {
+        if file.version().during("read", &cursor.path)? != cursor.version {
             return Ok(Read::Stale);
         }
         let (footer, name) = (self.footer(&file, cursor)?, self.location.show(&cursor.path));
@@ -270,9 +284,9 @@ impl Input for ParquetInput {
         rejects: &mut Rejects,
     ) -> Result<Decoded> {
         let (Decoder { columns, wanted, source, .. }, name) = (&self.decoder, provider.shown.clone());
-        let (arrays, faults) = footer
-            .decode(file, rows.clone(), columns, wanted)
-            .map_err(|why| Error::Input(format!("{name}: {why}")))?;
+        let decoded = footer.decode(file.clone(), rows.clone(), columns, wanted);
+        file.check().during("read", &provider.path)?;
+        let (arrays, faults) = decoded.map_err(|why| Error::Input(format!("{name}: {why}")))?;
         let chunk = Chunk::new(arrays, (rows.end - rows.start) as usize)?;
         let position = move |row| format!("{name}, row {}", rows.start + row as u64 + 1);
         let chunk = decoded_rows(chunk, &Vec::from_iter(0..wanted.len()), source, position)?;

@@ -10,6 +10,7 @@ use tidegate_actors::{Error, IoContext, Result};
 
 use super::sink::{FileSinkFolder, Intent, find_file, is_parquet};
 use super::staged;
+use crate::storage::version_at;
 
 impl FileSinkFolder {
     /// Where a restored state has the committed part of the file `name`.
@@ -60,7 +61,7 @@ impl FileSinkFolder {
     /// Makes the saved copy of the file `name`, if there is one, its hidden file.
     pub(super) fn put_back(&self, name: &str) -> Result<()> {
         let (saved, hidden) = (self.saved(name), self.hidden(name));
-        if !saved.exists() || self.path.join(name).exists() {
+        if !saved.exists() || self.is_shown(name)? {
             return Ok(());
         }
         fs::copy(&saved, &hidden).and_then(|_| File::open(&hidden)?.sync_all()).during("write", &hidden)
@@ -68,19 +69,18 @@ impl FileSinkFolder {
 
     fn has_other_rows(&self, name: &str, intent: &Intent) -> Result<bool> {
         let (shown, hidden) = (self.path.join(name), self.hidden(name));
-        let differs = |path: &Path| Ok(staged::count_rows(path)? != intent.rows);
-        match fs::metadata(&shown) {
-            Ok(_) if is_parquet(name) => differs(&shown),
-            Ok(shown) => Ok(shown.len() != intent.bytes),
+        let version = |path: &Path| version_at(path).during("read", path);
+        let differs = |path: &Path, version| Ok(staged::count_rows(path, version)? != intent.rows);
+        match (version(&shown)?, version(&hidden)?) {
+            (Some(version), _) if is_parquet(name) => differs(&shown, version),
+            (Some(version), _) => Ok(version.bytes != intent.bytes),
             // Once it is converted, it cannot be cut back.
-            Err(_)
-                if is_parquet(name)
-                    && !self.saved(name).exists()
-                    && staged::is_converted(&hidden).unwrap_or(false) =>
+            (None, Some(version))
+                if is_parquet(name) && !self.saved(name).exists() && staged::is_converted(&hidden)? =>
             {
-                differs(&hidden)
+                differs(&hidden, version)
             }
-            Err(_) => Ok(false),
+            _ => Ok(false),
         }
     }
 

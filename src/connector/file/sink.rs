@@ -4,6 +4,8 @@
 //! intent. After the commit that closes it, it is renamed into view and the intent is removed.
 //! Recovery cuts every file that has an intent to its stored length, shows it, and deletes the
 //! flow's other hidden files. Each of those steps can be repeated. A Parquet file is [staged](super::staged) in another form.
+//!
+//! For object storage the hidden files are in the state folder, and to show one is to upload it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -24,8 +26,11 @@ use tidegate_actors::{Error, IoContext, Result};
 
 use super::{FileOptions, partition, staged};
 use crate::format::{Format, RowWriter};
+use crate::storage::{self, is_remote, objects};
 
 const PART: &str = "part-";
+/// In the state folder, beside the saved files.
+const STAGED_FOLDER: &str = "staged";
 
 /// Stored under the file's visible path in the folder.
 #[derive(Serialize, Deserialize)]
@@ -39,6 +44,8 @@ pub(super) struct Intent {
 /// One flow's part of a sink's folder.
 pub(crate) struct FileSinkFolder {
     pub(super) path: PathBuf,
+    /// Where its hidden files are.
+    staging: PathBuf,
     pub(super) options: FileOptions,
     /// What the names of this flow's files start with.
     pub(super) prefix: String,
@@ -88,6 +95,11 @@ fn names_in(path: &Path) -> Result<Vec<String>> {
 
 /// The first of a sink's files under `path`, or under its partitions, whose name is `wanted`.
 pub(super) fn find_file(path: &Path, wanted: &dyn Fn(&String) -> bool) -> Result<Option<String>> {
+    if is_remote(path) {
+        let all = objects::list(path).during("list", path)?;
+        let own = all.iter().filter(|(name, _)| name.rsplit('/').skip(1).all(|folder| folder.contains('=')));
+        return Ok(own.filter_map(|(name, _)| name.rsplit('/').next().map(str::to_owned)).find(wanted));
+    }
     for name in names_in(path)? {
         let is_partition =
             name.contains('=') && fs::symlink_metadata(path.join(&name)).is_ok_and(|entry| entry.is_dir());
@@ -117,8 +129,10 @@ impl FileSinkFolder {
         intents: StateTableId,
         saved_files: PathBuf,
     ) -> Self {
+        let path = storage::join(base_dir, &options.path);
         Self {
-            path: base_dir.join(&options.path),
+            staging: if is_remote(&path) { saved_files.with_file_name(STAGED_FOLDER) } else { path.clone() },
+            path,
             options: options.clone(),
             prefix: format!("{PART}{token}-"),
             store: Arc::clone(store),
@@ -148,27 +162,35 @@ impl FileSinkFolder {
     }
 
     pub(crate) fn exists(&self) -> bool {
-        self.path.is_dir()
+        self.staging.is_dir()
+    }
+
+    pub(super) fn is_shown(&self, name: &str) -> Result<bool> {
+        let path = self.path.join(name);
+        Ok(storage::version_at(&path).during("read", &path)?.is_some())
     }
 
     /// The file whose lock stands for this part of the folder.
     pub(crate) fn lock_path(&self) -> PathBuf {
-        self.path.join(format!(".{}.lock", self.prefix.trim_end_matches('-')))
+        self.staging.join(format!(".{}.lock", self.prefix.trim_end_matches('-')))
     }
 
     pub(super) fn hidden(&self, name: &str) -> PathBuf {
-        self.path.join(format!(".{}.inprogress", name.rsplit('/').next().unwrap_or(name)))
+        self.staging.join(format!(".{}.inprogress", name.rsplit('/').next().unwrap_or(name)))
     }
 
     /// Makes the folder, unless it has vanished with committed rows in it, as that of a disk does that is not mounted.
     pub(crate) fn create(&self) -> Result<()> {
-        if !self.exists() && self.list_intents()?.iter().any(|(name, _)| !self.saved(name).exists()) {
+        if !self.exists()
+            && !is_remote(&self.path)
+            && self.list_intents()?.iter().any(|(name, _)| !self.saved(name).exists())
+        {
             return Err(Error::Unavailable(format!(
                 "the folder {} held committed rows, and is gone. Put it back, or DROP the flow to start afresh",
                 self.path.display()
             )));
         }
-        create_folder(&self.path)
+        create_folder(&self.staging)
     }
 
     pub(super) fn list_intents(&self) -> Result<Vec<(String, Intent)>> {
@@ -188,7 +210,7 @@ impl FileSinkFolder {
                 ))
             };
             match File::options().write(true).open(&hidden) {
-                _ if shown.exists() => {}
+                _ if self.is_shown(&name)? => {}
                 Err(cause) if cause.kind() == ErrorKind::NotFound && intent.closed => tracing::warn!(
                     "{} is gone. It was committed, and is taken to have been shown and then moved",
                     shown.display()
@@ -209,11 +231,11 @@ impl FileSinkFolder {
             drop(fs::remove_file(self.saved(&name)));
             self.forget(&name)?;
         }
-        let uncommitted = names_in(&self.path)?
+        let uncommitted = names_in(&self.staging)?
             .into_iter()
             .filter(|name| name.strip_prefix('.').is_some_and(|name| name.starts_with(&self.prefix)));
         uncommitted
-            .map(|name| self.path.join(name))
+            .map(|name| self.staging.join(name))
             .try_for_each(|path| fs::remove_file(&path).during("remove", &path))
     }
 
@@ -221,6 +243,10 @@ impl FileSinkFolder {
         let (hidden, shown) = (self.hidden(name), self.path.join(name));
         if is_parquet(name) && !staged::is_converted(&hidden)? {
             staged::convert(&hidden, rows, self.options.compression)?;
+        }
+        if is_remote(&shown) {
+            objects::upload(&hidden, &shown).during("publish", &shown)?;
+            return fs::remove_file(&hidden).during("remove", &hidden);
         }
         let folder = shown.parent().unwrap_or(&self.path);
         if folder != self.path {
@@ -326,7 +352,7 @@ impl FileSink {
             if file.sync_data().and_then(|()| file.metadata()).during("sync", &path)?.nlink() == 0 {
                 return Err(ErrorKind::NotFound).during("write", &path);
             }
-            sync_folder(&folder.path)
+            sync_folder(&folder.staging)
         });
         if intent.closed {
             let folder = Arc::clone(&self.folder);
@@ -363,7 +389,7 @@ impl Operator for FileSink {
     }
 
     fn commit(&mut self, barrier: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        if self.rows.is_none() {
+        if self.rows.is_none() || is_remote(&self.folder.path) {
             checkpoint.publish_slowly();
         }
         self.passed = barrier.epoch;

@@ -1,7 +1,6 @@
 //! Reads files as partitions: a block of whole records at a time, from a stored byte offset.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -15,17 +14,20 @@ use tidegate_actors::{Error, IoContext, Result};
 
 use super::columns::{PathColumns, Provider};
 use super::cursor::{FileCursor, Matching, Packed, changed};
-use super::identity::{CHECKED_BYTES, Fingerprint, Version};
+use super::identity::{CHECKED_BYTES, Fingerprint};
 use super::listing::Location;
 use super::sink::is_sink_file;
 use super::text::{Parked, Text};
 use super::{FileOptions, stdin};
 use crate::connector::scan::{Decoded, Input, Read};
 use crate::format::{Decoder, Layout, Sample, TextBlock, count_lines};
+use crate::storage::{Blob, objects, version_at};
 
 /// A block is this many bytes for each row of a batch. At the default it fits a core's cache.
 const BLOCK_BYTES_PER_ROW: usize = 96;
 const MAX_BLOCK_BYTES: usize = 8 << 20;
+/// Each block of an object costs a request.
+const OBJECT_BLOCK_BYTES: usize = 4 << 20;
 const MAX_RECORD_BYTES: usize = 64 << 20;
 /// How much of a file's start is searched for its header.
 const SAMPLE_BYTES: usize = 64 << 10;
@@ -61,6 +63,7 @@ impl FileInput {
         is_final: bool,
         batch_rows: usize,
     ) -> Self {
+        let least_bytes = if location.is_remote() { OBJECT_BLOCK_BYTES } else { 0 };
         Self {
             location,
             columns: PathColumns::take_from(&mut decoder, options),
@@ -70,7 +73,7 @@ impl FileInput {
             is_final: is_final.into(),
             parked: Parked::default(),
             warned: Mutex::default(),
-            block_bytes: batch_rows.saturating_mul(BLOCK_BYTES_PER_ROW).min(MAX_BLOCK_BYTES),
+            block_bytes: batch_rows.saturating_mul(BLOCK_BYTES_PER_ROW).clamp(least_bytes, MAX_BLOCK_BYTES),
         }
     }
 
@@ -149,7 +152,7 @@ impl FileInput {
                     self.warn_once(format!("{name} is not a whole compressed file, so it is left for later"));
                     return Ok(false);
                 }
-                Err(cause) if cause.raw_os_error().is_none() => {
+                Err(cause) if cause.raw_os_error().is_none() && !objects::is_outage(&cause) => {
                     return Err(Error::Input(format!(
                         "{name} is cut off or damaged ({cause}). Wait until it is written, or remove it; a name that starts with . or _ is not read"
                     )));
@@ -221,6 +224,8 @@ impl Input for FileInput {
     type Cursor = FileCursor;
     type Block = (TextBlock, Provider);
 
+    const IS_DIVIDED: bool = true;
+
     fn list(&self, known: &mut BTreeMap<u64, FileCursor>) -> Result<Vec<FileCursor>> {
         let is_open = self.location.is_open()?;
         let mut files = match self.location.list()? {
@@ -230,8 +235,8 @@ impl Input for FileInput {
         if self.location.is_stdin() {
             // What is packed is measured whole, and so is read only once it has ended.
             files.retain(|file| {
-                let text = File::open(&file.path)
-                    .and_then(|opened| Text::open(opened, file.metadata.len(), self.encoding));
+                let text = Blob::open(&file.path, file.version)
+                    .and_then(|opened| Text::open(opened, file.version.bytes, self.encoding));
                 !(is_open && matches!(text, Ok(Text::Packed(_))))
             });
             if !self.is_final.swap(!is_open, SeqCst) && !is_open {
@@ -259,11 +264,11 @@ impl Input for FileInput {
 
     fn read(&self, cursor: &mut FileCursor) -> Result<Read<Self::Block>> {
         // Opened for each block, so that a folder of any size needs one descriptor for each worker.
-        let file = match File::open(&cursor.path) {
+        let file = match Blob::open(&cursor.path, cursor.version) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Read::Stale),
             opened => opened.during("open", &cursor.path)?,
         };
-        if Version::of(&file.metadata().during("read", &cursor.path)?).id != cursor.version.id {
+        if file.version().during("read", &cursor.path)?.id != cursor.version.id {
             return Ok(Read::Stale);
         }
         let mut text = self.parked.open(file, cursor.version, self.encoding).during("read", &cursor.path)?;
@@ -272,9 +277,8 @@ impl Input for FileInput {
             cursor.limit = cursor.offset;
             return Ok(Read::End);
         }
-        let is_unchanged = |cursor: &FileCursor| {
-            fs::metadata(&cursor.path).is_ok_and(|now| Version::of(&now) == cursor.version)
-        };
+        let is_unchanged =
+            |cursor: &FileCursor| version_at(&cursor.path).is_ok_and(|now| now == Some(cursor.version));
         Ok(match self.read_block(name.clone(), &mut text, cursor)? {
             Read::End => {
                 (cursor.exhausted_bytes, cursor.limit) =

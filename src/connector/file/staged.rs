@@ -18,7 +18,7 @@ use parquet::file::properties::WriterProperties;
 use tidegate_actors::message::Chunk;
 use tidegate_actors::{IoContext, Result};
 
-use super::identity::read_at;
+use crate::storage::{Blob, Version, read_at};
 
 const MAX_ROW_GROUP_BYTES: usize = 32 << 20;
 
@@ -67,8 +67,8 @@ pub(super) fn is_converted(path: &Path) -> Result<bool> {
 }
 
 /// The rows of a file that is converted.
-pub(super) fn count_rows(path: &Path) -> Result<u64> {
-    let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(path).during("open", path)?);
+pub(super) fn count_rows(path: &Path, version: Version) -> Result<u64> {
+    let reader = ParquetRecordBatchReaderBuilder::try_new(Blob::open(path, version).during("open", path)?);
     Ok(reader.map_err(std::io::Error::other).during("read", path)?.metadata().file_metadata().num_rows()
         as u64)
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tidegate_actors::{IoContext, Result};
 
 use super::listing::Listed;
+use crate::storage::Version;
 
 pub(super) const NAME: &str = "standard input";
 /// How often a reader looks for more.
@@ -48,7 +49,7 @@ impl Spool {
 
     /// Waits until it has ended, or has `bytes`.
     pub(super) fn wait_for(&self, bytes: u64) -> Result<()> {
-        while !self.has_ended()? && self.listed()?.metadata.len() < bytes {
+        while !self.has_ended()? && self.listed()?.version.bytes < bytes {
             std::thread::sleep(POLL_INTERVAL);
         }
         Ok(())
@@ -58,7 +59,7 @@ impl Spool {
         let path = PathBuf::from(format!("/dev/fd/{}", self.file.as_raw_fd()));
         Ok(Listed {
             name: self.name.clone(),
-            metadata: self.file.metadata().during("read", Path::new(NAME))?,
+            version: Version::of(&self.file.metadata().during("read", Path::new(NAME))?),
             path,
         })
     }

@@ -3,16 +3,14 @@
 //! A packed file can only be read forward, so its decoder is parked between blocks, and an earlier offset starts it again.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read};
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use parking_lot::Mutex;
 
-use super::identity::{Version, read_at};
+use crate::storage::{Blob, Version};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// About how much memory parked decoders may have, and what one has. That of zstd holds a window of some MiB.
@@ -27,7 +25,7 @@ enum Compression {
 }
 
 /// A parked decoder has no file open, since there may be more of them than a process can have.
-type Slot = Arc<Mutex<Option<File>>>;
+type Slot = Arc<Mutex<Option<Blob>>>;
 
 struct Bytes {
     file: Slot,
@@ -42,7 +40,8 @@ impl Read for Bytes {
             .lock()
             .as_ref()
             .ok_or(ErrorKind::NotConnected)?
-            .read_at(&mut buffer[..wanted], self.unread.start)?;
+            .reader(self.unread.start)
+            .read(&mut buffer[..wanted])?;
         self.unread.start += read as u64;
         Ok(read)
     }
@@ -122,26 +121,26 @@ fn utf_16(start: &[u8]) -> Option<&'static Encoding> {
 }
 
 pub(super) enum Text {
-    Plain(File),
+    Plain(Blob),
     Packed(Box<Unpacker>),
 }
 
 impl Text {
     /// The text of the first `bytes` of `file`. Its start tells how it is packed, and else it has the `encoding`.
-    pub(super) fn open(file: File, bytes: u64, encoding: Option<&'static Encoding>) -> io::Result<Self> {
-        let start = read_at(&file, 0, 4)?;
+    pub(super) fn open(file: Blob, bytes: u64, encoding: Option<&'static Encoding>) -> io::Result<Self> {
+        let start = file.read_at(0, 4)?;
         let compression = match start[..] {
             [0x1f, 0x8b, ..] => Some(Compression::Gzip),
             [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Some(Compression::Zstd),
             _ if utf_16(&start).or(encoding).is_none() => return Ok(Self::Plain(file)),
             _ => None,
         };
-        let file = Arc::new(Mutex::new(Some(file)));
+        let (blob, file) = (file.clone(), Arc::new(Mutex::new(Some(file))));
         let mut text =
             Unpacker { file, bytes, compression, encoding: None, reader: None, window: Vec::new(), start: 0 };
         text.encoding = utf_16(&text.read_at(0, 4).unwrap_or_default()).or(encoding);
         text.reader = None;
-        Ok(Self::Packed(Box::new(text)))
+        blob.check().map(|()| Self::Packed(Box::new(text)))
     }
 
     pub(super) fn is_compressed(&self) -> bool {
@@ -151,7 +150,7 @@ impl Text {
     /// Up to `bytes` from `offset`.
     pub(super) fn read_at(&mut self, offset: u64, bytes: usize) -> io::Result<Vec<u8>> {
         match self {
-            Self::Plain(file) => read_at(file, offset, bytes),
+            Self::Plain(file) => file.read_at(offset, bytes),
             Self::Packed(text) => text.read_at(offset, bytes),
         }
     }
@@ -159,7 +158,7 @@ impl Text {
     /// Its length. A packed file is read and checked whole for that, and fails with [`ErrorKind::UnexpectedEof`] if it is cut off.
     pub(super) fn measure(&mut self) -> io::Result<u64> {
         match self {
-            Self::Plain(file) => Ok(file.metadata()?.len()),
+            Self::Plain(file) => Ok(file.version()?.bytes),
             Self::Packed(text) => io::copy(&mut text.restart()?, &mut io::sink()),
         }
     }
@@ -173,7 +172,7 @@ impl Parked {
     /// The text of `file`, through its decoder if that is here.
     pub(super) fn open(
         &self,
-        file: File,
+        file: Blob,
         version: Version,
         encoding: Option<&'static Encoding>,
     ) -> io::Result<Text> {

@@ -1,8 +1,7 @@
 //! Reads a table's files whole and outside any flow, as indexes and side inputs do.
 
-use std::fs::{self, File};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use tidegate_actors::message::{Chunk, SourcePolicy};
 use tidegate_actors::rejects::Rejects;
@@ -10,14 +9,14 @@ use tidegate_actors::{Error, IoContext, Result};
 
 use super::FileOptions;
 use super::cursor::FileCursor;
-use super::identity::Version;
 use super::listing::{Listed, Location};
-use super::parquet::{ParquetInput, not_whole};
+use super::parquet::{ParquetInput, whole_footer};
 use super::source::FileInput;
 use crate::catalog::{Column, SourceFile, TableInfo};
 use crate::connector::scan::{Cursor, Input, Read};
 use crate::connector::{Connector, Kind};
-use crate::format::{Decoder, Footer, Format, FormatOptions};
+use crate::format::{Decoder, Format, FormatOptions};
+use crate::storage::{Blob, Version, version_at};
 
 const BATCH_ROWS: usize = 4096;
 /// File times move in steps of up to this, so a file that was written more recently could change and keep its time.
@@ -75,7 +74,10 @@ impl FileTable {
             files => files.unwrap_or_default(),
         };
         let found = |listed: Listed| {
-            let Version { bytes, modified_ns, .. } = Version::of(&listed.metadata);
+            let Version { bytes, modified_ns, .. } = listed.version;
+            // An object's time is in whole seconds, and an index must tell it from one that replaced it within the same.
+            let modified_ns = modified_ns
+                + if self.location.is_remote() { listed.version.tag() % 1_000_000_000 } else { 0 };
             Found { file: SourceFile { name: listed.name.clone(), bytes, modified_ns }, listed }
         };
         Ok(files.into_iter().map(found).collect())
@@ -83,11 +85,11 @@ impl FileTable {
 
     /// Fails if a file cannot be opened, or is a Parquet file that is not whole. It reads no row.
     pub(crate) fn check(&self, Found { listed, .. }: &Found) -> Result<()> {
-        let file = File::open(&listed.path).during("open", &listed.path)?;
+        let file = Blob::open(&listed.path, listed.version).during("open", &listed.path)?;
         if self.options.format.format != Format::Parquet {
             return Ok(());
         }
-        Footer::read(&file).map(drop).map_err(|why| not_whole(&self.location.show(&listed.path), &why))
+        whole_footer(&file, &self.location.show(&listed.path)).map(drop)
     }
 
     /// Hands the `wanted` columns of a file to `take`, each chunk with about how many of the file's bytes it is.
@@ -98,10 +100,15 @@ impl FileTable {
         rejects: &mut Rejects,
         mut take: impl FnMut(Chunk, u64) -> Result<()>,
     ) -> Result<()> {
-        let age = listed.metadata.modified().ok().and_then(|time| time.elapsed().ok());
-        std::thread::sleep(age.map_or(Duration::ZERO, |age| TIME_STEP.saturating_sub(age)));
+        let (age, is_remote) = (
+            (UNIX_EPOCH + Duration::from_nanos(listed.version.modified_ns)).elapsed(),
+            self.location.is_remote(),
+        );
+        std::thread::sleep(
+            age.ok().filter(|_| !is_remote).map_or(Duration::ZERO, |age| TIME_STEP.saturating_sub(age)),
+        );
         let decoder = self.decoder(self.options.format.clone(), wanted);
-        let (location, bytes) = (self.location.clone(), listed.metadata.len());
+        let (location, bytes) = (self.location.clone(), listed.version.bytes);
         let read = if decoder.options.format == Format::Parquet {
             let input = ParquetInput::new(&self.options, location, decoder, (true, false), BATCH_ROWS);
             input.start_of(listed).and_then(|start| {
@@ -111,8 +118,8 @@ impl FileTable {
             let input = FileInput::new(&self.options, location, decoder, true, BATCH_ROWS);
             read_all(&input, FileCursor::at_start(listed.clone()), bytes, rejects, &mut take)
         };
-        let is_same =
-            fs::metadata(&listed.path).is_ok_and(|now| Version::of(&now) == Version::of(&listed.metadata));
+        // Each read of an object has checked that.
+        let is_same = is_remote || version_at(&listed.path).is_ok_and(|now| now == Some(listed.version));
         match read {
             Err(Error::Stopped) => Err(Error::Stopped),
             Err(error) if is_same => Err(error),

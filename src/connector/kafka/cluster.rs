@@ -1,9 +1,9 @@
 //! Makes clients for a cluster, asks it about its topics, and words its failures. Every call here may block for the timeout.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
@@ -23,18 +23,24 @@ use super::properties::{Properties, is_file};
 const FIRST_WAIT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
+/// The settings of a topic whose records go only when they are pruned.
+pub(crate) const KEPT: [(&str, &str); 3] =
+    [("cleanup.policy", "delete"), ("retention.ms", "-1"), ("retention.bytes", "-1")];
+
 /// A topic, and the number of a partition.
-pub(super) type PartitionId = (String, i32);
+pub(crate) type PartitionId = (String, i32);
 
 /// What a client's own threads have told.
 #[derive(Default)]
-pub(super) struct Context {
+pub(crate) struct Context {
     /// Why the last connection failed. A request itself only times out.
     reason: Mutex<Option<String>>,
-    pub(super) is_down: AtomicBool,
+    pub(crate) is_down: AtomicBool,
     /// Why the first record that was not delivered was not.
-    pub(super) undelivered: Mutex<Option<KafkaError>>,
-    pub(super) last_offset: AtomicI64,
+    pub(crate) undelivered: Mutex<Option<KafkaError>>,
+    /// The greatest offset that a record was given in the `watched` topic.
+    pub(crate) last_offset: AtomicI64,
+    pub(crate) watched: OnceLock<String>,
 }
 
 impl ClientContext for Context {
@@ -61,6 +67,7 @@ impl ProducerContext for Context {
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
         match result {
+            Ok(record) if self.watched.get().is_none_or(|topic| topic != record.topic()) => {}
             Ok(record) => _ = self.last_offset.fetch_max(record.offset(), SeqCst),
             Err((error, _)) => _ = self.undelivered.lock().get_or_insert_with(|| error.clone()),
         }
@@ -68,7 +75,7 @@ impl ProducerContext for Context {
 }
 
 /// A consumer or a producer.
-pub(super) trait Client {
+pub(crate) trait Client {
     fn inner(&self) -> &rdkafka::client::Client<Context>;
 
     /// Passes the events that wait to its context.
@@ -76,7 +83,7 @@ pub(super) trait Client {
 }
 
 /// It is closed on a thread of its own, since that can take long when its broker is down.
-pub(super) struct Consumer(Option<BaseConsumer<Context>>);
+pub(crate) struct Consumer(Option<BaseConsumer<Context>>);
 
 impl std::ops::Deref for Consumer {
     type Target = BaseConsumer<Context>;
@@ -105,14 +112,14 @@ impl Client for Consumer {
 }
 
 #[derive(Clone)]
-pub(super) struct Cluster {
+pub(crate) struct Cluster {
     values: BTreeMap<String, String>,
     servers: String,
-    pub(super) timeout: Duration,
+    pub(crate) timeout: Duration,
 }
 
 impl Cluster {
-    pub(super) fn new(properties: &Properties, base_dir: &Path) -> Self {
+    pub(crate) fn new(properties: &Properties, base_dir: &Path) -> Self {
         // Initialized so, OpenSSL is not torn down at exit under a client that is still closing.
         openssl::init();
         let mut values = properties.values.clone();
@@ -124,7 +131,7 @@ impl Cluster {
     }
 
     /// The user's properties override the `defaults`, and the `fixed` ones override those.
-    pub(super) fn client<C: FromClientConfigAndContext<Context>>(
+    pub(crate) fn client<C: FromClientConfigAndContext<Context>>(
         &self,
         defaults: &[(&str, &str)],
         fixed: &[(&str, &str)],
@@ -146,7 +153,7 @@ impl Cluster {
     }
 
     /// A consumer that is given its partitions, and joins no group.
-    pub(super) fn consumer(&self, fixed: &[(&str, &str)]) -> Result<Arc<Consumer>> {
+    pub(crate) fn consumer(&self, fixed: &[(&str, &str)]) -> Result<Arc<Consumer>> {
         let defaults = [
             ("group.id", "tidegate"),
             // Each partition has a queue of this size. A fetch that waits at one partition's end holds up the others'.
@@ -160,11 +167,20 @@ impl Cluster {
             ("enable.partition.eof", "true"),
             ("auto.offset.reset", "error"),
         ];
-        Ok(Arc::new(Consumer(Some(self.client(&defaults, &[&own, fixed].concat())?))))
+        self.consumer_with(&defaults, &[&own, fixed].concat())
+    }
+
+    /// As [`Self::client`].
+    pub(crate) fn consumer_with(
+        &self,
+        defaults: &[(&str, &str)],
+        fixed: &[(&str, &str)],
+    ) -> Result<Arc<Consumer>> {
+        Ok(Arc::new(Consumer(Some(self.client(defaults, fixed)?))))
     }
 
     /// The error of a request to do `what`.
-    pub(super) fn failure(&self, client: &dyn Client, what: &str, error: &KafkaError) -> Error {
+    pub(crate) fn failure(&self, client: &dyn Client, what: &str, error: &KafkaError) -> Error {
         client.serve();
         let (code, servers) = (error.rdkafka_error_code(), &self.servers);
         let why = match (error, code) {
@@ -200,7 +216,7 @@ impl Cluster {
     }
 
     /// Makes a request, each time with how long it may wait, until it succeeds or time is up.
-    pub(super) fn ask<T>(
+    pub(crate) fn ask<T>(
         &self,
         client: &dyn Client,
         what: &str,
@@ -230,7 +246,7 @@ impl Cluster {
     }
 
     /// The partitions of one topic, or of all. A topic that does not exist has none.
-    pub(super) fn partitions(&self, client: &dyn Client, topic: Option<&str>) -> Result<Vec<PartitionId>> {
+    pub(crate) fn partitions(&self, client: &dyn Client, topic: Option<&str>) -> Result<Vec<PartitionId>> {
         let what = topic
             .map_or_else(|| "list its topics".to_owned(), |topic| format!("describe the topic `{topic}`"));
         let list = |metadata: Metadata| {
@@ -252,7 +268,7 @@ impl Cluster {
         self.ask(client, &what, |wait| list(client.inner().fetch_metadata(topic, wait)?))
     }
 
-    pub(super) fn missing(&self, topic: &str) -> Error {
+    pub(crate) fn missing(&self, topic: &str) -> Error {
         Error::Unavailable(format!(
             "Kafka at {} has no topic `{topic}`; create it, or correct the table's 'topic'",
             self.servers
@@ -260,7 +276,7 @@ impl Cluster {
     }
 
     /// Waits for a topic that is being created.
-    pub(super) fn wait_for_topic(&self, client: &dyn Client, topic: &str) -> Result<()> {
+    pub(crate) fn wait_for_topic(&self, client: &dyn Client, topic: &str) -> Result<()> {
         let started = Instant::now();
         while self.partitions(client, Some(topic))?.is_empty() {
             if started.elapsed() > self.timeout {
@@ -272,7 +288,7 @@ impl Cluster {
     }
 
     /// For each partition, the offset of its start, its end, a time in milliseconds, or with `Stored` its group, if it has one.
-    pub(super) fn offsets(
+    pub(crate) fn offsets(
         &self,
         consumer: &Consumer,
         partitions: &[PartitionId],
@@ -304,28 +320,53 @@ impl Cluster {
         Ok((self.client(&[], &[])?, options))
     }
 
-    /// Makes sure of a topic of Tidegate's own, with one partition, whose records never expire.
-    pub(super) fn ensure_topic(&self, consumer: &Consumer, topic: &str, is_compacted: bool) -> Result<()> {
-        let exists = !self.partitions(consumer, Some(topic))?.is_empty();
+    /// Creates a topic, unless it exists, with the brokers' default number of replicas.
+    pub(crate) fn create_topic(
+        &self,
+        consumer: &Consumer,
+        topic: &str,
+        partitions: u32,
+        settings: &[(&str, &str)],
+    ) -> Result<()> {
         let (admin, options) = self.admin()?;
+        let new = NewTopic::new(topic, partitions as i32, TopicReplication::Fixed(-1));
+        let new = settings.iter().fold(new, |new, (name, value)| new.set(name, value));
+        let created =
+            block_on(admin.create_topics([&new], &options)).and_then(|mut results| match results.pop() {
+                Some(Err((_, code))) if code != Code::TopicAlreadyExists => Err(KafkaError::Global(code)),
+                _ => Ok(()),
+            });
+        created.map_err(|error| self.failure(consumer, &format!("create the topic `{topic}`"), &error))?;
+        self.wait_for_topic(consumer, topic)
+    }
+
+    pub(crate) fn delete_topics(&self, consumer: &Consumer, topics: &[&str]) -> Result<()> {
+        let (admin, options) = self.admin()?;
+        let deleted = block_on(admin.delete_topics(topics, &options)).and_then(|results| {
+            let mut codes = results.into_iter().filter_map(|result| Some(result.err()?.1));
+            codes
+                .find(|&code| code != Code::UnknownTopicOrPartition)
+                .map_or(Ok(()), |code| Err(KafkaError::Global(code)))
+        });
+        deleted.map_err(|error| {
+            self.failure(consumer, &format!("delete the topics {}", topics.join(", ")), &error)
+        })
+    }
+
+    /// Makes sure of a topic of Tidegate's own, with one partition, whose records never expire.
+    pub(crate) fn ensure_topic(&self, consumer: &Consumer, topic: &str, is_compacted: bool) -> Result<()> {
+        let exists = !self.partitions(consumer, Some(topic))?.is_empty();
         let policy = if is_compacted { "compact" } else { "delete" };
         if !exists {
-            let mut new = NewTopic::new(topic, 1, TopicReplication::Fixed(-1)).set("cleanup.policy", policy);
             // Each start reads all of a compacted one, and only full segments are compacted.
-            new = if is_compacted {
-                new.set("segment.bytes", "4194304")
+            let settings = if is_compacted {
+                &[("cleanup.policy", policy), ("segment.bytes", "4194304")][..]
             } else {
-                new.set("retention.ms", "-1").set("retention.bytes", "-1")
+                &KEPT
             };
-            let created =
-                block_on(admin.create_topics([&new], &options)).and_then(|mut results| match results.pop() {
-                    Some(Err((_, code))) if code != Code::TopicAlreadyExists => Err(KafkaError::Global(code)),
-                    _ => Ok(()),
-                });
-            created
-                .map_err(|error| self.failure(consumer, &format!("create the topic `{topic}`"), &error))?;
-            return self.wait_for_topic(consumer, topic);
+            return self.create_topic(consumer, topic, 1, settings);
         }
+        let (admin, options) = self.admin()?;
         // A user who may not read the settings has to vouch for them.
         let settings = block_on(admin.describe_configs([&ResourceSpecifier::Topic(topic)], &options));
         let Some(Ok(settings)) = settings.ok().and_then(|mut settings| settings.pop()) else { return Ok(()) };
@@ -342,23 +383,28 @@ impl Cluster {
         Ok(())
     }
 
-    pub(super) fn delete_before(&self, partition: &PartitionId, offset: i64) -> Result<()> {
+    /// Removes the records before an offset from each of some partitions.
+    pub(crate) fn delete_before(&self, offsets: &BTreeMap<PartitionId, i64>) -> Result<()> {
         let (admin, options) = self.admin()?;
         let delete = || {
-            let done =
-                block_on(admin.delete_records(&list_of([(partition, Offset::Offset(offset))])?, &options))?;
-            done.elements().iter().try_for_each(|element| element.error())
+            let list = list_of(offsets.iter().map(|(id, &offset)| (id, Offset::Offset(offset))))?;
+            block_on(admin.delete_records(&list, &options))?
+                .elements()
+                .iter()
+                .try_for_each(|element| element.error())
         };
         delete().map_err(|error| {
+            let topics = BTreeSet::from_iter(offsets.keys().map(|(topic, _)| format!("`{topic}`")));
             Error::Unavailable(format!(
-                "Kafka at {} did not prune the topic `{}`: {error}",
-                self.servers, partition.0
+                "Kafka at {} did not prune the topic {}: {error}",
+                self.servers,
+                Vec::from_iter(topics).join(", ")
             ))
         })
     }
 }
 
-pub(super) fn list_of<'a>(
+pub(crate) fn list_of<'a>(
     offsets: impl IntoIterator<Item = (&'a PartitionId, Offset)>,
 ) -> KafkaResult<TopicPartitionList> {
     let mut list = TopicPartitionList::new();

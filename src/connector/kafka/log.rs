@@ -92,7 +92,7 @@ impl RemoteLog for KafkaLog {
     }
 
     fn prune(&self, base_dir: &Path, last: i64) -> Result<()> {
-        Cluster::new(&self.properties, base_dir).delete_before(&(self.topic.clone(), 0), last + 1)
+        Cluster::new(&self.properties, base_dir).delete_before(&[((self.topic.clone(), 0), last + 1)].into())
     }
 }
 

@@ -1,14 +1,14 @@
 //! The connectors `kafka` and `upsert-kafka`, with Flink's options.
 
-mod cluster;
+pub(crate) mod cluster;
 mod decode;
 mod log;
-mod properties;
-mod queue;
+pub(crate) mod properties;
+pub(crate) mod queue;
 mod sink;
 mod source;
 mod watch;
-mod writer;
+pub(crate) mod writer;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -24,6 +24,7 @@ use tidegate_actors::runtime::{FragmentId, Graph};
 
 use self::decode::RecordDecoder;
 use self::properties::Properties;
+pub(crate) use self::sink::send_records;
 use self::source::KafkaInput;
 use super::formats;
 use super::metadata::{self, key_of};
@@ -391,6 +392,11 @@ impl Remote for KafkaTable {
     fn topic(&self) -> Option<(&str, &str)> {
         let Topics::Named(names) = &self.topics else { return None };
         (names.len() == 1).then(|| (self.properties.servers(), &names[0][..]))
+    }
+
+    /// A retraction must not overtake its row.
+    fn only_partition(&self) -> Option<i32> {
+        (self.key.is_none() && self.value.format.format == Format::DebeziumJson).then_some(0)
     }
 
     fn reads_topic(&self, (servers, topic): (&str, &str)) -> bool {

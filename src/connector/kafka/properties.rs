@@ -49,10 +49,10 @@ static LOGIN: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 #[derive(Clone)]
-pub(super) struct Properties {
+pub(crate) struct Properties {
     /// By librdkafka's names.
-    pub(super) values: BTreeMap<String, String>,
-    pub(super) timeout: Duration,
+    pub(crate) values: BTreeMap<String, String>,
+    pub(crate) timeout: Duration,
 }
 
 impl fmt::Debug for Properties {
@@ -62,7 +62,7 @@ impl fmt::Debug for Properties {
 }
 
 /// Whether a property's value is a path.
-pub(super) fn is_file(name: &str, value: &str) -> bool {
+pub(crate) fn is_file(name: &str, value: &str) -> bool {
     (name.ends_with(".location") || name.ends_with(".file")) && value != "probe"
 }
 
@@ -82,7 +82,7 @@ fn login(jaas: &str) -> Vec<(String, String)> {
 
 impl Properties {
     /// Reads the options that start with `prefix`. Those that have no effect are added to `ignored`.
-    pub(super) fn read(options: &Reader<'_>, prefix: &str, ignored: &mut Vec<String>) -> Result<Self> {
+    pub(crate) fn read(options: &Reader<'_>, prefix: &str, ignored: &mut Vec<String>) -> Result<Self> {
         let mut values = BTreeMap::new();
         for (option, value) in options.0 {
             let Some(name) = option.strip_prefix(prefix) else { continue };
@@ -139,12 +139,12 @@ impl Properties {
         Ok(Self { values, timeout: Duration::from_millis(timeout_ms.clamp(100, 3_600_000).into()) })
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<&str> {
+    pub(crate) fn get(&self, name: &str) -> Option<&str> {
         self.values.get(name).map(String::as_str)
     }
 
     /// The files that they name.
-    pub(super) fn files(&self) -> Result<Vec<&str>, String> {
+    pub(crate) fn files(&self) -> Result<Vec<&str>, String> {
         if let Some(name) =
             self.values.keys().find(|name| RUNS_CODE.iter().any(|start| name.starts_with(start)))
         {
@@ -155,12 +155,12 @@ impl Properties {
         Ok(self.values.iter().filter(|(name, path)| is_file(name, path)).map(|(_, path)| &path[..]).collect())
     }
 
-    pub(super) fn servers(&self) -> &str {
+    pub(crate) fn servers(&self) -> &str {
         self.get(SERVERS).unwrap_or_default()
     }
 
     /// The most bytes that the key, the value and the headers of one record may have.
-    pub(super) fn max_record_bytes(&self) -> usize {
+    pub(crate) fn max_record_bytes(&self) -> usize {
         const OVERHEAD_BYTES: usize = 128;
         self.get("message.max.bytes")
             .and_then(|bytes| bytes.parse().ok())

@@ -27,13 +27,13 @@ const BATCH_RECORDS: usize = 512;
 
 /// Tells a scan's readers that something has come.
 #[derive(Default)]
-pub(super) struct Signal {
-    pub(super) has_news: AtomicBool,
-    pub(super) readers: Mutex<Vec<Waker>>,
+pub(crate) struct Signal {
+    pub(crate) has_news: AtomicBool,
+    pub(crate) readers: Mutex<Vec<Waker>>,
 }
 
 impl Signal {
-    pub(super) fn raise(&self) {
+    pub(crate) fn raise(&self) {
         self.has_news.store(true, SeqCst);
         self.readers.lock().iter().for_each(Waker::wake);
     }
@@ -45,7 +45,7 @@ unsafe extern "C" fn on_first_event(_: *mut rd_kafka_t, signal: *mut c_void) {
 }
 
 /// A message of librdkafka's, which is valid until this is dropped. It never outlives its queue.
-pub(super) struct Record(NonNull<rd_kafka_message_t>);
+pub(crate) struct Record(NonNull<rd_kafka_message_t>);
 
 impl Drop for Record {
     fn drop(&mut self) {
@@ -67,22 +67,22 @@ impl Record {
         (!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start.cast(), length) })
     }
 
-    pub(super) fn offset(&self) -> i64 {
+    pub(crate) fn offset(&self) -> i64 {
         self.raw().offset
     }
 
-    pub(super) fn key(&self) -> Option<&[u8]> {
+    pub(crate) fn key(&self) -> Option<&[u8]> {
         // SAFETY: they are the message's own fields.
         unsafe { self.bytes(self.raw().key, self.raw().key_len) }
     }
 
-    pub(super) fn value(&self) -> Option<&[u8]> {
+    pub(crate) fn value(&self) -> Option<&[u8]> {
         // SAFETY: they are the message's own fields.
         unsafe { self.bytes(self.raw().payload, self.raw().len) }
     }
 
     /// In milliseconds, and Kafka's name for its kind.
-    pub(super) fn timestamp(&self) -> (Option<i64>, &'static str) {
+    pub(crate) fn timestamp(&self) -> (Option<i64>, &'static str) {
         use rd_kafka_timestamp_type_t::*;
         let mut kind = RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;
         // SAFETY: the message is valid.
@@ -95,12 +95,12 @@ impl Record {
         }
     }
 
-    pub(super) fn leader_epoch(&self) -> Option<i32> {
+    pub(crate) fn leader_epoch(&self) -> Option<i32> {
         // SAFETY: the message is valid.
         Some(unsafe { rd_kafka_message_leader_epoch(self.raw()) }).filter(|&epoch| epoch >= 0)
     }
 
-    pub(super) fn headers(&self) -> Vec<(String, Option<&[u8]>)> {
+    pub(crate) fn headers(&self) -> Vec<(String, Option<&[u8]>)> {
         let (mut headers, mut all) = (ptr::null_mut(), Vec::new());
         let (mut name, mut value, mut length) = (ptr::null(), ptr::null(), 0);
         // SAFETY: the message owns its headers, and each call that succeeds fills in a C string and a slice of them.
@@ -120,13 +120,13 @@ impl Record {
     }
 }
 
-pub(super) enum Event<'a> {
+pub(crate) enum Event<'a> {
     Record(&'a Record),
     /// There was nothing to read from this offset on.
     End(i64),
 }
 
-pub(super) struct Queue {
+pub(crate) struct Queue {
     /// Taken from the queue, and not yet used.
     held: VecDeque<Record>,
     raw: NonNull<rd_kafka_queue_t>,
@@ -152,7 +152,7 @@ impl Drop for Queue {
 
 impl Queue {
     /// Starts to fetch a partition at `offset`. The `signal` is raised whenever the queue stops being empty.
-    pub(super) fn open(
+    pub(crate) fn open(
         consumer: &Arc<Consumer>,
         id: &PartitionId,
         offset: i64,
@@ -187,13 +187,13 @@ impl Queue {
         Ok(queue)
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         // SAFETY: the queue is valid.
         self.held.is_empty() && unsafe { rd_kafka_queue_length(self.raw.as_ptr()) } == 0
     }
 
     /// The offset after the partition's last record, committed or not, as of the last fetch.
-    pub(super) fn high_watermark(&self) -> i64 {
+    pub(crate) fn high_watermark(&self) -> i64 {
         let (topic, mut low, mut high) = (CString::new(&self.id.0[..]).unwrap_or_default(), -1, -1);
         // SAFETY: the consumer is valid.
         unsafe {
@@ -227,7 +227,7 @@ impl Queue {
     }
 
     /// Hands what has come to `take`, with no wait. An event at which that breaks is kept for the next call.
-    pub(super) fn take(
+    pub(crate) fn take(
         &mut self,
         cluster: &Cluster,
         mut take: impl FnMut(Event<'_>) -> Result<ControlFlow<()>>,
@@ -266,7 +266,7 @@ impl Queue {
     }
 
     /// Hands `take` each committed record up to the partition's present end. It waits for the transactions that are open there.
-    pub(super) fn take_all(
+    pub(crate) fn take_all(
         &mut self,
         cluster: &Cluster,
         mut take: impl FnMut(&Record) -> Result<()>,

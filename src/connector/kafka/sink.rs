@@ -22,7 +22,7 @@ use super::queue::Queue;
 use super::writer::{NewRecord, Writer};
 use super::{KafkaTable, Part, headers_type};
 use crate::connector::metadata::key_of;
-use crate::connector::remote::{Connection, MARK_FORMAT, Mark, Sender};
+use crate::connector::remote::{Connection, MARK_FORMAT, Mark, Remote, Sender};
 use crate::format::{Format, RowWriter};
 
 /// A record's key, value, timestamp and headers.
@@ -134,8 +134,7 @@ impl KafkaTable {
         let sink = KafkaSink {
             writer: Writer::open(&cluster, topic, id.as_deref(), &[("delivery.report.only.error", "true")])?,
             topic: topic.to_owned(),
-            // A retraction must not overtake its row.
-            partition: (self.key.is_none() && self.value.format.format == Format::DebeziumJson).then_some(0),
+            partition: self.only_partition(),
             marks: self
                 .is_exact
                 .then(|| (self.marks_topic.clone(), sender.token.clone(), sender.name.clone())),
@@ -166,6 +165,29 @@ impl KafkaTable {
     }
 }
 
+/// Sends what [`KafkaTable::records`] made.
+pub(crate) fn send_records(
+    writer: &Writer,
+    topic: &str,
+    partition: Option<i32>,
+    records: &Chunk,
+) -> Result<()> {
+    let columns = records.columns();
+    let (keys, values, timestamps) = (
+        columns[0].as_binary::<i32>(),
+        columns[1].as_binary::<i32>(),
+        columns[2].as_primitive::<Int64Type>(),
+    );
+    for (row, ((key, payload), timestamp)) in keys.iter().zip(values).zip(timestamps).enumerate() {
+        let add = |headers: Option<OwnedHeaders>, (key, value)| {
+            Some(headers.unwrap_or_default().insert(Header { key, value }))
+        };
+        let headers = headers_of(&columns[3], row).fold(None, add);
+        writer.send(NewRecord { key, payload, timestamp, headers, partition, ..NewRecord::to(topic) })?;
+    }
+    Ok(())
+}
+
 struct KafkaSink {
     writer: Writer,
     topic: String,
@@ -180,27 +202,7 @@ impl Connection for KafkaSink {
     }
 
     fn write(&mut self, records: &Chunk) -> Result<()> {
-        let columns = records.columns();
-        let (keys, values, timestamps) = (
-            columns[0].as_binary::<i32>(),
-            columns[1].as_binary::<i32>(),
-            columns[2].as_primitive::<Int64Type>(),
-        );
-        for (row, ((key, payload), timestamp)) in keys.iter().zip(values).zip(timestamps).enumerate() {
-            let add = |headers: Option<OwnedHeaders>, (key, value)| {
-                Some(headers.unwrap_or_default().insert(Header { key, value }))
-            };
-            let headers = headers_of(&columns[3], row).fold(None, add);
-            self.writer.send(NewRecord {
-                key,
-                payload,
-                timestamp,
-                headers,
-                partition: self.partition,
-                ..NewRecord::to(&self.topic)
-            })?;
-        }
-        Ok(())
+        send_records(&self.writer, &self.topic, self.partition, records)
     }
 
     fn commit(&mut self, mark: Mark) -> Result<()> {

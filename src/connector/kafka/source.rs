@@ -17,6 +17,7 @@ use tidegate_actors::message::{Barrier, EventTime};
 use tidegate_actors::operator::Environment;
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::Waker;
+use tidegate_actors::state::Share;
 use tidegate_actors::{Error, Result};
 
 use super::cluster::{Cluster, PartitionId};
@@ -67,6 +68,7 @@ pub(super) struct KafkaInput {
     cluster: Cluster,
     decoder: RecordDecoder,
     reading: Reading,
+    share: Option<Share>,
     idle_timeout: Option<Duration>,
     clock: Clock,
     batch_rows: usize,
@@ -98,6 +100,7 @@ impl KafkaInput {
             table,
             decoder,
             reading: setup.reading,
+            share: environment.share,
             idle_timeout: setup.options.idle_timeout.filter(|_| setup.time.is_some()),
             clock: environment.clock.clone(),
             batch_rows: environment.batch_rows,
@@ -146,6 +149,7 @@ impl Input for KafkaInput {
     type Block = Messages;
 
     const IS_SPREAD: bool = true;
+    const IS_DIVIDED: bool = true;
 
     fn add_reader(&self, waker: &Waker) {
         self.shared.signal.readers.lock().push(waker.clone());
@@ -170,7 +174,8 @@ impl Input for KafkaInput {
             let stored = known.values().map(|cursor| (cursor.id.clone(), cursor.offset)).collect();
             let (table, cluster, shared) =
                 (Arc::clone(&self.table), self.cluster.clone(), Arc::clone(&self.shared));
-            Watcher { table, cluster, reading: self.reading, shared, stored }.start(looks, commits)?;
+            Watcher { table, cluster, reading: self.reading, share: self.share, shared, stored }
+                .start(looks, commits)?;
         }
         let findings = self.shared.findings.lock();
         findings.failure.clone().map_or(Ok(()), Err)?;

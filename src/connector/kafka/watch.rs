@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rdkafka::Offset;
 use rdkafka::consumer::{CommitMode, Consumer as _};
+use tidegate_actors::state::Share;
 use tidegate_actors::{Error, IoContext, Result, catch_panic};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::cluster::{Client, Cluster, Consumer, PartitionId, list_of};
 use super::queue::{Queue, Signal};
@@ -61,6 +63,7 @@ pub(super) struct Watcher {
     pub(super) table: Arc<KafkaTable>,
     pub(super) cluster: Cluster,
     pub(super) reading: Reading,
+    pub(super) share: Option<Share>,
     pub(super) shared: Arc<Shared>,
     /// The offsets of the checkpoint.
     pub(super) stored: BTreeMap<PartitionId, i64>,
@@ -122,7 +125,9 @@ impl Watcher {
             Topics::Matching(pattern) => {
                 all = self.cluster.partitions(consumer, None)?;
                 all.retain(|(topic, _)| {
-                    pattern.is_match(topic) && !topic.starts_with("__") && *topic != self.table.marks_topic
+                    pattern.is_match(topic)
+                        && !["__", "tidegate."].iter().any(|start| topic.starts_with(start))
+                        && *topic != self.table.marks_topic
                 });
             }
             Topics::Named(topics) => {
@@ -134,6 +139,9 @@ impl Watcher {
                 }
             }
         }
+        // Stored offsets depend on this.
+        let number = |(topic, partition): &PartitionId| (xxh3_64(topic.as_bytes()) >> 32) + *partition as u64;
+        all.retain(|id| self.share.is_none_or(|share| share.takes(number(id))));
         Ok(all)
     }
 

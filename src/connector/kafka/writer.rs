@@ -11,7 +11,7 @@ use super::cluster::{Client, Cluster, Context};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-pub(super) type NewRecord<'a> = BaseRecord<'a, [u8], [u8]>;
+pub(crate) type NewRecord<'a> = BaseRecord<'a, [u8], [u8]>;
 
 impl Client for BaseProducer<Context> {
     fn inner(&self) -> &rdkafka::client::Client<Context> {
@@ -23,7 +23,7 @@ impl Client for BaseProducer<Context> {
     }
 }
 
-pub(super) struct Writer {
+pub(crate) struct Writer {
     producer: BaseProducer<Context>,
     cluster: Cluster,
     /// What a failure says that it did not do.
@@ -32,7 +32,7 @@ pub(super) struct Writer {
 
 impl Writer {
     /// With a transactional `id`, it shuts out the producers that had it, and ends their transaction.
-    pub(super) fn open(
+    pub(crate) fn open(
         cluster: &Cluster,
         topic: &str,
         id: Option<&str>,
@@ -46,6 +46,7 @@ impl Writer {
         ];
         let fixed = [settings, &Vec::from_iter(id.map(|id| ("transactional.id", id)))].concat();
         let producer: BaseProducer<Context> = cluster.client(&defaults, &fixed)?;
+        producer.context().watched.get_or_init(|| topic.to_owned());
         cluster.wait_for_topic(&producer, topic)?;
         if id.is_some() {
             cluster
@@ -58,7 +59,7 @@ impl Writer {
         })
     }
 
-    pub(super) fn begin(&self) -> Result<()> {
+    pub(crate) fn begin(&self) -> Result<()> {
         self.producer
             .begin_transaction()
             .map_err(|error| self.cluster.failure(&self.producer, "begin a transaction", &error))
@@ -87,14 +88,33 @@ impl Writer {
     fn give_up(&self, error: &KafkaError) -> tidegate_actors::Error {
         let failure = self.cluster.failure(&self.producer, &self.writing, error);
         if !failure.is_transient() {
-            self.producer.purge(rdkafka::producer::PurgeConfig::default().queue());
-            drop(self.producer.flush(Duration::from_secs(1)));
-            drop(self.producer.abort_transaction(Duration::from_secs(1)));
+            self.abort();
         }
         failure
     }
 
-    pub(super) fn send(&self, mut record: NewRecord<'_>) -> Result<()> {
+    /// Gives up its transaction, if the broker hears that at once.
+    pub(crate) fn abort(&self) {
+        self.producer.purge(rdkafka::producer::PurgeConfig::default().queue());
+        drop(self.producer.flush(Duration::from_secs(1)));
+        drop(self.producer.abort_transaction(Duration::from_secs(1)));
+    }
+
+    /// Whether a later producer with its transactional id has shut it out.
+    pub(crate) fn is_fenced(&self) -> bool {
+        matches!(self.producer.client().fatal_error(), Some((Code::Fenced | Code::ProducerFenced, _)))
+    }
+
+    /// Makes sure of a further topic that it is to write to.
+    pub(crate) fn wait_for_topic(&self, topic: &str) -> Result<()> {
+        self.cluster.wait_for_topic(&self.producer, topic)
+    }
+
+    pub(crate) fn serve(&self) {
+        self.producer.serve();
+    }
+
+    pub(crate) fn send(&self, mut record: NewRecord<'_>) -> Result<()> {
         loop {
             match self.producer.send(record) {
                 Ok(()) => return Ok(()),
@@ -113,19 +133,19 @@ impl Writer {
     }
 
     /// Waits until the broker has all that was sent.
-    pub(super) fn flush(&self) -> Result<()> {
+    pub(crate) fn flush(&self) -> Result<()> {
         self.drain_to(0)
     }
 
-    pub(super) fn commit(&self) -> Result<()> {
+    pub(crate) fn commit(&self) -> Result<()> {
         self.flush()?;
         self.producer
             .commit_transaction(self.cluster.timeout)
             .map_err(|error| self.cluster.failure(&self.producer, "commit a transaction", &error))
     }
 
-    /// The greatest offset that a record was given, unless only failures are reported.
-    pub(super) fn last_offset(&self) -> i64 {
+    /// The greatest offset that a record was given in its first topic, unless only failures are reported.
+    pub(crate) fn last_offset(&self) -> i64 {
         self.producer.context().last_offset.load(SeqCst)
     }
 }

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use clock::TimeColumn;
-pub(crate) use pace::Pace;
+pub(crate) use pace::{Pace, Stand};
 pub(crate) use reader::Scan;
 pub(crate) use report::{PartitionReport, Progress, ScanReport, Unit};
 use serde::Serialize;
@@ -94,6 +94,9 @@ pub(crate) trait Input: Send + Sync + 'static {
 
     /// Whether its rows have an order only within a partition, so that partitions can be spread over readers where order matters.
     const IS_SPREAD: bool = false;
+
+    /// Whether, in a cluster, it lists only what its partition of the flow takes. If not, the first of those reads it all.
+    const IS_DIVIDED: bool = false;
 
     /// Gives it a reader to wake when it has news. The next four methods are for an input that arrives on other threads.
     fn add_reader(&self, _waker: &Waker) {}

@@ -18,7 +18,7 @@ use tidegate_actors::runtime::{FragmentId, Gate, Graph, Source, SourceStep};
 use super::pace::Standing;
 use super::report::Reports;
 use super::shared::{Finished, Lease, Partitions};
-use super::{Decoded, Input, Read, ScanReport, ScanSetup};
+use super::{Cursor, Decoded, Input, Read, ScanReport, ScanSetup};
 
 /// Blocks that may be under way for each reader.
 const BLOCKS_PER_READER: usize = 2;
@@ -52,6 +52,13 @@ struct State<C> {
     needed_stamp: u64,
 }
 
+impl<C: Cursor> State<C> {
+    /// Whether it has, or may have, a partition that holds the watermark back.
+    fn holds(&self) -> bool {
+        self.must_list || !self.has_answered || self.partitions.holds()
+    }
+}
+
 /// The shared side of a scan.
 pub(crate) struct Scan<I: Input> {
     input: I,
@@ -60,6 +67,8 @@ pub(crate) struct Scan<I: Input> {
     number: usize,
     state: Mutex<State<I::Cursor>>,
     readers: usize,
+    /// Whether another partition of the flow reads all of its input.
+    is_spectator: bool,
     max_rejected_rows: usize,
     batch_rows: usize,
     clock: Clock,
@@ -114,10 +123,12 @@ impl<I: Input> Scan<I> {
                 needed_stamp: 0,
             }),
             readers,
+            is_spectator: !I::IS_DIVIDED && environment.share.is_some_and(|share| !share.takes(0)),
             max_rejected_rows,
             batch_rows: environment.batch_rows,
             clock: environment.clock.clone(),
-            watermark: setup.time.map(|_| metrics.gauge(WATERMARK)),
+            // A node has one series for all its partitions, which its samples set.
+            watermark: setup.time.filter(|_| environment.share.is_none()).map(|_| metrics.gauge(WATERMARK)),
             setup,
         }))
     }
@@ -148,13 +159,14 @@ impl<I: Input> Scan<I> {
         state.behind_since =
             state.partitions.has_data().then(|| state.behind_since.unwrap_or_else(Instant::now));
         if let Some(gauge) = &self.watermark {
-            gauge.set(match watermark {
-                EventTime::START => f64::NEG_INFINITY,
-                EventTime::END => f64::INFINITY,
-                EventTime(millis) => millis as f64 / 1000.0,
-            });
+            gauge.set(watermark.seconds());
         }
-        let standing = Standing { watermark, has_data: state.partitions.has_data(), is_idle: state.is_idle };
+        let standing = Standing {
+            watermark,
+            has_data: state.partitions.has_data(),
+            is_idle: state.is_idle,
+            holds: state.holds(),
+        };
         let level = self
             .setup
             .level_by
@@ -175,17 +187,26 @@ impl<I: Input> Scan<I> {
             self.announce(state);
         }
         if state.is_idle {
-            state.partitions.raise_watermark(self.setup.pace.for_idle());
-            if state.partitions.watermark() != state.moved.0 {
-                self.announce(state);
-            }
+            self.follow(state, self.setup.pace.for_idle());
         }
         (left_ms > 0).then(|| Duration::from_millis(left_ms as u64))
     }
 
+    fn follow(&self, state: &mut State<I::Cursor>, watermark: EventTime) {
+        state.partitions.raise_watermark(watermark);
+        if state.partitions.watermark() != state.moved.0 {
+            self.announce(state);
+        }
+    }
+
     fn list(&self, state: &mut State<I::Cursor>) -> Result<()> {
         // Input that appears after this run declared its end is left for the next run to refuse.
-        if state.must_list || state.partitions.is_awaited || state.partitions.watermark() != EventTime::END {
+        if self.is_spectator {
+            state.has_answered = true;
+        } else if state.must_list
+            || state.partitions.is_awaited
+            || state.partitions.watermark() != EventTime::END
+        {
             if state.requested > state.listed {
                 self.input.look();
             }
@@ -197,8 +218,11 @@ impl<I: Input> Scan<I> {
         (state.must_list, state.has_news, state.listed) = (false, false, state.requested);
         let lists_again =
             self.setup.reading.follows || state.partitions.is_awaited || state.partitions.awaits_listing();
-        state.next_listing =
-            self.input.listing_interval().filter(|_| lists_again).map(|interval| Instant::now() + interval);
+        state.next_listing = self
+            .input
+            .listing_interval()
+            .filter(|_| lists_again && !self.is_spectator)
+            .map(|interval| Instant::now() + interval);
         Ok(())
     }
 
@@ -274,6 +298,11 @@ impl<I: Input> Source for Reader<I> {
             return Ok(SourceStep::Stale(state.needed_stamp));
         }
         let until_idle = scan.watch_idleness(&mut state);
+        if !state.holds()
+            && let Some(watermark) = scan.setup.pace.of_peers(scan.number)
+        {
+            scan.follow(&mut state, watermark);
+        }
         // Rows that another reader admitted earlier are covered by that reader's own, older watermark.
         if state.partitions.watermark() > self.watermark {
             self.watermark = state.partitions.watermark();

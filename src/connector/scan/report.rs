@@ -46,6 +46,25 @@ pub(crate) struct ScanReport {
     pub(crate) behind_ms: i64,
 }
 
+impl ScanReport {
+    /// One for the scans of two partitions of a flow.
+    pub(crate) fn merge(self, other: Self) -> Self {
+        let rank = |report: &Self| (report.laggard.is_none(), report.watermark);
+        let (least, other) = if rank(&other) < rank(&self) { (other, self) } else { (self, other) };
+        Self {
+            partitions: least.partitions + other.partitions,
+            lead: least.lead.max(other.lead),
+            unfinished: least.unfinished.or(other.unfinished),
+            has_future_row: least.has_future_row || other.has_future_row,
+            is_idle: least.is_idle && other.is_idle,
+            has_answered: least.has_answered && other.has_answered,
+            backlog: least.backlog.zip(other.backlog).map(|((own, unit), (more, _))| (own + more, unit)),
+            behind_ms: least.behind_ms.max(other.behind_ms),
+            ..least
+        }
+    }
+}
+
 pub(super) trait Reports: Send + Sync {
     /// Nothing if the scan is held up, as by a long listing.
     fn report(&self) -> Option<ScanReport>;

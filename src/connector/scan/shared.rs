@@ -216,6 +216,11 @@ impl<C: Cursor> Partitions<C> {
         !self.active.is_empty()
     }
 
+    /// Whether a partition holds the watermark back.
+    pub(super) fn holds(&self) -> bool {
+        !self.holding.is_empty()
+    }
+
     /// The level of the partition that is furthest behind.
     pub(super) fn level(&self) -> Option<EventTime> {
         self.active.values().map(|active| active.level).min()

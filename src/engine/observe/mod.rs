@@ -17,9 +17,9 @@ use serde::Serialize;
 use tidegate_actors::memory::Pool;
 use tidegate_actors::message::EventTime;
 use tidegate_actors::metrics::{self as names, Metrics};
-use tidegate_actors::runtime::{FlowState, Meter, Reading};
+use tidegate_actors::runtime::{FlowState, Ledger, Meter, Reading};
 
-use super::flows::Running;
+use super::flows::{Running, Slot};
 use super::{Engine, UPKEEP_INTERVAL};
 use crate::catalog::FlowInfo;
 use crate::connector::scan::{ScanReport, Unit};
@@ -122,21 +122,20 @@ pub(super) struct Standing {
     pub(super) state: &'static str,
     pub(super) restarts: u64,
     pub(super) error: Option<String>,
-    pub(super) running: Option<Running>,
+    /// Itself, or in a cluster its partitions on this node. They share their meters.
+    pub(super) running: Vec<Running>,
 }
 
-impl Running {
-    /// Each scan that answers, with its table's name.
-    fn scan_reports(&self) -> Vec<(String, ScanReport)> {
-        self.plan
-            .scans()
-            .filter_map(|(scan, state)| Some((scan.table.label(), self.progress.report(state)?)))
-            .collect()
-    }
+/// What the scan with the state `number` says, in all the `parts` of a flow.
+fn scan_report(parts: &[Running], number: u32) -> Option<ScanReport> {
+    parts.iter().filter_map(|part| part.progress.report(number)).reduce(ScanReport::merge)
 }
 
 impl Engine {
     pub(super) fn standing(&self, flow: &FlowInfo) -> Standing {
+        if self.cluster().is_some() {
+            return self.standing_of_partitions(flow);
+        }
         let slot = self.flows.lock().get(&flow.id).cloned();
         let status = slot.as_ref().map(|slot| slot.as_ref().map(|running| running.handle.status()));
         let (state, restarts, error) = match status {
@@ -148,22 +147,42 @@ impl Engine {
                 FlowState::Failed(error) => ("failed", status.restarts, Some(error.to_string())),
             },
         };
-        Standing { state, restarts, error, running: slot.and_then(Result::ok) }
+        Standing { state, restarts, error, running: slot.into_iter().flatten().collect() }
+    }
+
+    /// The owners of a flow's state: itself, or in a cluster the partitions that run on this node.
+    pub(super) fn owners(&self, flow: &FlowInfo) -> Vec<u32> {
+        match self.cluster() {
+            Some(_) => self.standing(flow).running.iter().map(|partition| partition.id).collect(),
+            None => vec![flow.id],
+        }
+    }
+
+    /// What those have committed.
+    pub(super) fn ledger(&self, flow: &FlowInfo) -> Result<Ledger> {
+        let mut sum = Ledger::default();
+        for owner in self.owners(flow) {
+            let Ledger { epoch, totals, .. } = Ledger::read(&self.store, owner)?;
+            sum.epoch = sum.epoch.max(epoch);
+            sum.totals.add(&totals);
+        }
+        Ok(sum)
     }
 
     /// Samples the flows and sets the gauges, unless that was done a moment ago.
     pub(super) fn sample(&self) -> Result<()> {
-        {
-            let mut sampled = self.sampled.lock();
-            if sampled.is_some_and(|at| at.elapsed() < UPKEEP_INTERVAL / 2) {
-                return Ok(());
-            }
-            *sampled = Some(Instant::now());
+        let mut sampled = self.sampled.lock();
+        if sampled.is_some_and(|at| at.elapsed() < UPKEEP_INTERVAL / 2) {
+            return Ok(());
         }
+        *sampled = Some(Instant::now());
         // This is the one part that works while the store does not.
         let mut outcome = Ok(());
-        for flow in self.running() {
-            outcome = outcome.and(self.sample_flow(&flow));
+        for parts in self.running_by_flow() {
+            outcome = outcome.and(self.sample_flow(&parts));
+        }
+        if self.cluster().is_some() {
+            outcome = outcome.and(self.sample_cluster());
         }
         outcome.and(self.sample_engine())
     }
@@ -199,10 +218,19 @@ impl Engine {
         ]
     }
 
-    fn sample_flow(&self, flow: &Running) -> Result<()> {
-        let (observed, status, now) = (&flow.observed, flow.handle.status(), self.config.clock.now());
-        let (readings, reports, disk) =
-            (observed.readings(), flow.scan_reports(), self.store.disk_bytes_of(flow.id));
+    fn sample_flow(&self, parts: &[Running]) -> Result<()> {
+        let statuses = parts.iter().map(|part| part.handle.status());
+        let (Some(flow), Some(status)) =
+            (parts.first(), statuses.min_by_key(|status| status.last_checkpoint))
+        else {
+            return Ok(());
+        };
+        let (observed, now) = (&flow.observed, self.config.clock.now());
+        let reports =
+            flow.plan.scans().filter_map(|(scan, number)| Some((scan, scan_report(parts, number)?)));
+        let (readings, reports) = (observed.readings(), Vec::from_iter(reports));
+        let disk =
+            parts.iter().map(|part| self.store.disk_bytes_of(part.id)).sum::<tidegate_actors::Result<u64>>();
         let disk_bytes = disk.as_ref().copied().unwrap_or_default();
         let watermarks = reports.iter().map(|(_, report)| report.watermark);
         let sources = observed.operators.iter().zip(&readings).filter(|(operator, _)| operator.is_source);
@@ -225,21 +253,25 @@ impl Engine {
         observed.remember(readings, sample);
 
         // A flow that is stopped meanwhile must not get its series back.
-        let flows = self.flows.lock();
-        if flows
-            .get(&flow.id)
-            .is_some_and(|slot| slot.as_ref().is_ok_and(|now| Arc::ptr_eq(&now.observed, observed)))
-        {
+        let (flows, is_whole) = (self.flows.lock(), self.cluster().is_none());
+        let is_this = |slot: &Slot| slot.as_ref().is_ok_and(|now| Arc::ptr_eq(&now.observed, observed));
+        if !is_whole || flows.get(&flow.id).is_some_and(is_this) {
             let metrics = self.metrics.labelled("flow", &flow.name);
             let last_checkpoint = status.last_checkpoint.map_or(observed.started, |(at, _)| at);
-            metrics.gauge(names::FLOW_UP).set(f64::from(!status.is_recovering));
+            if is_whole {
+                metrics.gauge(names::FLOW_UP).set(f64::from(!status.is_recovering));
+            }
             metrics.gauge(names::LAST_CHECKPOINT).set(last_checkpoint.0 as f64 / 1e3);
             metrics.gauge(names::STATE_DISK).set(disk_bytes as f64);
             // Of two scans of one table, the one that is further behind counts.
             let mut reports = reports;
             reports.sort_by_key(|(_, report)| report.behind_ms);
-            for (source, report) in BTreeMap::from_iter(reports) {
+            let by_source = reports.into_iter().map(|(scan, report)| (scan.table.label(), (scan, report)));
+            for (source, (scan, report)) in BTreeMap::from_iter(by_source) {
                 let metrics = metrics.labelled("source", &source);
+                if !is_whole && scan.time.is_some() {
+                    metrics.gauge(names::WATERMARK).set(report.watermark.seconds());
+                }
                 metrics.gauge(names::SOURCE_BEHIND).set(report.behind_ms as f64 / 1e3);
                 match report.backlog {
                     Some((bytes, Unit::Bytes)) => {

@@ -31,6 +31,8 @@ impl Engine {
         Ok(json!({
             "version": env!("CARGO_PKG_VERSION"),
             "workers": self.config.workers,
+            "node": self.cluster().map(|cluster| format!("{} of {}", self.node, cluster.info.name)),
+            "nodes": self.system_rows("nodes")?,
             "memory_budget": self.config.memory_bytes,
             "memory_used": self.memory_pools(health.memory_bytes).iter().map(|pool| pool.1).sum::<u64>(),
             "store_bytes": health.size_bytes,
@@ -51,7 +53,7 @@ impl Engine {
 
     fn flow_summary(&self, flow: &FlowInfo) -> Result<Value> {
         let standing = self.standing(flow);
-        let rate = standing.running.map(|running| {
+        let rate = standing.running.first().map(|running| {
             let loads = running.observed.operators.iter().zip(running.observed.loads());
             loads
                 .filter(|(operator, _)| operator.is_source)
@@ -68,8 +70,17 @@ impl Engine {
     }
 
     fn flow_detail(&self, flow: &FlowInfo) -> Result<Value> {
-        let (standing, ledger) = (self.standing(flow), Ledger::read(&self.store, flow.id)?);
-        let observed = standing.running.as_ref().map(|running| &running.observed);
+        let (standing, ledger) = (self.standing(flow), self.ledger(flow)?);
+        let mut rejected_rows = Vec::new();
+        for owner in self.owners(flow) {
+            let room = REJECTED_ROWS - rejected_rows.len();
+            rejected_rows.extend(Ledger::read(&self.store, owner)?.last_rejected_rows(
+                &self.store,
+                owner,
+                room,
+            )?);
+        }
+        let observed = standing.running.first().map(|running| &running.observed);
         let operators =
             observed.into_iter().flat_map(|observed| observed.operators.iter().zip(observed.loads()));
         let operators = operators.map(|(operator, load)| {
@@ -81,13 +92,14 @@ impl Engine {
             "name": flow.label(),
             "state": standing.state,
             "restarts": standing.restarts,
+            "assignment": self.cluster().map(|_| &flow.partitions),
             "rows_in": ledger.totals.all_rows_in(),
             "rows_out": ledger.totals.rows_out,
             "rejected": ledger.totals.rejects.total(),
             "operators": Vec::from_iter(operators),
             "samples": observed.map(|observed| observed.samples.lock().clone()).unwrap_or_default(),
             "findings": self.diagnose(flow)?,
-            "rejected_rows": ledger.last_rejected_rows(&self.store, flow.id, REJECTED_ROWS)?,
+            "rejected_rows": rejected_rows,
         }))
     }
 }

@@ -17,7 +17,7 @@ use super::{Chunks, QUERY_FLOW};
 use crate::catalog::FIRST_TEMPORARY_ID;
 use crate::connector::ResultChannel;
 use crate::engine::Engine;
-use crate::engine::flows::Running;
+use crate::engine::flows::{Launch, Running};
 use crate::error::{Error, Result};
 use crate::plan::{SINK_STATE, Sink, StreamPlan};
 use crate::sql::Semantics;
@@ -60,13 +60,16 @@ impl Scope {
         let queries = &self.engine.queries;
         let id = FIRST_TEMPORARY_ID | queries.started.fetch_add(1, Relaxed);
         let side_inputs = self.engine.side_inputs_of(&plan, QUERY_FLOW, &self.engine.flows.lock())?;
-        let flow = self.engine.launch(
+        let flow = self.engine.launch(Launch {
             id,
-            (QUERY_FLOW.to_owned(), None),
-            (plan, side_inputs),
-            sink(id),
-            self.max_rejected_rows,
-        );
+            name: QUERY_FLOW.to_owned(),
+            observed: self.engine.observe(QUERY_FLOW, &plan, None),
+            plan,
+            side_inputs,
+            sink: sink(id),
+            max_rejected_rows: self.max_rejected_rows,
+            partition: None,
+        });
         queries.running.lock().insert(id, flow.clone());
         self.flows.lock().push(flow.clone());
         Ok(flow)

@@ -37,12 +37,13 @@ pub(super) fn as_flow(scope: &Scope, plan: &LogicalPlan) -> Result<StreamPlan> {
             field.data_type()
         ),
     });
-    Lowering::flow(
+    let flow = Lowering::flow(
         &scope.engine.planner,
         &scope.semantics,
         &[Target::in_order(plan)],
         SinkNeeds::any(columns.collect::<Result<_>>()?),
-    )
+    )?;
+    scope.engine.cluster().map_or(Ok(()), |cluster| cluster.check_inputs(&flow)).map(|()| flow)
 }
 
 pub(super) struct Split {
@@ -160,7 +161,11 @@ fn stored_scan(
     let shared =
         table.shared(&scope.engine.store).ok_or_else(|| crate::Error::internal("the table holds no rows"))?;
     let name = if key.is_some() { format!("{}, one row by its key", table.label()) } else { table.label() };
+    let spread = scope.engine.cluster().map(|cluster| (cluster.clone(), table.clone()));
     let open: Open = Box::new(move || match &key {
+        _ if let Some((cluster, view)) = &spread => {
+            Arc::clone(&cluster.views).rows(view, cluster.info.partitions, key.clone())
+        }
         Some(key) => stream::iter([shared
             .get(key)
             .and_then(|row| row.decode(&RowCodec::for_values(&types)?))

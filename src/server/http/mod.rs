@@ -3,6 +3,8 @@
 mod changes;
 mod failure;
 mod guard;
+#[cfg(feature = "cluster")]
+mod peers;
 mod rows;
 mod sql;
 
@@ -91,8 +93,10 @@ fn routes(http: &Arc<Http>) -> Router {
         .route("/page/status", get(status))
         .route("/v1/sql", post(sql::run))
         .route("/v1/tables/{name}/rows", post(rows::append))
-        .route("/v1/tables/{name}/changes", get(changes::follow))
-        .route_layer(middleware::from_fn_with_state(Arc::clone(http), guard::admit));
+        .route("/v1/tables/{name}/changes", get(changes::follow));
+    #[cfg(feature = "cluster")]
+    let private = private.route("/cluster/views/{view}/{partition}", get(peers::rows));
+    let private = private.route_layer(middleware::from_fn_with_state(Arc::clone(http), guard::admit));
     let with_file = |routes: Router<_>, (path, kind, content)| {
         routes.route(path, get(async move || ([(header::CONTENT_TYPE, kind)], content)))
     };

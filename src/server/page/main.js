@@ -45,6 +45,9 @@ function showFlow(flow) {
   fill(byId("graph"), { operators: flow.operators, room: byId("graph").clientWidth }, graph);
   plots.forEach((plot) => plot.show(flow.samples));
   fill(byId("findings"), flow.findings, (findings) => findings.map(finding));
+  const partitionsOf = (node) => flow.assignment.flatMap((own, partition) => (own === node ? [partition] : []));
+  const nodes = [...new Set(flow.assignment)].sort((a, b) => a - b);
+  showList("assignment", nodes.map((node) => ({ node: node || null, partitions: partitionsOf(node).join(", ") })), ["node", "partitions"]);
   showList("rejects", flow.rejected_rows, ["source", "position", "reason", "detail", "raw"]);
 }
 
@@ -66,10 +69,12 @@ function show(status) {
   byId("version").textContent = status.version;
   showLinks(status.flows, status.chosen);
   const memory = `${bytes(status.memory_used)} of ${bytes(status.memory_budget)}`;
-  fill(byId("engine"), [["Workers", status.workers], ["Memory", memory], ["Stored", bytes(status.store_bytes)]], terms);
+  const node = status.node ? [["Node", status.node]] : [];
+  fill(byId("engine"), [...node, ["Workers", status.workers], ["Memory", memory], ["Stored", bytes(status.store_bytes)]], terms);
   byId("empty").hidden = status.flows.length > 0;
   byId("flow").hidden = !status.chosen;
   if (status.chosen) showFlow(status.chosen);
+  showList("nodes", status.nodes, ["node", "address", "workers", "release", "partitions"]);
   showList("indexes", status.indexes, ["name", "table_name", "state", "indexed", "included", "row_count", "files", "bytes", "progress"]);
   showList("index-log", status.index_log, ["written_at", "name", "id", "action", "state"]);
 }

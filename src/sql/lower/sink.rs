@@ -2,9 +2,9 @@
 
 use arrow::datatypes::DataType;
 use datafusion::logical_expr::LogicalPlan;
-use tidegate_actors::operator::{Map, Net};
+use tidegate_actors::operator::{Map, Net, Settle};
 
-use super::stream::{Op, Role, Stream, Value, key_of, stored_types};
+use super::stream::{Op, Role, Stream, Value, key_of, layout_of, names, stored_types};
 use super::{Lowering, union};
 use crate::catalog::{Column, SqlType};
 use crate::error::{Result, refuse};
@@ -39,6 +39,8 @@ pub(crate) struct SinkNeeds {
     pub(crate) keeps_order: bool,
     /// What those who read it need of the watermark.
     pub(crate) timing: Timing,
+    /// Whether the flow is spread over partitions, which share no barrier.
+    pub(crate) is_spread: bool,
 }
 
 impl SinkNeeds {
@@ -52,6 +54,7 @@ impl SinkNeeds {
             key: None,
             keeps_order: false,
             timing: Timing::Drops,
+            is_spread: false,
         }
     }
 }
@@ -83,12 +86,13 @@ impl<'a> Lowering<'a> {
         }
         let mut encoded_key = None;
         if stream.updating() && !sink.discards {
-            let by = |stream: &Stream| {
-                key_of(&key.as_ref().map_or_else(
+            let parts = |stream: &Stream| {
+                key.as_ref().map_or_else(
                     || stream.columns.clone(),
                     |key| key.iter().map(|&column| stream.columns[column].clone()).collect(),
-                ))
+                )
             };
+            let by = |stream: &Stream| key_of(&parts(stream));
             // A log has each row's insert before its retraction, so its changes need no adding up.
             let is_bag_in_order = key.is_none() && stream.node.follows_a_log();
             if is_bag_in_order {
@@ -96,14 +100,31 @@ impl<'a> Lowering<'a> {
             }
             let is_ordered = is_bag_in_order || (stream.ordered && key.is_some());
             let (head, columns) = (by(&stream)?, stream.columns.clone());
-            let (shuffled, types) = (stream.with_head([head], &columns).shuffle(), stored_types(&columns)?);
+            let types = stored_types(&columns)?;
+            let settled_types = types.clone();
             let net = Op::new("Add up each checkpoint's changes", Timing::Passes, move |space| {
                 Net::new(space.environment, &types)
             });
             stream = match is_ordered {
-                true => shuffled.skip(1),
-                false => shuffled.becomes(net.waiting_for_barrier(true), columns, true),
+                // A shuffle is a topic there, and no sink needs a key on a certain partition.
+                true if sink.is_spread => stream,
+                true => stream.with_head([head], &columns).shuffle().skip(1),
+                false => stream.with_head([head], &columns).shuffle().becomes(
+                    net.waiting_for_barrier(true),
+                    columns,
+                    true,
+                ),
             };
+            if sink.is_spread && !is_ordered && key.is_some() {
+                let (parts, columns) = (parts(&stream), stream.columns.clone());
+                let label = format!("Keep the newest row of each {}", names(&parts));
+                let settle = Op::new(label, Timing::Drops, move |space| Settle::new(space, &settled_types))
+                    .state(
+                        format!("settled keys{} values{}", layout_of(&parts), layout_of(&columns)),
+                        Bound::Grows(format!("the sink's row for each {}", names(&parts))),
+                    );
+                stream = stream.with_head([key_of(&parts)?], &columns).becomes(settle, columns, true);
+            }
             encoded_key = Some(by(&stream)?.expression());
         } else if sink.upserts || (sink.keeps_order && stream.node.has_no_shuffle()) {
             stream = stream.in_order();

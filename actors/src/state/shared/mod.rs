@@ -41,8 +41,6 @@ const PAGE_BYTES: usize = 16 << 10;
 /// What a key costs in the store beyond its value.
 const KEY_OVERHEAD_BYTES: usize = 64;
 
-const KINDS: [ChangeKind; 4] =
-    [ChangeKind::Insert, ChangeKind::UpdateBefore, ChangeKind::UpdateAfter, ChangeKind::Delete];
 const STAMPED: u8 = 4;
 
 /// How a table holds its rows.
@@ -96,7 +94,7 @@ impl<'a> Change<'a> {
         let flags = *block.split_off_first().ok_or_else(cut_short)?;
         let stamp = if flags & STAMPED == 0 { i64::MIN } else { take_number(block)? };
         Ok(Self {
-            kind: KINDS[usize::from(flags % STAMPED)],
+            kind: ChangeKind::ALL[usize::from(flags % STAMPED)],
             stamp,
             key: take_piece(block)?,
             row: take_piece(block)?,

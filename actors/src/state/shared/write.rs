@@ -1,6 +1,6 @@
 //! One actor's writer of a shared table.
 
-use super::{BLOCKS, Change, KEY_OVERHEAD_BYTES, Keeping, PAGE_BYTES, Seal, SharedTable};
+use super::{BLOCKS, Change, HEAD, KEY_OVERHEAD_BYTES, Keeping, PAGE_BYTES, Seal, SharedTable};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
@@ -21,6 +21,8 @@ pub(crate) struct TableWriter {
     /// For rows that change.
     rows: StateTable,
     clock: Clock,
+    /// Whether it is a partition's. That has no readers of its log, and may write nothing ahead.
+    is_journaled: bool,
     last_epoch: Epoch,
     sealed_watermark: EventTime,
     /// In this epoch.
@@ -59,6 +61,7 @@ impl TableWriter {
             rows: StateTable::open(environment, table.id, vnodes, None)?,
             table,
             clock: environment.clock.clone(),
+            is_journaled: environment.share.is_some(),
             last_epoch: environment.resumed_from,
             sealed_watermark: EventTime::START,
             pages: 0,
@@ -112,6 +115,9 @@ impl TableWriter {
             }
             _ => {}
         }
+        if self.is_journaled {
+            return Ok(true);
+        }
         Change { kind, stamp, key: &[&vnode.0.to_be_bytes(), key].concat(), row }.write(&mut self.block);
         if self.block.len() >= BLOCK_BYTES && kind != ChangeKind::UpdateBefore {
             self.end_block();
@@ -145,7 +151,8 @@ impl TableWriter {
 
     /// Reports its size to the memory budget, and writes ahead if it holds much. Call it after a chunk's changes.
     pub(crate) fn account(&mut self) -> Result<()> {
-        if self.held_bytes > MAX_HELD_BYTES.min(self.memory.budget().share_bytes() / 16) {
+        if !self.is_journaled && self.held_bytes > MAX_HELD_BYTES.min(self.memory.budget().share_bytes() / 16)
+        {
             self.held_bytes = 0;
             self.table.store.write_unsynced(&std::mem::take(&mut self.held))?;
         }
@@ -167,7 +174,14 @@ impl TableWriter {
         if !self.block.is_empty() {
             self.end_block();
         }
-        let has_news = self.blocks > 0 || watermark > self.sealed_watermark;
+        if self.is_journaled && self.pages > 0 {
+            checkpoint.writes.extend(self.held.drain(..).chain([record::put(
+                self.table.log(),
+                HEAD,
+                &epoch,
+            )?]));
+        }
+        let has_news = !self.is_journaled && (self.blocks > 0 || watermark > self.sealed_watermark);
         if has_news {
             let seal = Seal {
                 epoch,

@@ -1,6 +1,7 @@
 //! `EXPLAIN WHY`: what holds a flow's output back, in plain words, in the order in which rows meet it.
 
 mod load;
+mod placement;
 mod time;
 
 use std::sync::Arc;
@@ -11,8 +12,8 @@ use tidegate_actors::message::EventTime;
 use tidegate_actors::runtime::Ledger;
 use tidegate_actors::state::StateTableId;
 
-use super::Standing;
 use super::advice::{count, describe_rejects, grouped};
+use super::{Standing, scan_report};
 use crate::catalog::{FlowInfo, TableKind, quoted};
 use crate::connector::scan::{ScanReport, Unit, stored_report};
 use crate::connector::{Connector, Kind};
@@ -48,6 +49,8 @@ struct Diagnosis<'a> {
     ledger: Ledger,
     /// Absent unless its actors run.
     live: Option<&'a Running>,
+    /// That, and the other partitions that this node runs.
+    parts: &'a [Running],
     now: EventTime,
     findings: Vec<Finding>,
 }
@@ -60,14 +63,20 @@ fn span(millis: i64) -> String {
 impl Engine {
     pub(crate) fn diagnose(&self, flow: &FlowInfo) -> Result<Vec<Finding>> {
         let standing = self.standing(flow);
-        let live = standing.running.as_ref().filter(|_| standing.error.is_none());
-        let (ledger, now) = (Ledger::read(&self.store, flow.id)?, self.config.clock.now());
-        let mut diagnosis = Diagnosis { engine: self, flow, ledger, live, now, findings: Vec::new() };
+        let live = standing.running.first().filter(|_| standing.error.is_none());
+        let (ledger, now, parts) = (self.ledger(flow)?, self.config.clock.now(), &standing.running[..]);
+        let mut diagnosis = Diagnosis { engine: self, flow, ledger, live, parts, now, findings: Vec::new() };
+        if self.cluster().is_some() {
+            diagnosis.placement(&standing)?;
+            if live.is_none() {
+                return Ok(diagnosis.findings);
+            }
+        }
         diagnosis.state(&standing);
         diagnosis.restarts();
         diagnosis.upstream()?;
         // A flow that cannot be planned has said so in its state.
-        let plan = standing.running.as_ref().map(|running| Arc::clone(&running.plan));
+        let plan = standing.running.first().map(|running| Arc::clone(&running.plan));
         if let Some(plan) = plan.or_else(|| self.replan(flow).ok().map(Arc::new)) {
             let scans = diagnosis.scans(&plan)?;
             scans
@@ -177,7 +186,7 @@ impl Diagnosis<'_> {
     }
 
     fn scans<'p>(&self, plan: &'p StreamPlan) -> Result<Vec<(&'p ScanNode, ScanReport)>> {
-        let report = |(scan, number)| match self.live.and_then(|live| live.progress.report(number)) {
+        let report = |(scan, number)| match self.live.and_then(|_| scan_report(self.parts, number)) {
             Some(report) => Ok((scan, report)),
             None => {
                 Ok((scan, stored_report(&self.engine.store, StateTableId { owner: self.flow.id, number })?))
@@ -200,6 +209,8 @@ impl Diagnosis<'_> {
             };
             let text = format!("The flow has been behind on `{table}` for {}{left}.", span(report.behind_ms));
             self.say("input", Severity::Warning, text);
+        } else if report.partitions == 0 && self.engine.cluster().is_some() {
+            self.say("input", Severity::Note, format!("This node reads nothing of `{table}`."));
         } else if read == 0 && report.behind_ms == 0 && (report.moved_at.is_some() || self.ledger.epoch.0 > 0)
         {
             self.say("input", Severity::Warning, format!("`{table}` has given no rows."));

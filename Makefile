@@ -2,7 +2,7 @@
 ENV := . ./scripts/env.sh &&
 PREFIX ?= $(HOME)/.local
 
-.PHONY: demo test lint install bench soak
+.PHONY: demo test test-cluster lint install bench soak
 
 # Runs a job, kills it midway, resumes it, and compares its answer with an undisturbed run's.
 demo:
@@ -10,6 +10,10 @@ demo:
 
 test:
 	@$(ENV) tidegate_prepare_tests && cargo test --locked
+
+# The part of `test` that runs nodes of a cluster. It prints how long each recovery took.
+test-cluster:
+	@$(ENV) tidegate_prepare_tests && cargo test --locked --test all cluster:: -- --nocapture
 
 lint:
 	@$(ENV) cargo fmt --all --check && cargo clippy --locked --all-targets -- -D warnings
@@ -22,7 +26,7 @@ install:
 
 # The figures of docs/performance.md.
 bench:
-	@$(ENV) benches/run.sh
+	@$(ENV) tidegate_prepare_tests && benches/run.sh
 
 # The long tests, and the figures of docs/reliability.md.
 soak:

@@ -29,4 +29,5 @@ cp "$data/nexmark.svg" docs/
 "$python" benches/side_inputs.py
 "$python" benches/kafka/windowed_count.py
 "$python" benches/clients.py
+"$python" benches/cluster.py
 cargo bench --locked --bench latency --bench cleaning --bench micro

@@ -18,7 +18,7 @@ metadata:
   name: tidegate
 spec:
   serviceName: tidegate
-  # A second replica would be another engine, with a state of its own.
+  # A second replica would be another engine, with a state of its own; see cluster/kubernetes.yml.
   replicas: 1
   selector:
     matchLabels: { app: tidegate }

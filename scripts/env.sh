@@ -69,7 +69,7 @@ tidegate_prepare() {
   export RUSTDOCFLAGS="$RUSTFLAGS"
 }
 
-# The tests start real servers: Prometheus, Kafka and PostgreSQL.
+# The tests start real servers: Prometheus, Kafka, PostgreSQL, etcd, and SeaweedFS for S3.
 tidegate_prepare_tests() {
   { tidegate_has prometheus && tidegate_has promtool && tidegate_has curl; } || tidegate_apt prometheus curl ||
     tidegate_missing "the tests need prometheus, promtool and curl on the PATH. Install the packages prometheus and curl." || return
@@ -81,6 +81,11 @@ tidegate_prepare_tests() {
   for tidegate_folder in /usr/lib/postgresql/*/bin; do
     PATH=$PATH:$tidegate_folder
   done
+  PATH=$PATH:$tidegate_cache/etcd/bin:$tidegate_cache/seaweedfs/bin
+  tidegate_has etcd || tidegate_conda etcd etcd ||
+    tidegate_missing "the tests need etcd 3.4 or later on the PATH. Install it, or micromamba, which can fetch it." || return
+  tidegate_has weed || tidegate_conda seaweedfs 'seaweedfs=4' ||
+    tidegate_missing "the tests need weed, of SeaweedFS 4, on the PATH. Install it, or micromamba, which can fetch it."
 }
 
 tidegate_prepare

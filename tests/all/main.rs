@@ -2,7 +2,10 @@
 
 mod barriers;
 mod cases;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod command;
+mod daemon;
 mod embedding;
 mod estimates;
 mod extensions;
@@ -21,6 +24,8 @@ mod postgres;
 mod process;
 mod public_api;
 mod random;
+#[cfg(feature = "s3")]
+mod s3;
 mod saved_files;
 mod scripts;
 mod server;

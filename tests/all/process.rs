@@ -296,8 +296,12 @@ impl Running {
         wait_for(part, || self.stderr.so_far().contains(part).then_some(()));
     }
 
-    pub fn stop_with(self, signal: Signal) -> Ended {
+    pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child.0), signal).unwrap();
+    }
+
+    pub fn stop_with(self, signal: Signal) -> Ended {
+        self.signal(signal);
         self.wait()
     }
 

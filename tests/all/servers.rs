@@ -1,14 +1,11 @@
 //! Real servers on loopback, and clients for them that share no code with the connectors.
 
 use std::fs;
-use std::io::Write;
-use std::net::TcpListener;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures::executor::block_on;
@@ -20,52 +17,13 @@ use rdkafka::message::OwnedMessage;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
+use crate::daemon::Daemon;
+pub use crate::daemon::free_port;
 use crate::process::{sorted, wait_for};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 /// Of the user `ann`, on both servers.
 pub const PASSWORD: &str = "open-sesame";
-
-/// A port that nothing listens on, from below those that the system hands out.
-pub fn free_port() -> u16 {
-    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(20_000..30_000).into());
-    std::iter::repeat_with(|| NEXT.fetch_add(1, SeqCst))
-        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
-        .unwrap()
-}
-
-/// A server's process. A shell ends it and removes its folder when this one goes, however that happens.
-struct Server {
-    shell: Child,
-}
-
-impl Server {
-    fn start(folder: &Path, signal: &str, arguments: &[String], user: Option<u32>) -> Self {
-        let script = r#"signal=$1; shift
-            while :; do "$@" >>"$0/log" 2>&1 & read -r _; again=$?; kill "-$signal" $!; wait; [ $again = 0 ] || break; done 2>/dev/null; rm -r "$0""#;
-        let mut command = Command::new("sh");
-        command.args(["-c", script]).arg(folder).arg(signal).args(arguments).current_dir(folder);
-        // A quick start counts for more than speed.
-        command.env("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC");
-        if let Some(user) = user {
-            command.uid(user).gid(user);
-        }
-        Self {
-            shell: command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(),
-        }
-    }
-
-    fn restart(&self) {
-        self.shell.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        // It closes the shell's input first.
-        drop(self.shell.wait());
-    }
-}
 
 fn succeed(command: &mut Command) {
     let output = command
@@ -83,7 +41,7 @@ pub fn certified_folder() -> PathBuf {
 }
 
 pub struct Kafka {
-    server: Server,
+    server: Daemon,
     pub address: String,
     /// With TLS and SASL.
     pub secure_address: String,
@@ -116,7 +74,7 @@ impl Kafka {
             "broker.heartbeat.interval.ms=500".to_owned(),
         ];
         let kafka = Self {
-            server: Server::start(&folder, "KILL", &arguments, None),
+            server: Daemon::start(&folder, "KILL", &arguments, None),
             address: format!("127.0.0.1:{port}"),
             secure_address: format!("127.0.0.1:{secure}"),
             certificate: folder.join("server.crt"),
@@ -190,6 +148,11 @@ impl Kafka {
         self.send(topic, &Vec::from_iter(lines.lines().map(|line| (partition, None, Some(line)))));
     }
 
+    pub fn topics(&self) -> Vec<String> {
+        let found = self.consumer(&[]).fetch_metadata(None, PATIENCE).unwrap();
+        sorted(found.topics().iter().map(|topic| topic.name().to_owned()).collect())
+    }
+
     /// The committed records, by partition and offset.
     pub fn records(&self, topic: &str) -> Vec<OwnedMessage> {
         let (consumer, mut list) = (
@@ -229,7 +192,7 @@ pub fn send_with(producer: &BaseProducer, topic: &str, records: &[(i32, Option<&
 }
 
 pub struct Postgres {
-    _server: Server,
+    _server: Daemon,
     pub port: u16,
     pub certificate: PathBuf,
 }
@@ -254,7 +217,7 @@ pub static POSTGRES: LazyLock<Postgres> = LazyLock::new(|| {
     let command = format!(
         "postgres -D data -h 127.0.0.1 -p {port} -F -l -c unix_socket_directories= -c ssl_cert_file=../server.crt -c ssl_key_file=../server.key"
     );
-    let server = Server::start(&folder, "QUIT", &Vec::from_iter(command.split(' ').map(str::to_owned)), user);
+    let server = Daemon::start(&folder, "QUIT", &Vec::from_iter(command.split(' ').map(str::to_owned)), user);
     let postgres = Postgres { _server: server, port, certificate: folder.join("server.crt") };
     wait_for("PostgreSQL", || {
         postgres.psql().args(["-c", ""]).output().unwrap().status.success().then_some(())

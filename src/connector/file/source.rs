@@ -136,9 +136,9 @@ impl FileInput {
         }
     }
 
-    /// A compressed file says itself where it ends.
+    /// A compressed file says itself where it ends, and an object is never half written.
     fn is_whole(&self, file: &Text) -> bool {
-        self.is_final.load(SeqCst) || file.is_compressed()
+        self.is_final.load(SeqCst) || file.is_compressed() || self.location.is_remote()
     }
 
     /// Finds out how long the text of a packed file is, unless that is known. False if the file is left for later.

@@ -116,7 +116,7 @@ proptest! {
         let folder = tempfile::tempdir().unwrap();
         let store = Arc::new(Store::open(folder.path(), 8 << 20, false).unwrap());
         let metrics = Metrics::new(Arc::new(metrics::NoopRecorder));
-        let environment = Environment { store, memory: MemoryBudget::new(1 << 20), metrics, batch_rows: 2, clock: Default::default(), resumed_from: Default::default(), audits: false, pace: Default::default() };
+        let environment = Environment { store, memory: MemoryBudget::new(1 << 20), metrics, batch_rows: 2, clock: Default::default(), resumed_from: Default::default(), audits: false, pace: Default::default(), share: None };
 
         let (mut readers_before, mut checkpoint) = (readers(&environment, 3), Checkpoint::default());
         let (mut kept, mut lost, mut passed) = (Vec::new(), Vec::new(), [false; 3]);

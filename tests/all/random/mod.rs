@@ -3,7 +3,7 @@
 //! In a simulation the seed also decides the order of every step of the runtime, so it replays a failure exactly.
 
 mod lookups;
-mod query;
+pub mod query;
 
 use std::collections::BTreeMap;
 

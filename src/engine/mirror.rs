@@ -101,3 +101,24 @@ impl Engine {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Config, Session};
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn the_log_of_a_mirror_is_emptied() -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("items"), "{\"op\":\"c\",\"after\":{\"id\":1}}\n").unwrap();
+        let script = "CREATE TABLE items (id INT PRIMARY KEY) WITH ('connector' = 'filesystem', 'path' = 'items', 'format' = 'debezium-json');
+            CREATE TABLE orders (item INT, p AS PROCTIME());
+            CREATE MATERIALIZED VIEW v AS SELECT id FROM orders JOIN items FOR SYSTEM_TIME AS OF p ON item = id";
+        let engine = Engine::open(Config::new(folder.path().to_owned()))?;
+        Session::new(&engine).execute_all(&crate::sql::parse_script(script)?).await?;
+        assert!(engine.settle().await?.is_empty());
+        let rows = engine.mirrored_rows(engine.running_mirrors()[0].id);
+        assert!(rows.floor()? > Epoch::default());
+        Ok(())
+    }
+}

@@ -165,10 +165,17 @@ fn a_partition_that_is_shut_out_goes_on_from_its_last_commit() {
 
 #[test]
 fn each_node_may_run_the_same_script_as_those_of_the_compose_file_do() {
-    let mut cluster = Cluster::new("demo", &KAFKA, &ETCD, concat!("--partitions 2 ", env!("CARGO_MANIFEST_DIR"), "/deploy/job.sql"));
+    let mut cluster = Cluster::new(
+        "demo",
+        &KAFKA,
+        &ETCD,
+        concat!("--partitions 2 ", env!("CARGO_MANIFEST_DIR"), "/deploy/job.sql"),
+    );
     cluster.folder.1.push(("KAFKA_SERVERS", &KAFKA.address));
     let start = |name| (name, Server::start(&cluster.folder, &format!("--state {name} {}", cluster.flags)));
-    let nodes = std::thread::scope(|scope| ["a", "b"].map(|name| scope.spawn(move || start(name))).map(|node| node.join().unwrap()));
+    let nodes = std::thread::scope(|scope| {
+        ["a", "b"].map(|name| scope.spawn(move || start(name))).map(|node| node.join().unwrap())
+    });
     cluster.nodes.extend(nodes);
     let query = "SELECT COUNT(*) > 0, (SELECT COUNT(*) FROM system.flows) FROM per_page";
     cluster.wait_until("a window", &json!([[true, 2]]), || cluster.nodes["b"].sql(query));

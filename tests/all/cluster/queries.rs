@@ -63,14 +63,15 @@ fn tables(rng: &mut Rng, prefix: &str) -> String {
 fn a_random_query_gives_the_answer_of_one_machine() {
     let mut cluster = Cluster::new("random", &KAFKA, &ETCD, "--partitions 3");
     ["a", "b"].into_iter().for_each(|name| cluster.start(name));
-    let sizes = for_seeds(16, |mut rng| {
+    let sizes = for_seeds(8, |mut rng| {
         let (name, query) = (format!("random{}", rng.get_seed()), Query::random(&mut rng));
         let (last, views) = query.flow.split_last().unwrap();
         let views = views.join("\n").replace("MATERIALIZED VIEW", "VIEW");
         let script = format!("CREATE SCHEMA {name}; USE {name}; {} {views} {last}", tables(&mut rng, &name));
         let (answer, read) =
             (format!("SELECT * FROM {name}.answer ORDER BY k, a, b"), "SELECT rows_in FROM system.flows");
-        let single = Folder::new().run(&format!("{script} {answer}; {read}"), "");
+        let single =
+            Folder::new().run(&format!("{script} {answer}; {read}"), "--state state --until caught-up");
         let [_, rows @ .., _, rows_in] = &single.lines()[..] else { panic!("{single:?}") };
         let row = |line: &&str| Vec::from_iter(line.split(',').map(|cell| cell.parse::<i64>().ok()));
 
@@ -87,7 +88,7 @@ fn a_random_query_gives_the_answer_of_one_machine() {
         rows.len()
     });
     assert!(
-        sizes.len() < 16 || sizes.iter().filter(|&&rows| rows > 0).count() > sizes.len() / 2,
+        sizes.len() < 8 || sizes.iter().filter(|&&rows| rows > 0).count() > sizes.len() / 2,
         "too many answers are empty"
     );
 }

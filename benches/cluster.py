@@ -127,7 +127,7 @@ def cpu_seconds(process: Process) -> float:
 
 def run_to_end(folder: Path, script: str) -> str:
     (folder / "job.sql").write_text(script)
-    command = [os.environ["TIDEGATE"], "run", folder / "job.sql", "--format", "csv", "--workers", "2"]
+    command = [os.environ["TIDEGATE"], "run", str(folder / "job.sql"), "--format", "csv", "--workers", "2"]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 

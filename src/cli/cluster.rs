@@ -64,6 +64,11 @@ fn parse_store(path: &str) -> Result<String, String> {
 }
 
 impl ClusterFlags {
+    /// Those that may hold secrets.
+    pub(super) fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.kafka_config.iter().chain(&self.etcd_identity)
+    }
+
     pub(super) fn options(&self, listen: SocketAddr) -> Result<Option<Options>> {
         let (Some(name), Some(kafka), Some(snapshots)) = (&self.cluster, &self.kafka, &self.snapshots) else {
             return Ok(None);

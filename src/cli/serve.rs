@@ -74,7 +74,10 @@ pub(super) async fn serve(
         .flatten()
         .map(absolute);
     #[cfg(feature = "cluster")]
-    let snapshots = flags.cluster.snapshots.as_ref().map(PathBuf::from);
+    let (snapshots, private) = (
+        flags.cluster.snapshots.as_ref().map(PathBuf::from),
+        private.chain(flags.cluster.files().map(absolute)),
+    );
     #[cfg(not(feature = "cluster"))]
     let snapshots = None;
     let private = private.chain(snapshots.clone().map(Ok)).collect::<Result<Vec<_>, _>>()?;

@@ -90,6 +90,12 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> tidegate_actors::R
 /// The cluster that `options` name, which is founded if no node has done that.
 fn find_or_found(catalog: &Catalog, options: &Options) -> Result<ClusterInfo> {
     let wanted = options.founded();
+    // A node with a warm disk needs no store, so only a founder insists on one that works.
+    let folder = Path::new(&options.snapshots);
+    match objects::list(&folder.join("probe")).during("list", folder) {
+        Err(error) if catalog.nodes.cluster(&wanted.name)?.is_some() => tracing::warn!("{error}"),
+        probed => drop(probed?),
+    }
     let info = catalog.update(|transaction| match catalog.nodes.cluster(&wanted.name)? {
         Some(info) => Ok(info),
         None => catalog.nodes.create_cluster(transaction, &wanted).map(|()| wanted.clone()),
@@ -126,9 +132,7 @@ impl Node {
         address: String,
         password: Option<String>,
     ) -> Result<Self> {
-        // Nothing is founded with a store or with brokers that do not work.
-        let probe = Path::new(&options.snapshots).join("probe");
-        objects::list(&probe).during("list", Path::new(&options.snapshots))?;
+        // Nothing is founded with brokers that do not work.
         let kafka = options.kafka(&config)?;
         kafka.partitions(&*kafka.consumer(&[])?, None)?;
 

@@ -113,6 +113,9 @@ impl Cluster {
         let is_ours = |server: &str| self.kafka_servers.split(',').any(|own| own.trim() == server.trim());
         let why = match &Connector::of(sink)?.kind {
             Kind::Table(_) | Kind::Print(_) | Kind::Blackhole => return Ok(()),
+            _ if sink.options.contains_key("properties.partitioner") => {
+                "its records are sent by the cluster's own producers; move its 'properties.partitioner' to --kafka-config".to_owned()
+            }
             Kind::Remote(remote) if let Some((servers, _)) = remote.topic() => match servers.split(',').any(is_ours) {
                 true => return Ok(()),
                 false => format!(

@@ -81,8 +81,10 @@ impl Work {
                 (!outdated.is_empty()).then_some(Self::Remove(outdated, content))
             }
             Action::Create { .. } => {
-                if let (Some(remote), [_, ..]) =
-                    (indexes.home(head).remote, &indexes.home(head).objects()?[..])
+                // In a cluster's own folder they can only be those of an attempt that another node cancelled.
+                let home = indexes.home(head);
+                if let Some(remote) = home.remote.as_ref().filter(|_| head.options.contains_key("path"))
+                    && !home.objects()?.is_empty()
                 {
                     refuse!(
                         "{} has the files of another index; remove those, or name another 'path'",

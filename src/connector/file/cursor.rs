@@ -75,7 +75,7 @@ pub(super) fn changed(name: &str, lines: u64) -> Error {
 }
 
 /// `name` without the extension that compression gave it, if it has one.
-fn before_compression(name: &str) -> Option<&str> {
+pub(super) fn before_compression(name: &str) -> Option<&str> {
     [".gz", ".zst", ".zstd"].into_iter().find_map(|extension| name.strip_suffix(extension))
 }
 
@@ -169,7 +169,7 @@ impl Matching<'_> {
             .collect();
         let files = self.resume(files, &mut found, |file| by_id.get(&file.version.id).copied())?;
         let files = self.resume(files, &mut found, |file| by_name.get(&file.name).copied())?;
-        let files = self.without_compressed(files, &mut found);
+        let files = self.without_compressed(files, &mut found)?;
         let files = self.without_copies(files, &mut found)?;
         let unread: HashMap<_, _> = self
             .known
@@ -244,7 +244,7 @@ impl Matching<'_> {
 
     /// Compression makes a new file of one that was read, as `app.log.2.gz` of `app.log.1`. That waits while the old one is
     /// there, and then takes over its cursor.
-    fn without_compressed(&mut self, files: Vec<Listed>, found: &mut BTreeSet<u64>) -> Vec<Listed> {
+    fn without_compressed(&mut self, files: Vec<Listed>, found: &mut BTreeSet<u64>) -> Result<Vec<Listed>> {
         let family = |name: &str| stems(name).next().unwrap_or(name).to_owned();
         let mut others = Vec::new();
         for file in files {
@@ -267,7 +267,15 @@ impl Matching<'_> {
                 Ok(None)
             });
             // If it is cut off or damaged, its own read says so.
-            let original = original.ok().flatten().flatten();
+            let original = match original {
+                Err(tidegate_actors::Error::Io { ref cause, .. })
+                    if crate::storage::objects::is_outage(cause) =>
+                {
+                    original?
+                }
+                _ => original.ok().flatten(),
+            }
+            .flatten();
             match original
                 .and_then(|(number, text_bytes)| Some((number, text_bytes, self.known.get_mut(&number)?)))
             {
@@ -283,7 +291,7 @@ impl Matching<'_> {
                 None => others.push(file),
             }
         }
-        others
+        Ok(others)
     }
 
     /// Rotation by `copytruncate` copies a log and then empties it. The copy waits while the log is

@@ -101,10 +101,12 @@ impl FileOptions {
         decoder: Decoder,
         setup: ScanSetup,
     ) -> tidegate_actors::Result<FragmentId> {
-        // Files whose order matters all go to the first partition of a flow.
-        let is_ordered = setup.in_order || setup.is_changelog;
+        // Files whose order matters all go to the first partition of a flow. So do those with a watermark: each partition
+        // lists at its own time, and a later file must not make an earlier one late. A compressed copy goes with its original.
+        let is_ordered = setup.in_order || setup.is_changelog || setup.time.is_some();
+        let number = |name: &str| xxh3_64(cursor::before_compression(name).unwrap_or(name).as_bytes());
         let skips = skips.or(graph.environment.share.map(|share| -> Skips {
-            Arc::new(move |name| Ok(!share.takes(if is_ordered { 0 } else { xxh3_64(name.as_bytes()) })))
+            Arc::new(move |name| Ok(!share.takes(if is_ordered { 0 } else { number(name) })))
         }));
         let (location, reading, batch_rows) =
             (self.location(base_dir).skipping(skips), setup.reading, graph.environment.batch_rows);

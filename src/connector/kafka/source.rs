@@ -165,6 +165,10 @@ impl Input for KafkaInput {
         _ = self.looks.send(());
     }
 
+    fn resume(&self) {
+        self.shared.resumes.store(true, SeqCst);
+    }
+
     fn is_awaited(&self) -> bool {
         self.listed.load(SeqCst) < self.shared.asked.load(SeqCst)
     }

@@ -3,14 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rdkafka::Offset;
 use rdkafka::consumer::{CommitMode, Consumer as _};
+use regex::Regex;
 use tidegate_actors::state::Share;
 use tidegate_actors::{Error, IoContext, Result, catch_panic};
 use xxhash_rust::xxh3::xxh3_64;
@@ -22,6 +23,12 @@ use crate::connector::Reading;
 
 /// How soon a broker that has gone is noticed.
 const TICK: Duration = Duration::from_millis(250);
+
+/// Kafka's own, and those of clusters.
+static INTERNAL_TOPIC: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^__|^tidegate\.[A-Za-z0-9-]+-[0-9a-f]{8}\.(nodes|[0-9]+\.(log|shuffle-[0-9]+))$")
+        .expect("the pattern is valid")
+});
 
 /// A partition that is being fetched.
 pub(super) struct Fetch {
@@ -53,6 +60,8 @@ pub(super) struct Findings {
 pub(super) struct Shared {
     pub(super) signal: Arc<Signal>,
     pub(super) asked: AtomicU64,
+    /// Whether the flow has had a look before.
+    pub(super) resumes: AtomicBool,
     pub(super) findings: Mutex<Findings>,
 }
 
@@ -126,7 +135,7 @@ impl Watcher {
                 all = self.cluster.partitions(consumer, None)?;
                 all.retain(|(topic, _)| {
                     pattern.is_match(topic)
-                        && !["__", "tidegate."].iter().any(|start| topic.starts_with(start))
+                        && !INTERNAL_TOPIC.is_match(topic)
                         && *topic != self.table.marks_topic
                 });
             }
@@ -206,7 +215,7 @@ impl Watcher {
         let (ids, mut partitions) = (self.list(consumer)?, self.shared.findings.lock().partitions.clone());
         let new: Vec<_> = ids.iter().filter(|id| !partitions.contains_key(id)).cloned().collect();
         // A partition that appears later is read whole.
-        let is_new_flow = is_first && self.stored.is_empty();
+        let is_new_flow = is_first && self.stored.is_empty() && !self.shared.resumes.load(SeqCst);
         let starts =
             self.resolve(consumer, if is_new_flow { &self.table.start } else { &Bound::Earliest }, &new)?;
         let firsts = self.cluster.offsets(consumer, &new, Offset::Beginning)?;

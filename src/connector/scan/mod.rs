@@ -122,6 +122,9 @@ pub(crate) trait Input: Send + Sync + 'static {
     /// Hears of the positions that have moved in an epoch.
     fn on_barrier(&self, _moved: &[&Self::Cursor], _barrier: &Barrier, _checkpoint: &mut Checkpoint) {}
 
+    /// Hears that the next listing is not the flow's first, though it may know no partition.
+    fn resume(&self) {}
+
     /// Looks at what the input holds now: updates or forgets the `known` partitions, and returns new ones.
     fn list(&self, known: &mut BTreeMap<u64, Self::Cursor>) -> Result<Vec<Self::Cursor>>;
 

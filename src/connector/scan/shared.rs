@@ -26,6 +26,9 @@ struct SourceRecord {
     /// The greatest watermark of a partition that was read to its end.
     finished: EventTime,
     next_partition: u64,
+    /// Whether a listing was ever answered, if only with no partition.
+    #[serde(default)]
+    has_looked: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -148,6 +151,7 @@ impl<C: Cursor> Partitions<C> {
                 watermark: EventTime::START,
                 finished: EventTime::START,
                 next_partition: 0,
+                has_looked: false,
             }),
             stored_source,
             records: records.collect::<Result<_>>()?,
@@ -244,12 +248,16 @@ impl<C: Cursor> Partitions<C> {
     pub(super) fn list<I: Input<Cursor = C>>(&mut self, input: &I, setup: &ScanSetup) -> Result<()> {
         let mut cursors: BTreeMap<_, _> =
             self.records.iter().map(|(&id, partition)| (id, partition.cursor.clone())).collect();
+        if self.source.has_looked {
+            input.resume();
+        }
         for cursor in input.list(&mut cursors)? {
             cursors.insert(self.source.next_partition, cursor);
             self.source.next_partition += 1;
         }
         self.dirty.extend(self.records.extract_if(.., |id, _| !cursors.contains_key(id)).map(|(id, _)| id));
         self.is_awaited = input.is_awaited();
+        self.source.has_looked |= !self.is_awaited;
         self.active.clear();
         self.holding.clear();
         let mut listed = 0;

@@ -104,6 +104,13 @@ fn what_cannot_be_safe_is_refused_with_the_reason() {
             ),
             "one transaction",
         ),
+        (
+            copy(&format!(
+                "{}, 'format' = 'csv', 'properties.partitioner' = 'random'",
+                KAFKA.table("kafka", "u")
+            )),
+            "--kafka-config",
+        ),
         ("CREATE MATERIALIZED VIEW u AS SELECT MAX(total) FROM totals".to_owned(), "share no order"),
         (TOTALS.replace("CREATE", "CREATE OR REPLACE").replace("SUM", "MAX"), "cannot be replaced"),
     ] {
@@ -179,4 +186,30 @@ fn each_node_may_run_the_same_script_as_those_of_the_compose_file_do() {
     cluster.nodes.extend(nodes);
     let query = "SELECT COUNT(*) > 0, (SELECT COUNT(*) FROM system.flows) FROM per_page";
     cluster.wait_until("a window", &json!([[true, 2]]), || cluster.nodes["b"].sql(query));
+}
+
+#[test]
+fn a_node_restarts_with_no_store_and_reads_whole_what_appeared_meanwhile() {
+    let mut cluster = Cluster::new("away", &KAFKA, &ETCD, "--partitions 4");
+    cluster.start("a");
+    KAFKA.create("tidegate.away-0", 1);
+    cluster.nodes["a"].sql(&format!(
+        "CREATE TABLE t (k INT, v INT) WITH ({}, 'format' = 'csv', 'scan.startup.mode' = 'latest-offset'); {TOTALS}",
+        KAFKA.table("kafka", r"tidegate\.away-.*").replace("'topic'", "'topic-pattern'")
+    ));
+    cluster.settle();
+    let epochs = || cluster.nodes["a"].sql("SELECT epoch FROM system.flows")[0][0].as_u64();
+    cluster.wait_until("the first topic", &json!([[0]]), || {
+        KAFKA.send_lines("tidegate.away-0", 0, "0,0");
+        cluster.nodes["a"].sql("SELECT total FROM totals")
+    });
+    let later = epochs().map(|epoch| epoch + 10);
+    cluster.wait_until("commits of the partitions that have no input", &true, || epochs() >= later);
+    cluster.nodes.remove("a").unwrap().process.stop_with(Signal::KILL);
+
+    KAFKA.create("tidegate.away-1", 4);
+    (0..4).for_each(|partition| KAFKA.send_lines("tidegate.away-1", partition, "0,1"));
+    cluster.folder.1.push(("AWS_SECRET_ACCESS_KEY", "wrong"));
+    cluster.start("a");
+    cluster.wait_until("the second", &json!([[4]]), || cluster.nodes["a"].sql("SELECT total FROM totals"));
 }

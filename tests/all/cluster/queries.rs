@@ -158,3 +158,34 @@ fn a_partition_with_no_input_holds_up_no_window() {
     KAFKA.send_lines("quiet", 1, "9,5000");
     cluster.wait_until("the second input", &expected, || rows("strict"));
 }
+
+#[test]
+fn objects_that_come_in_order_are_never_late_and_a_compressed_copy_is_not_read() {
+    let mut cluster =
+        Cluster::new("objects", &KAFKA, &ETCD, "--partitions 4 --allow-folder s3://tests/arriving");
+    cluster.start("a");
+    S3.put("arriving/part-0.csv", "0\n");
+    let node = &cluster.nodes["a"];
+    node.sql(
+        "CREATE TABLE t (ts TIMESTAMP(3), WATERMARK FOR ts AS ts) WITH ('connector' = 'filesystem', 'path' = 's3://tests/arriving',
+           'format' = 'csv', 'timestamp-format' = 'epoch-millis', 'source.monitor-interval' = '700ms');
+         CREATE MATERIALIZED VIEW counted AS SELECT COUNT(*) AS n FROM t;
+         CREATE MATERIALIZED VIEW closed AS SELECT window_start FROM TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '1' SECOND) GROUP BY window_start, window_end",
+    );
+    let counts = || node.sql("SELECT n, (SELECT COUNT(*) FROM closed) FROM counted");
+    for second in 1..=12 {
+        S3.put(&format!("arriving/part-{second}.csv"), format!("{second}000\n"));
+        if second % 4 == 0 {
+            cluster.wait_until("the windows", &json!([[second + 1, second]]), counts);
+        }
+    }
+    for second in 1..=4 {
+        S3.put(
+            &format!("arriving/part-{second}.csv.zst"),
+            zstd::encode_all(format!("{second}000\n").as_bytes(), 1).unwrap(),
+        );
+    }
+    S3.put("arriving/part-13.csv", "13000\n");
+    cluster.wait_until("the last", &json!([[14, 13]]), counts);
+    assert_eq!(node.sql("SELECT * FROM system.rejected_rows"), json!([]));
+}

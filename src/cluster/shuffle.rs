@@ -47,6 +47,8 @@ fn record_key(shuffle: usize) -> Vec<u8> {
     format!("shuffle/{shuffle}").into_bytes()
 }
 
+type Fetch = (Queue, Arc<Signal>, Received);
+
 /// The shuffles of one run of a partition.
 pub(super) struct Topics {
     context: Arc<Context>,
@@ -56,7 +58,7 @@ pub(super) struct Topics {
     notes: Sender<Note>,
     consumer: Option<Arc<Consumer>>,
     /// Until their inlets take them.
-    fetches: Mutex<Vec<Option<(Queue, Arc<Signal>, Received)>>>,
+    fetches: Mutex<Vec<Option<Fetch>>>,
 }
 
 impl Topics {

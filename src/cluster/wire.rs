@@ -179,7 +179,7 @@ mod tests {
         let take = |rows: &[u32]| chunk.take(&UInt32Array::from(rows.to_vec())).unwrap();
 
         let (mut rows, more) = (Rows::of(&take(&[1, 2])).unwrap(), Rows::of(&take(&[7, 8])).unwrap());
-        assert!(rows.is_like(&more) && !rows.is_like(&Rows::of(&take(&[0])).unwrap()));
+        assert!(rows.is_like(&more) && !rows.is_like(&Rows::of(&take(&[0]).marked_copy(false)).unwrap()));
         rows.append(more);
         let (mut bytes, expected) = (rows.encode().unwrap(), take(&[1, 2, 7, 8]));
         assert!(bytes.len() < 10_000, "{}", bytes.len());

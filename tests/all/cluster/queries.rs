@@ -140,22 +140,22 @@ fn lookups_go_through_an_index_in_shared_storage_and_a_copy_of_a_changelog() {
 fn a_partition_with_no_input_holds_up_no_window() {
     let mut cluster = Cluster::new("quiet", &KAFKA, &ETCD, "--partitions 3");
     cluster.start("a");
-    KAFKA.create("quiet", 2);
+    KAFKA.create("half-quiet", 2);
     let node = &cluster.nodes["a"];
     let view = |name: &str, options: &str| {
         format!(
             "CREATE TABLE {name}_in (k INT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts) WITH ({}, 'format' = 'csv', 'timestamp-format' = 'epoch-millis' {options});
              CREATE MATERIALIZED VIEW {name} AS SELECT k, COUNT(*) AS n FROM TUMBLE(TABLE {name}_in, DESCRIPTOR(ts), INTERVAL '1' SECOND) GROUP BY window_start, window_end, k;",
-            KAFKA.table("kafka", "quiet")
+            KAFKA.table("kafka", "half-quiet")
         )
     };
     node.sql(&(view("strict", "") + &view("lenient", ", 'scan.watermark.idle-timeout' = '300ms'")));
-    KAFKA.send_lines("quiet", 0, "1,100\n2,200\n3,300\n4,400\n1,500\n9,5000");
+    KAFKA.send_lines("half-quiet", 0, "1,100\n2,200\n3,300\n4,400\n1,500\n9,5000");
     let rows = |name: &str| -> Value { node.sql(&format!("SELECT * FROM {name} ORDER BY k")) };
     let expected = json!([[1, 2], [2, 1], [3, 1], [4, 1]]);
     cluster.wait_until("the idle timeout", &expected, || rows("lenient"));
     assert_eq!(rows("strict"), json!([]));
-    KAFKA.send_lines("quiet", 1, "9,5000");
+    KAFKA.send_lines("half-quiet", 1, "9,5000");
     cluster.wait_until("the second input", &expected, || rows("strict"));
 }
 

@@ -125,14 +125,15 @@ def cpu_seconds(process: Process) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def run_to_end(folder: Path, script: str) -> str:
+def run(folder: Path, script: str, until: str) -> str:
     (folder / "job.sql").write_text(script)
     command = [os.environ["TIDEGATE"], "run", str(folder / "job.sql"), "--format", "csv", "--workers", "2"]
+    command += ["--state", tempfile.mkdtemp(dir=folder), "--until", until]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def measure(nodes: list[Node], broker: Process, query: str, topic: str, rows_out: int) -> list[float]:
-    """Seconds, the processor's seconds in the nodes and in the broker, and bytes for logs and shuffles."""
+def measure(nodes: list[Node], broker: Process, query: str, topic: str, counts: list[int]) -> list[float]:
+    """Seconds, the processor's seconds in the nodes and in the broker, and bytes written, until `counts` are committed."""
 
     def reading() -> list[float]:
         written = sum(node.metric("tidegate_cluster_written_bytes_total") for node in nodes)
@@ -140,7 +141,8 @@ def measure(nodes: list[Node], broker: Process, query: str, topic: str, rows_out
 
     before = reading()
     nodes[0].sql(f"{VIEWS} CREATE TABLE answer WITH ({TOPIC}, 'topic' = '{topic}') AS {query}")
-    wait_until(lambda: sum(node.metric("tidegate_rows_out_total") for node in nodes) >= rows_out)
+    query = "SELECT COALESCE(SUM(rows_in), 0), COALESCE(SUM(rows_out), 0) FROM system.flows"
+    wait_until(lambda: [sum(own) for own in zip(*(node.sql(query)[0] for node in nodes), strict=True)] == counts)
     return [after - start for start, after in zip(before, reading(), strict=True)]
 
 
@@ -167,27 +169,29 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, ExitStack() as servers:
         folder = Path(name)
         broker = start_servers(servers, folder)
-        run_to_end(
+        run(
             folder,
             f"""CREATE TABLE made (id BIGINT, page BIGINT) WITH ('connector' = 'datagen', 'fields.id.kind' = 'sequence',
               'fields.id.start' = '1', 'fields.id.end' = '{rows}',
               'fields.page.min' = '0', 'fields.page.max' = '999');
             CREATE TABLE views WITH ({TOPIC}, 'topic' = 'views')
               AS SELECT id, page, CAST(TO_TIMESTAMP_LTZ(id, 3) AS TIMESTAMP(3)) AS ts FROM made""",
+            "end",
         )
         print(
             "| Job | Run as | Seconds | Processor, ns a row | Broker's, ns a row | Bytes a row for state and shuffles |"
         )
         print("| --- | --- | --- | --- | --- | --- |")
         for number, (label, query) in enumerate(JOBS.items()):
-            rows_out = int(run_to_end(folder, f"{VIEWS} SELECT COUNT(*) FROM ({query})").split()[-1])
+            script = f"{VIEWS} CREATE MATERIALIZED VIEW v AS {query}; SELECT rows_in, rows_out FROM system.flows"
+            counts = [int(count) for count in run(folder, script, "caught-up").split()[-1].split(",")]
             for mode in ("One process", "Two nodes"):
                 with ExitStack() as stack:
                     is_single, topic = mode == "One process", f"{mode[:3]}{number}"
                     nodes = (
                         [Node(stack, folder, 0, "--workers 2")] if is_single else start_cluster(stack, folder, topic, 2)
                     )
-                    seconds, own, brokers, written = measure(nodes, broker, query, topic, rows_out)
+                    seconds, own, brokers, written = measure(nodes, broker, query, topic, counts)
                 costs = f"{own / rows * 1e9:.0f} | {brokers / rows * 1e9:.0f} | {written / rows:.1f}"
                 print(f"| {label} | {mode} | {seconds:.1f} | {costs} |", flush=True)
         for attempt in range(3):

@@ -31,3 +31,7 @@ mod scripts;
 mod server;
 mod servers;
 mod state;
+
+/// As in the binary. The simulations spend a tenth of their time in the system's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -1,5 +1,6 @@
 """Checks that a job's memory, disk and commit time stay flat: endurance.py [MINUTES]"""
 
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -35,6 +36,7 @@ def watch(job: Job, until: float) -> Part:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     minutes = float(sys.argv[1]) if sys.argv[1:] else 30
     print("| Until minute | Peak memory, MiB | Peak disk, MiB | Mean commit, ms |\n" + "| --- " * 4 + "|")
     parts = []

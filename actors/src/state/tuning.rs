@@ -12,14 +12,14 @@ const MAX_MEMTABLE_BYTES: usize = 8 << 20;
 pub(super) const MAX_FRESH_FILES: u64 = 24;
 
 /// State is written far more often than it is read, so compaction is by tiers, which rewrite a row least.
-/// Only the oldest tier, which holds most rows, is compressed.
+/// Only the oldest tier, which holds most rows, is compressed. Room is not reserved for logs, which would take 13 MiB at every start.
 fn named_options() -> String {
     format!(
         "memtable_max_range_deletions={MAX_RANGE_TOMBSTONES_PER_MEMTABLE};\
          compaction_style=kCompactionStyleUniversal;\
          compaction_options_universal={{min_merge_width=4;size_ratio=20;max_read_amp=20;max_size_amplification_percent=300}};\
          level0_file_num_compaction_trigger=8;level0_slowdown_writes_trigger=40;level0_stop_writes_trigger=60;\
-         compression=kNoCompression;bottommost_compression=kLZ4Compression"
+         compression=kNoCompression;bottommost_compression=kLZ4Compression;allow_fallocate=false"
     )
 }
 

@@ -11,16 +11,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_actors::message::Chunk;
 
+use super::batch::chunk_of_batch;
 use super::shape::{Shape, wanted_names};
 use crate::catalog::{Column, SqlType};
 use crate::engine::fit;
-use crate::error::{Error, ErrorKind, Result, did_you_mean, refuse};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sql::{reshape, reshape_with};
 
 /// Rows for a table: an Arrow `RecordBatch`, or a slice, a vector or an array of anything that serde serializes.
 ///
 /// Fields and Arrow columns go by their names, in any case, and a tuple's by their places. A column that is left out is NULL, and a name that the
-/// table lacks is an error. In serde, a `DECIMAL` is a string or a number. A timestamp is an ISO 8601 string, a `SystemTime`, or a
+/// table lacks is an error, as is a fraction for an integer. In serde, a `DECIMAL` is a string or a number. A timestamp is an ISO 8601 string, a `SystemTime`, or a
 /// count since 1970 in its column's unit: milliseconds for a `TIMESTAMP(3)`, and microseconds for a plain `TIMESTAMP`.
 ///
 /// ```
@@ -52,32 +53,11 @@ pub(super) fn chunk_of(rows: &(impl IntoRows + ?Sized), columns: &[Column]) -> R
     rows.chunk(Columns(columns))
 }
 
-/// For each column, the place of its name among `names`.
-fn places<'a>(names: impl Iterator<Item = &'a String>, columns: &[Column]) -> Result<Vec<Option<usize>>> {
-    let mut places = vec![None; columns.len()];
-    for (place, name) in names.enumerate() {
-        match columns.iter().position(|column| column.folded_name() == name.to_lowercase()) {
-            Some(column) if places[column].replace(place).is_none() => {}
-            Some(_) => refuse!("the rows have `{name}` twice (names ignore case); remove one"),
-            None => refuse!(
-                "the rows have `{name}`, and the table has no such column{}",
-                did_you_mean(name, columns.iter().map(|column| &column.name))
-            ),
-        }
-    }
-    Ok(places)
-}
-
 impl IntoRows for RecordBatch {}
 
 impl Sealed for RecordBatch {
     fn chunk(&self, Columns(columns): Columns<'_>) -> Result<Chunk> {
-        let places = places(self.schema_ref().fields().iter().map(|field| field.name()), columns)?;
-        let fitted = places
-            .into_iter()
-            .zip(columns)
-            .map(|(place, column)| fit(place.map(|place| self.column(place)), self.num_rows(), column));
-        Ok(Chunk::new(fitted.collect::<Result<_>>()?, self.num_rows())?)
+        chunk_of_batch(self, columns)
     }
 }
 
@@ -128,7 +108,7 @@ fn serialize<T: Serialize>(rows: &[T], fields: Fields) -> Result<Vec<ArrayRef>> 
 }
 
 fn misfit(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Data, format!("a Rust value and its column do not fit: {cause}"))
+    Error::new(ErrorKind::Data, format!("a value and its column do not fit: {cause}"))
 }
 
 impl<T: Serialize> IntoRows for [T] {}

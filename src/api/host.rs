@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tidegate_actors::{IoContext, catch_panic};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::{oneshot, watch};
+use tokio::task::JoinSet;
 
 use crate::engine::{Config, Engine, PLANNING_STACK_BYTES, Session, UPKEEP_INTERVAL, guarded};
 use crate::error::{Error, ErrorKind, Result, refuse};
@@ -52,6 +53,16 @@ impl Link {
     ) -> Result<T> {
         let task = self.runtime.spawn(guarded(work(self.shared()?)));
         task.await.unwrap_or_else(|_| Err(cut_off()))
+    }
+
+    /// As [`run`](Self::run), for work that changes nothing. It ends if the caller stops waiting.
+    pub(super) async fn run_while_awaited<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        self,
+        work: impl FnOnce(Arc<Shared>) -> F,
+    ) -> Result<T> {
+        let mut tasks = JoinSet::new();
+        tasks.spawn_on(guarded(work(self.shared()?)), &self.runtime);
+        tasks.join_next().await.and_then(|joined| joined.ok()).unwrap_or_else(|| Err(cut_off()))
     }
 
     /// Refuses what would wait for the flows, if a sink asks for it.

@@ -1,5 +1,6 @@
 //! The embedding API. All that is public here is a promise, so it stays small.
 
+mod batch;
 pub mod blocking;
 mod builder;
 mod convert;

@@ -8,9 +8,10 @@ use tidegate_actors::message;
 
 use super::host::Link;
 use super::{Epoch, Rows};
+use crate::catalog::SqlType;
 use crate::engine::Session;
 use crate::error::{ErrorKind, Result, refuse};
-use crate::sql::{self, Action, Statement, parse_script};
+use crate::sql::{self, Action, Statement, parse_script, parse_type};
 
 /// A query that fails while definitions change is tried again, since it may have seen half of a change.
 /// An attempt whose table was reset under it does not count, as no fault of the query can cause that.
@@ -18,7 +19,7 @@ const MAX_QUERY_ATTEMPTS: usize = 16;
 
 /// A value for `$1`, `$2` and so on: a boolean, a number, a string, bytes, a [`SystemTime`] (to the millisecond), or an `Option` of one.
 ///
-/// It is only ever a value, whatever its text. To bind a decimal, a date or a timestamp, bind its string and `CAST` that.
+/// It is only ever a value, whatever its text. To bind a decimal, a date or a timestamp, use [`Parameter::typed`].
 ///
 /// ```
 /// # let engine = tidegate::Engine::builder().open_blocking()?;
@@ -28,6 +29,25 @@ const MAX_QUERY_ATTEMPTS: usize = 16;
 /// ```
 #[derive(Debug, Clone)]
 pub struct Parameter(sql::Parameter);
+
+impl Parameter {
+    /// The value of `sql_type` that `text` spells, as by a `CAST`.
+    ///
+    /// ```
+    /// # let engine = tidegate::Engine::builder().open_blocking()?;
+    /// let price = tidegate::Parameter::typed("0.10", "DECIMAL(5, 2)")?;
+    /// assert_eq!(engine.query("SELECT $1 + $1").bind(price).run()?.deserialize::<(String,)>()?, [("0.20".into(),)]);
+    /// # engine.close()?; Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn typed(text: &str, sql_type: &str) -> Result<Self> {
+        match parse_type(sql_type).map_err(|error| error.unplaced().about(format_args!("the type {sql_type:?}")))? {
+            nested @ (SqlType::Array(_) | SqlType::Map(..) | SqlType::Row(_)) => {
+                refuse!("a parameter cannot be of type {nested}; bind each of its values")
+            }
+            plain => Ok(Self(sql::Parameter::Typed(Some(text.to_owned()), plain))),
+        }
+    }
+}
 
 macro_rules! parameters {
     ($($variant:ident: $($from:ty),*;)*) => {$($(
@@ -135,7 +155,7 @@ impl IntoFuture for Execute {
     }
 }
 
-/// A statement that has rows. Awaiting it runs it, and gives them all.
+/// A statement that has rows. Awaiting it runs it, and gives them all. Dropping its future cancels it.
 ///
 /// A filter on a table's whole key, or on all of a view's `GROUP BY` keys, reads only that row.
 ///
@@ -177,7 +197,7 @@ impl IntoFuture for Query {
     fn into_future(self) -> Self::IntoFuture {
         let Self { statement: Execute { link, sql, parameters }, after } = self;
         let may_wait = after.map_or(Ok(()), |_| link.check_may_wait());
-        let run = link.run(move |shared| async move {
+        let run = link.run_while_awaited(move |shared| async move {
             let (statements, mut session) =
                 (may_wait.and(parse_script(&sql))?, shared.session.lock().clone());
             (session.parameters, session.after) = (parameters, after.map(|epoch| message::Epoch(epoch.0)));

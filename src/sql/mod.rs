@@ -35,7 +35,7 @@ pub(crate) use functions::{Native, custom_function, reshape_to};
 pub(crate) use lower::{Lowering, SinkNeeds, Target, has_stream, needs_flow};
 pub(crate) use node::{CustomOperator, SideColumns};
 pub(crate) use parameter::{Parameter, bind_parameters, parameter_count, parameter_types};
-pub(crate) use parse::{parse_name, parse_script, parse_signature};
+pub(crate) use parse::{parse_name, parse_script, parse_signature, parse_type};
 pub(crate) use statement::{
     Action, Conflict, IndexStatement, InsertStatement, Name, ObjectKind, Start, Statement, TableDefinition,
 };

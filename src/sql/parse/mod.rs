@@ -34,29 +34,33 @@ pub(crate) fn parse_script(sql: &str) -> Result<Vec<Statement>> {
     }
 }
 
-/// Parses the name of a table or a flow.
-pub(crate) fn parse_name(sql: &str) -> Result<Name> {
+/// Parses a text that is one `thing`, and nothing else.
+fn parse_whole<T>(sql: &str, thing: &str, parse: impl FnOnce(&mut Script<'_>) -> Result<T>) -> Result<T> {
     let text = Text::new(sql)?;
     let mut script = Script { parser: text.parser(), text: &text, conflict: Conflict::Refuse };
-    let name = script.name()?;
-    if script.is_at(&Token::EOF) { Ok(name) } else { Err(script.expected("the end of the name")) }
+    let parsed = parse(&mut script)?;
+    if script.is_at(&Token::EOF) { Ok(parsed) } else { Err(script.expected(&format!("the end of the {thing}"))) }
+}
+
+/// Parses the name of a table or a flow.
+pub(crate) fn parse_name(sql: &str) -> Result<Name> {
+    parse_whole(sql, "name", |script| script.name())
+}
+
+pub(crate) fn parse_type(sql: &str) -> Result<SqlType> {
+    parse_whole(sql, "type", |script| script.data_type())
 }
 
 /// What a program declares of a function: its name, its parameters, and its result.
 pub(crate) fn parse_signature(sql: &str) -> Result<(String, Vec<SqlType>, SqlType)> {
-    let text = Text::new(sql)?;
-    let mut script = Script { parser: text.parser(), text: &text, conflict: Conflict::Refuse };
-    let name = script.identifier()?.to_lowercase();
-    let has_parameters =
-        script.is_at(&Token::LParen) && !script.parser.consume_tokens(&[Token::LParen, Token::RParen]);
-    let parameters = if has_parameters { script.list(Script::data_type)? } else { Vec::new() };
-    script.needs("RETURNS")?;
-    let returns = script.data_type()?;
-    if script.is_at(&Token::EOF) {
-        Ok((name, parameters, returns))
-    } else {
-        Err(script.expected("the end of the signature"))
-    }
+    parse_whole(sql, "signature", |script| {
+        let name = script.identifier()?.to_lowercase();
+        let has_parameters =
+            script.is_at(&Token::LParen) && !script.parser.consume_tokens(&[Token::LParen, Token::RParen]);
+        let parameters = if has_parameters { script.list(Script::data_type)? } else { Vec::new() };
+        script.needs("RETURNS")?;
+        Ok((name, parameters, script.data_type()?))
+    })
 }
 
 struct Script<'a> {

@@ -1,0 +1,66 @@
+//! The Arrow C stream interface, in its Python capsules. Both ways, the columns' buffers are shared and not copied.
+
+use std::ffi::CStr;
+
+use pyo3::exceptions::PyException;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+use tidegate::arrow::array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
+use tidegate::arrow::compute::concat_batches;
+use tidegate::arrow::datatypes::SchemaRef;
+use tidegate::arrow::error::ArrowError;
+use tidegate::arrow::ffi_stream::{ArrowArrayStreamReader, FFI_ArrowArrayStream};
+
+use crate::errors::{DataError, guarded};
+
+const NAME: &CStr = c"arrow_array_stream";
+
+pub fn export(
+    py: Python<'_>,
+    schema: SchemaRef,
+    batches: Vec<RecordBatch>,
+) -> PyResult<Bound<'_, PyCapsule>> {
+    let reader = RecordBatchIterator::new(batches.into_iter().map(Ok), schema);
+    PyCapsule::new_with_value(py, FFI_ArrowArrayStream::new(Box::new(reader)), NAME)
+}
+
+/// All that `source` streams, as one batch. Several are copied into one, and so is a buffer that is not aligned.
+pub fn import(source: &Bound<'_, PyAny>) -> PyResult<RecordBatch> {
+    let py = source.py();
+    let capsule = source.call_method0("__arrow_c_stream__").map_err(|cause| {
+        if !cause.is_instance_of::<PyException>(py) {
+            return cause;
+        }
+        let error = DataError::new_err(format!("the data cannot be made Arrow: {cause}"));
+        error.set_cause(py, Some(cause));
+        error
+    })?;
+    let pointer = capsule.cast::<PyCapsule>()?.pointer_checked(Some(NAME))?;
+    // SAFETY: a capsule of this name holds an `ArrowArrayStream`. It is moved out, and left as released.
+    #[allow(unsafe_code)]
+    let stream = unsafe { FFI_ArrowArrayStream::from_raw(pointer.cast().as_ptr()) };
+    let (mut reader, mut batches) = (reading(py, || ArrowArrayStreamReader::try_new(stream))?, Vec::new());
+    while let Some(batch) = reading(py, || reader.next().map(|batch| checked(batch?)).transpose())? {
+        batches.push(batch);
+        py.check_signals()?;
+    }
+    reading(py, move || concat_batches(&reader.schema(), &batches))
+}
+
+/// The stream's producer may need the GIL on threads of its own.
+fn reading<T: Send>(py: Python<'_>, read: impl FnOnce() -> Result<T, ArrowError> + Send) -> PyResult<T> {
+    py.detach(|| {
+        guarded(|| {
+            read().map_err(|cause| DataError::new_err(format!("the Arrow data cannot be read: {cause}")))
+        })
+    })
+}
+
+/// The interface takes offsets and UTF-8 on trust, and the engine would store what it is given.
+fn checked(batch: RecordBatch) -> Result<RecordBatch, ArrowError> {
+    for (column, field) in batch.columns().iter().zip(batch.schema_ref().fields()) {
+        let about = |cause| ArrowError::InvalidArgumentError(format!("column `{}`: {cause}", field.name()));
+        column.to_data().validate_full().map_err(about)?;
+    }
+    Ok(batch)
+}

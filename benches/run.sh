@@ -10,24 +10,21 @@ done
 cargo build --locked --release
 export TIDEGATE="$CARGO_TARGET_DIR/release/tidegate"
 EVENTS_BENCH=$(cargo bench --locked --no-run --bench events 2>&1 | sed -n 's/.*Executable.*(\(.*\))/\1/p')
-cargo build --locked --release --manifest-path benches/nexmark/dbsp/Cargo.toml --target-dir "$cache/dbsp"
-export EVENTS_BENCH NEXMARK_DBSP="$cache/dbsp/release/nexmark-dbsp"
+cargo build --locked --release --examples --manifest-path benches/nexmark/dbsp/Cargo.toml --target-dir "$cache/dbsp"
+export EVENTS_BENCH NEXMARK_DBSP="$cache/dbsp/release/examples/nexmark-dbsp"
 
-[ -x "$cache/python/bin/pip" ] || python3 -m venv "$cache/python"
-"$cache/python/bin/pip" install -q -r benches/requirements.txt apache-flink-libraries==2.3.0
-python=$cache/python/bin/python
 data=$(mktemp -d)
 trap 'rm -rf "$data"' EXIT
 
-"$python" benches/nexmark/nexmark.py generate "$data/small" --events 300000
-"$python" benches/nexmark/nexmark.py check "$data/small"
-"$python" benches/nexmark/report.py "$data"
+python benches/nexmark/nexmark.py generate "$data/small" --events 300000
+python benches/nexmark/nexmark.py check "$data/small"
+python benches/nexmark/report.py "$data"
 cp "$data/nexmark.svg" docs/
-"$python" benches/nexmark/metering.py "$data/5000000"
-"$python" benches/footprint.py 5000000 50000000 500000000
-"$python" benches/footprint.py 5000000 50000000 -- --checkpoint-interval 100ms
-"$python" benches/side_inputs.py
-"$python" benches/kafka/windowed_count.py
-"$python" benches/clients.py
-"$python" benches/cluster.py
+python benches/nexmark/metering.py "$data/5000000"
+python benches/footprint.py 5000000 50000000 500000000
+python benches/footprint.py 5000000 50000000 -- --checkpoint-interval 100ms
+python benches/side_inputs.py
+python benches/kafka/windowed_count.py
+python benches/clients.py
+python benches/cluster.py
 cargo bench --locked --bench latency --bench cleaning --bench micro

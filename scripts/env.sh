@@ -88,4 +88,13 @@ tidegate_prepare_tests() {
     tidegate_missing "the tests need weed, of SeaweedFS 4, on the PATH. Install it, or micromamba, which can fetch it."
 }
 
+# Enters the project's own Python environment, and installs there what pip's arguments name.
+tidegate_python() {
+  [ -x "$tidegate_cache/python/bin/pip" ] || python3 -m venv "$tidegate_cache/python" ||
+    { tidegate_apt python3-venv && python3 -m venv "$tidegate_cache/python"; } ||
+    tidegate_missing "Python 3.11 or later is missing, or its venv module. Install the package python3-venv." || return
+  export VIRTUAL_ENV="$tidegate_cache/python" PATH="$tidegate_cache/python/bin:$PATH"
+  pip install -q --disable-pip-version-check "$@"
+}
+
 tidegate_prepare

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use crate::process::{Collected, Folder, Killed, sorted, wait_for};
+use crate::process::{Collected, Ended, Folder, Killed, files_under, sorted, wait_for};
 
 fn project(path: &str) -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -174,6 +174,56 @@ fn check_answers(page: &str) -> usize {
 fn the_manual_gives_the_answers_that_it_prints() {
     assert!(check_answers(include_str!("../../docs/queries.md")) >= 15);
     assert!(check_answers(include_str!("../../docs/side-inputs.md")) >= 2);
+}
+
+/// A block with a name is a file, and a block of commands is followed by what they print.
+#[test]
+fn the_tutorial_prints_what_it_shows() {
+    let (folder, page) = (Folder::new(), blocks(include_str!("../../docs/tutorial.md")));
+    let (binaries, mut commands) = (Path::new(env!("CARGO_BIN_EXE_tidegate")).parent().unwrap(), 0);
+    for (&(label, text), &(_, next)) in page.iter().zip(&page[1..]) {
+        if let Some((_, name)) = label.split_once(' ') {
+            folder.write(name, text);
+        } else if label == "sh" {
+            let mut shell = Command::new("/bin/sh");
+            let run = Ended::from(
+                shell
+                    .args(["-ec", text])
+                    .env("PATH", binaries)
+                    .current_dir(folder.path(""))
+                    .output()
+                    .unwrap(),
+            );
+            assert_eq!((run.code, &run.stdout[..]), (Some(0), next), "{text}{}", run.stderr);
+            commands += 1;
+        }
+    }
+    assert!(commands >= 5);
+}
+
+#[test]
+fn each_link_of_the_manual_leads_to_a_file_and_a_heading() {
+    let anchor = |heading: &str| {
+        let kept = heading
+            .trim_start_matches(['#', ' '])
+            .replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "");
+        kept.to_lowercase().replace(' ', "-")
+    };
+    let (link, mut broken) = (regex::Regex::new(r"\]\(([^):#]*)(?:#([^)]*))?\)").unwrap(), Vec::new());
+    let pages = files_under(&project("docs")).into_iter().chain([project("README.md")]);
+    for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
+        for found in link.captures_iter(&std::fs::read_to_string(&page).unwrap()) {
+            let target = if found[1].is_empty() { page.clone() } else { page.with_file_name(&found[1]) };
+            let has = |wanted: regex::Match<'_>| {
+                let text = std::fs::read_to_string(&target).unwrap();
+                text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted.as_str())
+            };
+            if !target.exists() || !found.get(2).is_none_or(has) {
+                broken.push(format!("{}: {}", page.display(), &found[0]));
+            }
+        }
+    }
+    assert_eq!(broken, [""; 0]);
 }
 
 #[test]

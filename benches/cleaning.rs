@@ -7,13 +7,12 @@ use std::time::{Duration, Instant};
 
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tidegate_actors::Result;
-use tidegate_actors::checkpoint::Checkpoint;
 use tidegate_actors::memory::MemoryBudget;
 use tidegate_actors::message::EventTime;
 use tidegate_actors::metrics::{Metrics, RANGE_TOMBSTONES};
-use tidegate_actors::operator::Environment;
 use tidegate_actors::state::{
-    Cleaning, StateTable, StateTableId, Store, VirtualNode, VirtualNodes, encode_time,
+    Checkpoint, Cleaning, Environment, StateTable, StateTableId, Store, VirtualNode, VirtualNodes,
+    encode_time,
 };
 
 const EPOCHS: i64 = 3000;

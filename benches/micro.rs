@@ -7,16 +7,18 @@ use futures::executor::block_on;
 use tempfile::TempDir;
 use tidegate::arrow::array::{ArrayRef, BinaryArray, Int64Array};
 use tidegate_actors::Result;
-use tidegate_actors::checkpoint::Checkpoint;
+use tidegate_actors::barrier::Barrier;
 use tidegate_actors::memory::MemoryBudget;
-use tidegate_actors::message::{Barrier, Chunk, EventTime};
+use tidegate_actors::message::{Chunk, EventTime};
 use tidegate_actors::metrics::Metrics;
-use tidegate_actors::operator::{Environment, Output};
+use tidegate_actors::operator::Output;
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::{
     Exchange, FlowHandle, FlowSpec, Graph, Runtime, RuntimeConfig, Source, SourceStep,
 };
-use tidegate_actors::state::{StateTable, StateTableId, Store, VirtualNode, VirtualNodes};
+use tidegate_actors::state::{
+    Checkpoint, Environment, StateTable, StateTableId, Store, VirtualNode, VirtualNodes,
+};
 
 const BATCH_ROWS: usize = 4096;
 const WORKERS: usize = 2;

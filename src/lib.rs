@@ -31,6 +31,7 @@ mod side_input;
 mod sql;
 mod storage;
 pub mod testing;
+mod ticker;
 
 pub use api::{
     ChangeKind, Changes, Engine, EngineBuilder, Epoch, Execute, IntoRows, Parameter, Query, Rows, Subscribe,

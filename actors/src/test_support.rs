@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use arrow::array::AsArray;
-use arrow::array::{ArrayRef, Int64Array};
+use arrow::array::{ArrayRef, AsArray, Int64Array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use tempfile::TempDir;
 
-use crate::checkpoint::Checkpoint;
+use crate::barrier::{Barrier, Message};
 use crate::memory::MemoryBudget;
-use crate::message::{Barrier, Chunk, Epoch, Message, Origin, Provenance, SourcePolicy};
+use crate::message::{Chunk, Epoch, Origin, Provenance, SourcePolicy};
 use crate::metrics::Metrics;
-use crate::operator::{Environment, Operator, Output};
-use crate::state::{StateSpace, StateTableId, Store, VirtualNodes};
+use crate::operator::{Operator, Output};
+use crate::state::{Checkpoint, Environment, StateSpace, StateTableId, Store, VirtualNodes};
 
 pub(crate) const TABLE: StateTableId = StateTableId { owner: 7, number: 1 };
 
@@ -37,7 +36,7 @@ pub(crate) fn environment(memory_bytes: usize, batch_rows: usize) -> (Environmen
 }
 
 pub(crate) fn space(environment: &Environment) -> StateSpace<'_> {
-    StateSpace { environment, id: TABLE, vnodes: VirtualNodes::ALL, ttl_ms: None, side_inputs: &[] }
+    StateSpace { environment, id: TABLE, vnodes: VirtualNodes::ALL, ttl_ms: None }
 }
 
 #[derive(Debug)]

@@ -10,15 +10,20 @@ use tidegate_actors::message::Chunk;
 use crate::catalog::Column;
 use crate::engine::fit;
 use crate::error::{Error, ErrorKind, Result, did_you_mean, refuse};
-use crate::sql::reshape;
+use crate::format::reshape;
 
 pub(super) fn chunk_of_batch(batch: &RecordBatch, columns: &[Column]) -> Result<Chunk> {
     let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
-    let fitted = places(batch.schema_ref().fields(), &names, "the table has no such column")?.into_iter().zip(columns).map(|(place, column)| {
-        let values = place.map(|place| arranged(batch.column(place), &column.sql_type.arrow())).transpose();
-        let about = |error: Error| error.about(format_args!("column `{}` {}", column.name, column.sql_type));
-        fit(values.map_err(about)?.as_ref(), batch.num_rows(), column)
-    });
+    let fitted = places(batch.schema_ref().fields(), &names, "the table has no such column")?
+        .into_iter()
+        .zip(columns)
+        .map(|(place, column)| {
+            let values =
+                place.map(|place| arranged(batch.column(place), &column.sql_type.arrow())).transpose();
+            let about =
+                |error: Error| error.about(format_args!("column `{}` {}", column.name, column.sql_type));
+            fit(values.map_err(about)?.as_ref(), batch.num_rows(), column)
+        });
     Ok(Chunk::new(fitted.collect::<Result<_>>()?, batch.num_rows())?)
 }
 
@@ -55,23 +60,31 @@ fn arranged(values: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
         (given, wanted) if given == wanted => Arc::clone(values),
         (Struct(given), Struct(fields)) => {
             let names: Vec<_> = fields.iter().map(|field| field.name()).collect();
-            let parts = places(given, &names, "the ROW has no such field")?.into_iter().zip(fields).map(|(place, field)| match place {
-                Some(place) => arranged(values.as_struct().column(place), field.data_type()),
-                None => Ok(new_null_array(field.data_type(), values.len())),
-            });
+            let parts = places(given, &names, "the ROW has no such field")?.into_iter().zip(fields).map(
+                |(place, field)| match place {
+                    Some(place) => arranged(values.as_struct().column(place), field.data_type()),
+                    None => Ok(new_null_array(field.data_type(), values.len())),
+                },
+            );
             Arc::new(row_of(fields, parts.collect::<Result<_>>()?, values)?)
         }
         (List(given) | LargeList(given) | FixedSizeList(given, _), List(element)) => {
             let lists = reshape(values, &List(Arc::clone(given))).map_err(misfit)?;
             let (_, offsets, elements, nulls) = lists.as_list::<i32>().clone().into_parts();
             let elements = arranged(&elements, element.data_type())?;
-            Arc::new(ListArray::try_new(holding(element, &elements), offsets, elements, nulls).map_err(misfit)?)
+            Arc::new(
+                ListArray::try_new(holding(element, &elements), offsets, elements, nulls).map_err(misfit)?,
+            )
         }
         (Map(..), Map(entry, _)) if let Struct(fields) = entry.data_type() => {
             let (_, offsets, entries, nulls, _) = values.as_map().clone().into_parts();
-            let parts = entries.columns().iter().zip(fields).map(|(part, field)| arranged(part, field.data_type()));
+            let parts =
+                entries.columns().iter().zip(fields).map(|(part, field)| arranged(part, field.data_type()));
             let entries = row_of(fields, parts.collect::<Result<_>>()?, &entries)?;
-            Arc::new(MapArray::try_new(holding(entry, &entries), offsets, entries, nulls, false).map_err(misfit)?)
+            Arc::new(
+                MapArray::try_new(holding(entry, &entries), offsets, entries, nulls, false)
+                    .map_err(misfit)?,
+            )
         }
         (given, wanted) if wanted.is_integer() && given.is_numeric() && !given.is_integer() => {
             whole(values, wanted).map_err(misfit)?

@@ -16,7 +16,7 @@ use super::shape::{Shape, wanted_names};
 use crate::catalog::{Column, SqlType};
 use crate::engine::fit;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sql::{reshape, reshape_with};
+use crate::format::{reshape, reshape_with};
 
 /// Rows for a table: an Arrow `RecordBatch`, or a slice, a vector or an array of anything that serde serializes.
 ///

@@ -56,7 +56,10 @@ impl Link {
     }
 
     /// As [`run`](Self::run), for work that changes nothing. It ends if the caller stops waiting.
-    pub(super) async fn run_while_awaited<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    pub(super) async fn run_while_awaited<
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    >(
         self,
         work: impl FnOnce(Arc<Shared>) -> F,
     ) -> Result<T> {
@@ -109,9 +112,7 @@ fn serve(config: Config, opened: oneshot::Sender<Result<Link>>, stop: oneshot::R
     let upkeep = async {
         loop {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
-            if let Err(error) = guarded(async { shared.engine.upkeep() }).await {
-                tracing::warn!("upkeep failed, and is tried again: {error}");
-            }
+            Arc::clone(&shared.engine).keep_up().await;
         }
     };
     runtime.block_on(async {

@@ -12,7 +12,7 @@ use super::convert::deserialize;
 use crate::catalog::{Column, SqlType};
 use crate::connector::Delivery;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sql::reshape;
+use crate::format::reshape;
 
 /// Names a commit. Within one state folder, later commits have greater epochs, with gaps.
 ///

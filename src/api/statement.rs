@@ -40,7 +40,9 @@ impl Parameter {
     /// # engine.close()?; Ok::<(), tidegate::Error>(())
     /// ```
     pub fn typed(text: &str, sql_type: &str) -> Result<Self> {
-        match parse_type(sql_type).map_err(|error| error.unplaced().about(format_args!("the type {sql_type:?}")))? {
+        match parse_type(sql_type)
+            .map_err(|error| error.unplaced().about(format_args!("the type {sql_type:?}")))?
+        {
             nested @ (SqlType::Array(_) | SqlType::Map(..) | SqlType::Row(_)) => {
                 refuse!("a parameter cannot be of type {nested}; bind each of its values")
             }

@@ -169,7 +169,7 @@ pub(super) struct Sql {
     #[arg(short, long, value_name = "SQL")]
     pub(super) command: Option<String>,
     /// Read the last commit and run no flow. It works beside the process that owns the state.
-    #[arg(long, requires = "state")]
+    #[arg(long, requires = "state", conflicts_with = "listen")]
     read_only: bool,
     #[command(flatten)]
     pub(super) shared: Shared,

@@ -61,11 +61,7 @@ fn read_statements(editor: &mut DefaultEditor) -> Result<Option<String>> {
 
 async fn run_statements(session: &mut Session, text: &str, flags: &Shared, console: &Console) -> Result<()> {
     for statement in parse_script(text)? {
-        if let Some(answer) = session.execute(&statement).await? {
-            results::print(answer, flags.format, flags.changelog, console)
-                .await
-                .map_err(|error| error.at_statement(statement.place))?;
-        }
+        results::execute(session, &statement, flags, console).await?;
     }
     session.refit_stale().await
 }

@@ -8,21 +8,30 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use arrow::util::pretty::pretty_format_batches_with_schema;
 use tidegate_actors::message::Chunk;
 
-use super::args::Format;
+use super::args::{Format, Shared};
 use super::console::{Console, printable};
-use crate::engine::Answer;
+use crate::engine::{Answer, Session};
 use crate::error::{Error, Result};
 use crate::format::{RowWriter, Style};
+use crate::sql::Statement;
 
 /// A table's columns are as wide as their widest value, so a long result is printed as tables of about this many rows.
 const TABLE_ROWS: usize = 10_000;
 
-pub(super) async fn print(
-    mut answer: Answer,
-    format: Format,
-    changelog: bool,
+/// Runs a statement, and prints its rows if it has any.
+pub(super) async fn execute(
+    session: &mut Session,
+    statement: &Statement,
+    flags: &Shared,
     console: &Console,
 ) -> Result<()> {
+    let Some(answer) = session.execute(statement).await? else { return Ok(()) };
+    print(answer, flags.format, flags.changelog, console)
+        .await
+        .map_err(|error| error.at_statement(statement.place))
+}
+
+async fn print(mut answer: Answer, format: Format, changelog: bool, console: &Console) -> Result<()> {
     let style = match format {
         Format::Table => return print_tables(answer, changelog, console).await,
         Format::Csv => Style::Csv(b','),

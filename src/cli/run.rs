@@ -75,11 +75,7 @@ async fn run_to_its_end(
     let mut session = Session::new(engine);
     session.changelog = flags.changelog;
     while let [statement, rest @ ..] = *statements {
-        if let Some(answer) = session.execute(statement).await? {
-            results::print(answer, flags.format, flags.changelog, console)
-                .await
-                .map_err(|error| error.at_statement(statement.place))?;
-        }
+        results::execute(&mut session, statement, flags, console).await?;
         *statements = rest;
     }
     session.refit_stale().await?;
@@ -117,9 +113,7 @@ pub(super) async fn tick(engine: Weak<Engine>, console: Option<Console>) {
         console.iter().for_each(|console| console.show_progress(&engine));
         if last_upkeep.elapsed() >= UPKEEP_INTERVAL {
             last_upkeep = Instant::now();
-            engine
-                .upkeep()
-                .unwrap_or_else(|error| tracing::warn!("upkeep failed, and is tried again: {error}"));
+            engine.keep_up().await;
         }
     }
 }

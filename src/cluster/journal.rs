@@ -5,18 +5,20 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
 use metrics::Counter;
-use tidegate_actors::checkpoint::Checkpoint;
-use tidegate_actors::message::{Barrier, Chunk};
+use tidegate_actors::barrier::Barrier;
+use tidegate_actors::message::Chunk;
 use tidegate_actors::metrics::{CLUSTER_WRITTEN, SINK_TRANSACTIONS};
 use tidegate_actors::operator::Operator;
 use tidegate_actors::rejects::Rejects;
-use tidegate_actors::runtime::{Entry, Journal, Waker};
-use tidegate_actors::state::Share;
+use tidegate_actors::runtime::{Entry, Journal};
+use tidegate_actors::state::{Checkpoint, Share};
+use tidegate_actors::waker::Waker;
 use tidegate_actors::{Error, Result};
 
 use super::changes;

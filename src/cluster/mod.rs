@@ -21,14 +21,13 @@ mod wire;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
-pub(crate) use options::Options;
 use parking_lot::Mutex;
 use tidegate_actors::IoContext;
 use tokio::sync::oneshot;
-pub(crate) use views::serve_partition;
 
 use self::group::Group;
 use self::janitor::Janitor;
@@ -38,8 +37,11 @@ use crate::catalog::{Catalog, ClusterInfo, EtcdKeyValue, NodeInfo};
 use crate::connector::kafka::cluster::{Cluster as Kafka, PartitionId};
 use crate::engine::{Cluster, Config, Engine, PLANNING_STACK_BYTES};
 use crate::error::{Error, Result, refuse};
-use crate::side_input::Ticker;
 use crate::storage::objects;
+use crate::ticker::Ticker;
+
+pub(crate) use options::Options;
+pub(crate) use views::serve_partition;
 
 /// What the threads of a node share.
 struct Context {

@@ -28,12 +28,8 @@ pub(super) struct Position {
     pub(super) logged_bytes: u64,
 }
 
-pub(super) fn ledger(owner: u32) -> StateTableId {
-    StateTableId { owner, number: 0 }
-}
-
 pub(super) fn stored_position(store: &Store, owner: u32) -> Result<Option<Position>> {
-    record::get(store, ledger(owner), POSITION)
+    record::get(store, StateTableId::ledger(owner), POSITION)
 }
 
 impl Position {
@@ -50,7 +46,7 @@ impl Position {
     }
 
     pub(super) fn write(self, owner: u32) -> Result<Write> {
-        record::put(ledger(owner), POSITION, &self)
+        record::put(StateTableId::ledger(owner), POSITION, &self)
     }
 }
 

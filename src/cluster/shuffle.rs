@@ -10,18 +10,17 @@ use std::sync::mpsc::Sender;
 use arrow::array::UInt32Array;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tidegate_actors::checkpoint::Checkpoint;
-use tidegate_actors::message::{Barrier, Chunk, EventTime};
+use tidegate_actors::barrier::Barrier;
+use tidegate_actors::message::{Chunk, EventTime};
 use tidegate_actors::operator::{Operator, Output};
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::{ActorSetup, Source, SourceStep, rows_by_owner};
-use tidegate_actors::state::{Share, StateTableId, record};
+use tidegate_actors::state::{Checkpoint, Share, StateTableId, record};
 use tidegate_actors::{Error, Result};
 
 use super::Context;
 use super::journal::{Load, MAX_RECORD_BYTES, Note, Post, TopicSink};
 use super::partition::Host;
-use super::restore::ledger;
 use super::wire::{self, Message, Progress, Rows};
 use crate::connector::kafka::cluster::{Client, Consumer};
 use crate::connector::kafka::queue::{Event, Queue, Signal};
@@ -65,7 +64,7 @@ impl Topics {
     /// Starts to fetch each from where the partition's last commit left it.
     pub(super) fn open(host: &Host, notes: Sender<Note>) -> Result<Self> {
         let (Context { engine, kafka, info, .. }, share, ledger) =
-            (&*host.context, host.share, ledger(host.owner()));
+            (&*host.context, host.share, StateTableId::ledger(host.owner()));
         let numbers = 0..host.blueprint.plan.shuffles();
         let names = Vec::from_iter(
             numbers.map(|number| Arc::<str>::from(info.shuffle_topic(host.blueprint.flow.id, number))),

@@ -5,17 +5,18 @@
 
 use std::io::{self, ErrorKind, Read, Write as _};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use metrics::Counter;
 use tidegate_actors::metrics::CLUSTER_WRITTEN;
-use tidegate_actors::state::{Change, OwnedState, Write, record};
+use tidegate_actors::state::{Change, OwnedState, StateTableId, Write, record};
 use tidegate_actors::{Error, IoContext, Result};
 
 use super::Context;
 use super::changes::{self, Replay};
 use super::partition::Host;
-use super::restore::{POSITION, Position, ledger, stored_position};
+use super::restore::{POSITION, Position, stored_position};
 use crate::catalog::Snapshot;
 use crate::storage::objects::{self, Upload};
 
@@ -48,7 +49,7 @@ fn upload(host: &Host, state: &OwnedState, path: &Path, is_cancelled: &AtomicBoo
         packed.include_checksum(true).map(|()| packed)
     };
     let (mut packed, mut stretch, mut bytes) = (begin().during("write", path)?, Vec::new(), 0);
-    let position = record::delete(ledger(host.owner()), POSITION);
+    let position = record::delete(StateTableId::ledger(host.owner()), POSITION);
     state.for_each(|key, value| {
         if !matches!(&position, Write::Delete(own) if own == key) {
             changes::put(&mut stretch, Change::Put(key, value));

@@ -9,11 +9,12 @@ use arrow::buffer::Buffer;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tidegate_actors::Result;
-use tidegate_actors::checkpoint::Checkpoint;
-use tidegate_actors::message::{Barrier, ChangeKind, Chunk, Epoch, EventTime, SourcePolicy};
+use tidegate_actors::barrier::Barrier;
+use tidegate_actors::message::{ChangeKind, Chunk, Epoch, EventTime, SourcePolicy};
 use tidegate_actors::operator::{Operator, Output};
 use tidegate_actors::rejects::Rejects;
-use tidegate_actors::runtime::{Gate, Waker};
+use tidegate_actors::state::Checkpoint;
+use tidegate_actors::waker::{Gate, Waker};
 
 use super::FileTable;
 use super::scan::{Cursor, Decoded, Input, Read};

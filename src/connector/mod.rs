@@ -5,6 +5,7 @@
 
 mod custom;
 mod datagen;
+mod definition;
 mod file;
 mod folders;
 mod formats;
@@ -20,11 +21,25 @@ mod rows;
 pub(crate) mod scan;
 pub(crate) mod secrets;
 mod sinks;
+mod source;
 mod table;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
+
+use tidegate_actors::message::SourcePolicy;
+use tidegate_actors::state::Store;
+
+use self::custom::CustomOptions;
+use self::datagen::Datagen;
+use self::file::FileOptions;
+use self::manual::Feed;
+use self::remote::{Remote, RemoteLog};
+use self::table::TableOptions;
+use crate::catalog::TableInfo;
+use crate::error::{Error, Result};
+use crate::format::Format;
 
 pub(crate) use custom::{CustomConnectors, CustomSink, CustomSource, Delivery};
 pub(crate) use file::Skips;
@@ -34,24 +49,6 @@ pub(crate) use folders::BaseDir;
 pub(crate) use rows::{ValuesSource, decoded_rows};
 pub(crate) use sinks::{Blackhole, ChannelSink, PrintSink, ResultChannel};
 pub(crate) use table::epoch_read;
-use tidegate_actors::message::SourcePolicy;
-use tidegate_actors::runtime::{FragmentId, Graph};
-use tidegate_actors::state::{RowCodec, Store};
-
-use self::custom::{CustomInput, CustomOptions};
-use self::datagen::Datagen;
-use self::file::FileOptions;
-use self::manual::{Feed, ManualInput};
-use self::options::Reader;
-use self::remote::{Remote, RemoteLog};
-use self::scan::{Scan, ScanSetup};
-use self::table::{TableInput, TableOptions};
-use crate::catalog::{TableInfo, TableKind};
-use crate::error::{Error, Result, did_you_mean, refuse};
-use crate::format::{Decoder, Format, FormatOptions};
-
-const CONNECTORS: [&str; 7] =
-    ["filesystem", "kafka", "upsert-kafka", "jdbc", "datagen", "print", "blackhole"];
 
 const ONLY_ADDS_ROWS: &str = "the query updates rows that it has written, and this format can only add rows. Group by a window's window_start and window_end, \
      or use a sink that takes updates: a materialized view, 'upsert-kafka', 'jdbc' or a stored table with a PRIMARY KEY, 'format' = 'debezium-json', 'print' or 'blackhole'";
@@ -127,97 +124,6 @@ pub(crate) struct Reading {
 impl Connector {
     pub(crate) fn of(table: &TableInfo) -> Result<Self> {
         Self::read(table).map_err(|error| error.about(format_args!("table `{}`", table.label())))
-    }
-
-    fn read(table: &TableInfo) -> Result<Self> {
-        let (expanded, unset) = secrets::expanded(&table.options);
-        let options = Reader(&expanded);
-        let (kind, mut ignored);
-        match options.text("connector").unwrap_or_default() {
-            _ if table.kind != TableKind::Connector => {
-                let own = if table.kind == TableKind::Stored { &table::STORED_OPTIONS[..] } else { &[] };
-                ignored =
-                    options.check_names(&[&table::LOG_OPTIONS[..], own].concat()).map_err(
-                        |error| match table.kind {
-                            TableKind::Stored => error.about("with no 'connector' it is a stored table"),
-                            _ => error,
-                        },
-                    )?;
-                kind = Kind::Table(TableOptions::read(&options)?);
-            }
-            name if let Some(name) = name.strip_prefix(custom::PREFIX) => {
-                ignored = options.check_names(&[&options::SOURCE[..], &custom::OPTIONS].concat())?;
-                let monitor_interval = options
-                    .duration("source.monitor-interval")?
-                    .map(|interval| interval.max(Duration::from_millis(1)));
-                kind = Kind::Custom(CustomOptions { name: name.to_owned(), monitor_interval });
-            }
-            "filesystem" => {
-                ignored = options
-                    .check_names(&[&options::SOURCE[..], &file::OPTIONS, &formats::OPTIONS].concat())?;
-                kind = Kind::Filesystem(FileOptions::read(&options, table)?);
-            }
-            #[cfg(feature = "kafka")]
-            name @ ("kafka" | "upsert-kafka") => {
-                let (remote, unused) = kafka::KafkaTable::read(&options, table, name == "upsert-kafka")?;
-                (kind, ignored) = (Kind::Remote(Arc::new(remote)), unused);
-            }
-            #[cfg(feature = "postgres")]
-            "jdbc" => {
-                let (remote, unused) = postgres::PostgresTable::read(&options, table)?;
-                (kind, ignored) = (Kind::Remote(Arc::new(remote)), unused);
-            }
-            "datagen" => {
-                let names = Datagen::option_names(table);
-                ignored = options.check_names(
-                    &options::SOURCE.into_iter().chain(names.iter().map(String::as_str)).collect::<Vec<_>>(),
-                )?;
-                kind = Kind::Datagen(Datagen::read(&options, table)?);
-            }
-            "print" => {
-                ignored = options.check_names(&["print-identifier"])?;
-                kind = Kind::Print(options.text("print-identifier").map(str::to_owned));
-            }
-            "blackhole" => (ignored, kind) = (options.check_names(&[])?, Kind::Blackhole),
-            name if CONNECTORS.contains(&name) => refuse!(
-                "this build has no connector '{name}'; turn on the crate's feature `{}`",
-                if name == "jdbc" { "postgres" } else { "kafka" }
-            ),
-            name => refuse!(
-                "there is no connector '{name}', only {}{}",
-                CONNECTORS.join(", "),
-                did_you_mean(name, CONNECTORS)
-            ),
-        }
-        if !table.partitioned_by.is_empty() && !matches!(kind, Kind::Filesystem(_)) {
-            refuse!("only a 'filesystem' table takes PARTITIONED BY; remove it");
-        }
-        match &kind {
-            Kind::Filesystem(_) => metadata::check(table, &file::columns::METADATA)?,
-            Kind::Remote(remote) if remote.unreadable().is_none() => {}
-            _ => metadata::check(table, &[])?,
-        }
-        let wal = table::read_wal(&options, table, &mut ignored)?;
-        let policy = SourcePolicy {
-            name: table.label(),
-            reject_errors: options.is("on-error", "reject", "fail")?,
-            fail_on_late: options.is("on-late", "fail", "reject")?,
-        };
-        let source = SourceOptions {
-            policy: Arc::new(policy),
-            unsorted: options.is("scan.order", "unsorted", "sorted")?,
-            max_future: options.duration("watermark.max-future")?.unwrap_or(Duration::from_secs(86_400)),
-            idle_timeout: options
-                .duration("scan.watermark.idle-timeout")?
-                .filter(|timeout| !timeout.is_zero()),
-        };
-        let caches_lookups =
-            options.parsed(options::LOOKUP_CACHE, |value| match &value.to_uppercase()[..] {
-                "NONE" => Ok(false),
-                "PARTIAL" | "FULL" => Ok(true),
-                _ => Err("expected 'NONE' or 'PARTIAL'".to_owned()),
-            })?;
-        Ok(Self { kind, source, caches_lookups: caches_lookups.unwrap_or(true), wal, ignored, unset })
     }
 
     /// Fails if an option names an environment variable that is not set.
@@ -329,78 +235,6 @@ impl Connector {
             Kind::Custom(custom) => custom.monitor_interval.is_some(),
             Kind::Remote(remote) => remote.is_unbounded(),
             Kind::Print(_) | Kind::Blackhole | Kind::Table(_) => false,
-        }
-    }
-
-    /// Adds a fragment that reads a table.
-    pub(crate) fn add_source(
-        &self,
-        graph: &mut Graph,
-        request: SourceRequest<'_>,
-        setup: ScanSetup,
-    ) -> tidegate_actors::Result<FragmentId> {
-        let SourceRequest { table, wanted, base_dir, feed, custom, store, skips } = request;
-        let is_timed = setup.time.is_some();
-        let decoder = |options| Decoder {
-            options,
-            columns: table.physical_columns(),
-            wanted: wanted.to_vec(),
-            key: table.physical_key(),
-            is_timed,
-            source: Arc::clone(&self.source.policy),
-        };
-        let batch_rows = graph.environment.batch_rows;
-        if feed.is_none() {
-            self.check_variables().and(self.check_paths(base_dir)).map_err(Error::into_runtime)?;
-        }
-        match (&self.kind, feed) {
-            (_, Some(feed)) => {
-                let gate = Arc::clone(&feed.barriers);
-                Scan::add_to(
-                    graph,
-                    ManualInput { feed, decoder: decoder(FormatOptions::plain(Format::Csv)) },
-                    setup,
-                    Some(gate),
-                )
-            }
-            (Kind::Filesystem(file), None) => {
-                file.add_source(graph, (base_dir, skips), decoder(file.format.clone()), setup)
-            }
-            (Kind::Remote(remote), None) => {
-                Arc::clone(remote).add_source(graph, base_dir, wanted, &self.source.policy, setup)
-            }
-            (Kind::Datagen(datagen), None) => Scan::add_to(
-                graph,
-                datagen.input(wanted, Arc::clone(&self.source.policy), batch_rows),
-                setup,
-                None,
-            ),
-            (Kind::Table(_), None) if let Some(shared) = table.shared(store) => {
-                let input = TableInput {
-                    table: shared,
-                    codec: RowCodec::for_values(&table.physical_types())?,
-                    wanted: wanted.to_vec(),
-                    source: Arc::clone(&self.source.policy),
-                    updating: setup.is_changelog,
-                    is_keyed: !table.primary_key.is_empty(),
-                    batch_rows,
-                };
-                Scan::add_to(graph, input, setup, None)
-            }
-            (Kind::Custom(options), None) => {
-                let input = CustomInput {
-                    source: options.find(&custom.sources, "source")?,
-                    monitor_interval: options.monitor_interval,
-                    columns: table.physical_columns(),
-                    wanted: wanted.to_vec(),
-                    policy: Arc::clone(&self.source.policy),
-                    batch_rows,
-                };
-                Scan::add_to(graph, input, setup, None)
-            }
-            (Kind::Print(_) | Kind::Blackhole | Kind::Table(_), None) => {
-                Err(tidegate_actors::Error::Internal("a sink was planned as a source".to_owned()))
-            }
         }
     }
 }

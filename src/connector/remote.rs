@@ -10,11 +10,12 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 use tidegate_actors::Result;
-use tidegate_actors::checkpoint::Checkpoint;
-use tidegate_actors::message::{Barrier, Chunk, Epoch, EventTime, SourcePolicy};
+use tidegate_actors::barrier::Barrier;
+use tidegate_actors::message::{Chunk, Epoch, EventTime, SourcePolicy};
 use tidegate_actors::operator::Operator;
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::{FragmentId, Graph};
+use tidegate_actors::state::Checkpoint;
 
 use super::scan::ScanSetup;
 

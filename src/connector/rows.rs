@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use tidegate_actors::Result;
-use tidegate_actors::checkpoint::Checkpoint;
-use tidegate_actors::message::{Barrier, Chunk, EventTime, Origin, Provenance, SourcePolicy};
+use tidegate_actors::barrier::Barrier;
+use tidegate_actors::message::{Chunk, EventTime, Origin, Provenance, SourcePolicy};
 use tidegate_actors::operator::Output;
 use tidegate_actors::rejects::Rejects;
 use tidegate_actors::runtime::{ActorSetup, Source, SourceStep};
-use tidegate_actors::state::{StateTableId, VirtualNode, record};
+use tidegate_actors::state::{Checkpoint, StateTableId, VirtualNode, record};
 
 use crate::format::{RowWriter, Style};
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tidegate_actors::message::Chunk;
 use tidegate_actors::operator::Operator;
 use tidegate_actors::rejects::Rejects;
-use tidegate_actors::runtime::Waker;
+use tidegate_actors::waker::Waker;
 use tidegate_actors::{Error, IoContext, Result};
 use tokio::sync::mpsc;
 

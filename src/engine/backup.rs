@@ -23,7 +23,7 @@ use crate::connector::{Connector, FileSinkFolder, Kind};
 use crate::error::{Error, ErrorKind, Result, refuse};
 use crate::index::{Mark, needed_files};
 use crate::plan::SINK_STATE;
-use crate::storage::{is_remote, objects};
+use crate::storage::{is_remote, objects, sync_folder};
 
 const FORMAT: u32 = 1;
 
@@ -173,7 +173,7 @@ impl<'a> Draft<'a> {
         folders.sort();
         folders.dedup();
         for path in folders.into_iter().map(|folder| self.root.join(folder)) {
-            File::open(&path).and_then(|folder| folder.sync_all()).during("sync", &path)?;
+            sync_folder(&path)?;
         }
         folder::mark_whole(self.root)?;
         self.is_finished = true;

@@ -4,75 +4,12 @@
 
 use tidegate_actors::state::shared::Keeping;
 
+use super::difference::{query_difference, redefinition, table_difference};
 use super::{Access, Session};
-use crate::catalog::{Column, Options, StoredQuery, TableInfo, TableKind, TableName, ViewInfo};
-use crate::connector::options::may_change;
-use crate::connector::{Connector, Kind, secrets};
-use crate::error::{Error, Result, refuse};
-use crate::sql::{Conflict, Name, Query, SYSTEM_SCHEMA, TableDefinition, same_sql};
-
-/// How two queries differ, if they do.
-pub(super) fn query_difference(stored: &StoredQuery, wanted: &StoredQuery) -> Option<String> {
-    if !same_sql(&stored.sql, &wanted.sql) {
-        return Some(format!(
-            "its query is `{}`",
-            stored.sql.split_whitespace().collect::<Vec<_>>().join(" ")
-        ));
-    }
-    let (name, _) = wanted.tables.iter().find(|(name, id)| stored.tables.get(*name) != Some(id))?;
-    Some(format!("its `{name}` is another table"))
-}
-
-fn same_column(a: &Column, b: &Column) -> bool {
-    let same_value = match (&a.computed, &b.computed) {
-        (Some(a), Some(b)) => same_sql(a, b),
-        (a, b) => a == b,
-    };
-    same_value && (a.folded_name(), &a.sql_type, a.nullable) == (b.folded_name(), &b.sql_type, b.nullable)
-}
-
-/// The first way in which two definitions differ, options that may change aside.
-pub(super) fn table_difference(stored: &TableInfo, wanted: &TableInfo) -> Option<String> {
-    let option = |table: &TableInfo, name: &str| {
-        table
-            .options
-            .get(name)
-            .map_or_else(|| "not set".to_owned(), |value| format!("'{}'", secrets::shown(name, value)))
-    };
-    let mut options = stored.options.keys().chain(wanted.options.keys());
-    Some(if stored.kind != wanted.kind {
-        format!(
-            "it is a {}",
-            if stored.kind == TableKind::Stored { "stored table" } else { stored.kind.name() }
-        )
-    } else if let Some((was, is)) =
-        stored.columns.iter().zip(&wanted.columns).find(|(was, is)| !same_column(was, is))
-    {
-        format!("it has the column {was} in the place of {is}")
-    } else if stored.columns.len() != wanted.columns.len() {
-        format!("it has {} columns, not {}", stored.columns.len(), wanted.columns.len())
-    } else if stored.watermark != wanted.watermark {
-        stored
-            .watermark_sql()
-            .map_or_else(|| "it has no WATERMARK".to_owned(), |watermark| format!("it has {watermark}"))
-    } else if stored.primary_key != wanted.primary_key {
-        "its PRIMARY KEY differs".to_owned()
-    } else if stored.partitioned_by != wanted.partitioned_by {
-        "its PARTITIONED BY differs".to_owned()
-    } else {
-        let name = options
-            .find(|name| !may_change(name) && stored.options.get(*name) != wanted.options.get(*name))?;
-        format!("its option '{name}' is {}, and here it is {}", option(stored, name), option(wanted, name))
-    })
-}
-
-pub(super) fn redefinition(stored: &TableInfo, difference: &str) -> Error {
-    let (kind, name) = (stored.kind.name(), stored.label());
-    let drop = format!("DROP {} {name} CASCADE", kind.to_uppercase());
-    Error::invalid(format!(
-        "{kind} `{name}` exists with another definition: {difference}. Nothing was changed. Restore the definition, change it with CREATE OR REPLACE or --replace, or start it afresh with {drop}"
-    ))
-}
+use crate::catalog::{Column, Options, TableInfo, TableKind, ViewInfo};
+use crate::connector::{Connector, Kind};
+use crate::error::{Result, refuse};
+use crate::sql::{Conflict, Name, Query, SYSTEM_SCHEMA, TableDefinition};
 
 impl Session {
     pub(super) fn create_catalog(&mut self, name: &Name) -> Result<()> {
@@ -93,15 +30,6 @@ impl Session {
             self.changes.push(format!("creates schema `{name}`"));
         }
         Ok(())
-    }
-
-    /// The name of a table or view that is to be stored.
-    pub(super) fn new_table_name(&self, name: &Name) -> Result<TableName> {
-        let name = self.table_name(name);
-        if name.schema == SYSTEM_SCHEMA {
-            refuse!("the schema `{SYSTEM_SCHEMA}` holds only the system tables; choose another");
-        }
-        Ok(name)
     }
 
     /// A table as a statement wants it. It has no id yet.
@@ -225,60 +153,6 @@ impl Session {
             catalog.tables.create(transaction, &table, view)
         })?;
         self.changes.push(format!("creates {} `{}`", table.kind.name(), table.label()));
-        Ok(())
-    }
-
-    /// Stops the flows of a table that is about to be `changed`. If its path changes, they leave their folder.
-    pub(super) async fn move_sink(&self, stored: &TableInfo, changed: &TableInfo) -> Result<()> {
-        let (engine, catalog) = (&self.engine, &self.engine.catalog);
-        let writers = catalog.flows.writing(stored.id)?;
-        if let (Some(cluster), Some(flow)) = (engine.cluster(), writers.first()) {
-            cluster.check_flow(changed, &engine.replan(flow)?)?;
-        }
-        for flow in catalog.flows.reading(stored.id)?.iter().chain(&writers) {
-            engine.stop_flow(flow.id).await;
-        }
-        engine.stop_mirror(stored.id).await;
-        let [from, to] = [Connector::of(stored)?, Connector::of(changed)?]
-            .map(|own| own.remote().map(|remote| remote.record_types()));
-        if from.is_some() || to.is_some() {
-            // Records that wait go wherever the table now points, if they are of its kind.
-            if from != to && !writers.is_empty() {
-                refuse!(
-                    "flow `{}` may hold records for `{}` as it is, so its connector, or a 'jdbc' table's number of columns, cannot change. Nothing was changed; make a new table",
-                    writers[0].label(),
-                    stored.label()
-                );
-            }
-            // Those for PostgreSQL go by position, so a column may only get a new name.
-            let place = |table: &TableInfo, name: &str| {
-                table.columns.iter().position(|column| column.folded_name() == name)
-            };
-            let is_moved =
-                |name: String| place(stored, &name).is_some_and(|was| Some(was) != place(changed, &name));
-            if stored.primary_key != changed.primary_key
-                || changed.columns.iter().map(Column::folded_name).any(is_moved)
-            {
-                for flow in &writers {
-                    engine.release_outbox(flow, stored).map_err(|error| {
-                        error.about(format_args!(
-                            "nothing was changed, since flow `{}` must first deliver its rows",
-                            flow.label()
-                        ))
-                    })?;
-                }
-            }
-        } else if ["path", "connector", "format"]
-            .iter()
-            .any(|name| stored.options.get(*name) != changed.options.get(*name))
-            || stored.columns != changed.columns
-        {
-            let tokens: Vec<_> = writers.iter().map(|flow| flow.token.as_str()).collect();
-            for flow in &writers {
-                engine.sink_folder(flow, changed)?.map_or(Ok(()), |folder| folder.check_is_free(&tokens))?;
-                engine.release_sink(flow)?;
-            }
-        }
         Ok(())
     }
 

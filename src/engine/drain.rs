@@ -14,7 +14,7 @@ use tidegate_actors::state::shared::{Keep, Keeping, Position, SharedTable, Trimm
 use tidegate_actors::state::{RowCodec, StateTableId, Store, record};
 
 use super::Engine;
-use super::tables::StoredTable;
+use super::stored::StoredTable;
 use crate::catalog::{Column, FlowInfo, TableInfo, TableKind};
 use crate::connector::{Connector, CustomSink, Delivery, Kind};
 use crate::plan::SINK_STATE;

@@ -1,26 +1,20 @@
-//! Starts, waits for and stops the stored flows.
+//! Starts and stops the stored flows.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use futures::future::{join_all, select_all};
-use tidegate_actors::catch_panic;
-use tidegate_actors::message::Epoch;
 use tidegate_actors::metrics::FLOW_UP;
 use tidegate_actors::operator::Audience;
 use tidegate_actors::runtime::{FlowHandle, FlowSpec, FlowState, Journal};
 use tidegate_actors::side_input::SideInputSpec;
-use tidegate_actors::state::StateTableId;
 
-use super::drain::Drain;
 use super::observe::Observed;
 use super::{Access, Engine, settings};
 use crate::catalog::{FlowInfo, LOCAL_NODE, TableInfo, TableKind};
 use crate::connector::scan::Progress;
-use crate::connector::{Connector, FileSinkFolder, Kind};
 use crate::error::{Error, ErrorKind, Result};
-use crate::plan::{Links, SINK_STATE, Sink, StreamPlan, Surroundings, Until};
+use crate::plan::{Links, Sink, StreamPlan, Surroundings, Until};
 
 /// The restarts after which a flow that is meant to end gives up. One that follows its input never does, nor one in a long-lived engine.
 const MAX_BOUNDED_RESTARTS: u32 = 4;
@@ -127,26 +121,6 @@ impl Engine {
         Running { id, name, handle, plan, progress, observed, follows }
     }
 
-    fn connector_sink(&self, flow: &FlowInfo, table: &TableInfo) -> Result<Sink> {
-        let (connector, is_test) = (Connector::of(table)?, self.config.instruments.is_some());
-        if !is_test || connector.remote().is_none() {
-            connector.check_variables().and(connector.check_paths(&self.config.base_dir))?;
-        }
-        if let Some(folder) = self.sink_folder(flow, table)? {
-            // Should this fail, the flow tries again and says why.
-            drop(folder.create());
-            self.folder.claim_sink(&folder.lock_path())?;
-            folder.check_is_not_ahead()?;
-        }
-        Ok(match connector.remote().filter(|_| !is_test) {
-            Some(remote) => {
-                let outbox = self.outbox(flow, table, remote)?;
-                Sink::Remote(Arc::clone(remote), outbox.log.clone(), Arc::new(outbox))
-            }
-            None => Sink::Connector { connector: Box::new(connector), token: flow.token.clone() },
-        })
-    }
-
     fn start(&self, mut flow: FlowInfo, started: &BTreeMap<u32, Slot>) -> Slot {
         if flow.is_stale {
             self.refit(self.plan_stale(flow.clone())?)?;
@@ -183,7 +157,7 @@ impl Engine {
     }
 
     /// Starts a flow unless it was started already, or reads the output of the flow `failed`. Nothing if it has been dropped.
-    async fn ensure_started(&self, id: u32, failed: Option<&FlowInfo>) -> Option<Slot> {
+    pub(super) async fn ensure_started(&self, id: u32, failed: Option<&FlowInfo>) -> Option<Slot> {
         let _definitions = self.definitions.read().await;
         let mut flows = self.flows.lock();
         if let Some(Ok(running)) = flows.get(&id) {
@@ -223,15 +197,7 @@ impl Engine {
         Ok(started)
     }
 
-    /// Puts each of `flows` after those whose output it reads.
-    pub(super) fn in_order(&self, flows: Vec<FlowInfo>) -> Result<Vec<FlowInfo>> {
-        let depth = |flow: FlowInfo| Ok((self.all_upstream_of(&flow.sources)?.len(), flow));
-        let mut flows = flows.into_iter().map(depth).collect::<Result<Vec<_>>>()?;
-        flows.sort_by_key(|(depth, _)| *depth);
-        Ok(flows.into_iter().map(|(_, flow)| flow).collect())
-    }
-
-    fn runnable(&self) -> Result<Vec<FlowInfo>> {
+    pub(super) fn runnable(&self) -> Result<Vec<FlowInfo>> {
         if self.config.access == Access::Owner && self.cluster().is_none() {
             self.catalog.flows.on_node(LOCAL_NODE)
         } else {
@@ -251,83 +217,6 @@ impl Engine {
             }
         }
         self.start_flows().await.map(drop)
-    }
-
-    /// Runs every flow of this node until it has committed and shown what its input holds now.
-    /// Returns the errors of those that failed, by id.
-    pub(crate) async fn settle(&self) -> Result<BTreeMap<u32, Error>> {
-        self.watch()?;
-        let failures = self.settle_flows(self.runnable()?, true).await?;
-        self.upkeep().map(|()| failures)
-    }
-
-    /// Settles the flows that `tables` depend on, and fails if one does.
-    pub(super) async fn settle_upstream(&self, tables: &BTreeSet<u32>) -> Result<()> {
-        let flows = self.all_upstream_of(&tables.iter().copied().collect::<Vec<_>>())?;
-        self.settle_flows(flows, false).await?.into_values().next().map_or(Ok(()), Err)
-    }
-
-    /// Waits until `tables` hold the results of the writes up to `epoch`.
-    pub(super) async fn catch_up_with(&self, epoch: Epoch, tables: &BTreeSet<u32>) -> Result<()> {
-        let channels: Vec<_> = tables.iter().map(|&table| self.tables.channel(table)).collect();
-        if channels.iter().any(|channel| channel.fresh_through.load(SeqCst) < epoch.0) {
-            let written = self.tables.written();
-            self.settle_upstream(tables).await?;
-            channels.iter().for_each(|channel| _ = channel.fresh_through.fetch_max(written.0, SeqCst));
-        }
-        Ok(())
-    }
-
-    /// A flow that reads another's output goes after it. With `flush`, sinks show all they have.
-    async fn settle_flows(&self, flows: Vec<FlowInfo>, flush: bool) -> Result<BTreeMap<u32, Error>> {
-        // The partitions of a cluster share no moment at which all have caught up.
-        let flows = flows.into_iter().filter(|_| self.cluster().is_none());
-        let flows = flows.map(|flow| Ok((self.upstream_of(&flow.sources)?, flow)));
-        let (mut waiting, mut failures) = (flows.collect::<Result<Vec<_>>>()?, BTreeMap::new());
-        while !waiting.is_empty() {
-            let unsettled: Vec<_> = waiting.iter().map(|(_, flow)| flow.id).collect();
-            let ready: Vec<_> = waiting
-                .extract_if(.., |(upstream, _)| upstream.iter().all(|flow| !unsettled.contains(&flow.id)))
-                .collect();
-            if ready.is_empty() {
-                let names: Vec<_> = waiting.iter().map(|(_, flow)| format!("`{}`", flow.label())).collect();
-                return Err(Error::invalid(format!(
-                    "among the flows {}, some would read their own output; change a table's 'path'",
-                    names.join(", ")
-                )));
-            }
-            self.refresh_side_inputs(ready.iter().flat_map(|(_, flow)| flow.sources.clone()).collect())
-                .await?;
-            let mut waits = Vec::new();
-            for (upstream, flow) in &ready {
-                let writes_files =
-                    self.catalog.tables.get(flow.sink).is_ok_and(|sink| sink.kind == TableKind::Connector);
-                waits.push(self.settle_flow(
-                    flow.id,
-                    upstream.iter().find(|flow| failures.contains_key(&flow.id)),
-                    flush || writes_files,
-                ));
-            }
-            let outcomes = join_all(waits).await;
-            failures.extend(
-                ready.iter().zip(outcomes).filter_map(|((_, flow), outcome)| Some((flow.id, outcome.err()?))),
-            );
-        }
-        Ok(failures)
-    }
-
-    async fn settle_flow(&self, id: u32, failed: Option<&FlowInfo>, flush: bool) -> Result<()> {
-        while let Some(running) = self.ensure_started(id, failed).await.transpose()? {
-            match running.handle.catch_up(flush).await {
-                // A statement has stopped it meanwhile, to change it.
-                Err(tidegate_actors::Error::Stopped)
-                    if !self.flows.lock().get(&id).is_some_and(|slot| {
-                        slot.as_ref().is_ok_and(|now| Arc::ptr_eq(&now.plan, &running.plan))
-                    }) => {}
-                outcome => return outcome.map(drop).map_err(|error| running.explain_failure(error)),
-            }
-        }
-        Ok(())
     }
 
     /// Fails if a flow that `tables` depend on has failed for good. Else returns the running ones' handles.
@@ -416,53 +305,6 @@ impl Engine {
         }
         if let Ok(flow) = self.catalog.flows.get(id) {
             self.registry.remove("flow", &flow.label());
-        }
-    }
-
-    /// A flow's part of its sink's folder, if it has one that this engine may touch.
-    pub(super) fn sink_folder(&self, flow: &FlowInfo, sink: &TableInfo) -> Result<Option<FileSinkFolder>> {
-        if sink.kind != TableKind::Connector || self.config.access != Access::Owner {
-            return Ok(None);
-        }
-        let connector = Connector::of(sink)?;
-        let is_allowed = connector.check_paths(&self.config.base_dir).is_ok();
-        let (Kind::Filesystem(options), true) = (connector.kind, is_allowed) else { return Ok(None) };
-        Ok(Some(FileSinkFolder::new(
-            &self.config.base_dir,
-            &options,
-            &flow.token,
-            &self.store,
-            StateTableId { owner: flow.id, number: SINK_STATE },
-            self.folder.saved_path(),
-        )))
-    }
-
-    /// Shows what a stopped flow has committed to its sink, before it leaves that for good.
-    pub(super) fn release_sink(&self, flow: &FlowInfo) -> Result<()> {
-        let sink = self.catalog.tables.get(flow.sink)?;
-        let drain = |drain: Drain| catch_panic(|| drain.on_commit(Epoch(u64::MAX), true));
-        if let Err(error) = self
-            .drain(flow, &sink)
-            .and_then(|own| Ok(own.map_or(Ok(()), drain)?))
-            .and_then(|()| self.release_outbox(flow, &sink))
-        {
-            tracing::warn!(
-                "flow `{}` may have committed rows that `{}` did not get: {error}",
-                flow.label(),
-                sink.label()
-            );
-        }
-        let Some(folder) = self.sink_folder(flow, &sink)? else { return Ok(()) };
-        self.folder.claim_sink(&folder.lock_path())?;
-        let recovered = if folder.exists() { folder.recover() } else { Ok(()) };
-        self.folder.release_sink(&folder.lock_path());
-        match recovered {
-            // Files that are lost must not stand in the way of starting afresh.
-            Err(tidegate_actors::Error::Input(lost)) => {
-                tracing::warn!("{lost}");
-                Ok(())
-            }
-            recovered => Ok(recovered?),
         }
     }
 }

@@ -8,11 +8,12 @@ use arrow::array::{ArrayRef, TimestampMillisecondArray};
 use tidegate_actors::memory::MemoryBudget;
 use tidegate_actors::message::{Chunk, Epoch};
 use tidegate_actors::metrics::Metrics;
-use tidegate_actors::operator::Environment;
 use tidegate_actors::operator::window::{Pane, count_open_windows};
 use tidegate_actors::rejects::RejectedRow;
 use tidegate_actors::runtime::{FlowStatus, Ledger};
-use tidegate_actors::state::{Cleaning, RowCodec, StateTable, StateTableId, VirtualNodes, scan_committed};
+use tidegate_actors::state::{
+    Cleaning, Environment, RowCodec, StateTable, StateTableId, VirtualNodes, scan_committed,
+};
 
 use super::Engine;
 use super::flows::Running;

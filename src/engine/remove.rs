@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::define::name_after;
+use super::draft::name_after;
 use super::{Engine, Session};
 use crate::catalog::{
     DEFAULT_CATALOG, DEFAULT_SCHEMA, FlowInfo, IndexHead, IndexState, TableInfo, TableKind, Transaction,

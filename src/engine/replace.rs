@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use tidegate_actors::state::{Family, StateTableId, Write};
 
-use super::define::Draft;
+use super::draft::Draft;
 use super::{Engine, Session, settings};
 use crate::catalog::{FlowInfo, StateSlot, TableInfo, TableKind, ViewInfo};
 use crate::error::{Error, Result, refuse};

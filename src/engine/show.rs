@@ -1,6 +1,6 @@
 //! `SHOW`, `DESCRIBE` and `EXPLAIN`.
 
-use super::define::Draft;
+use super::draft::Draft;
 use super::indexes::INDEXES;
 use super::system::{self, Columns, Row, TEXT};
 use super::{Answer, Session};

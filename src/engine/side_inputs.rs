@@ -18,7 +18,8 @@ use crate::catalog::TableKind;
 use crate::connector::FileTable;
 use crate::error::{Error, Result};
 use crate::plan::StreamPlan;
-use crate::side_input::{FileSideInput, Shape, StoredSideInput, Ticker};
+use crate::side_input::{FileSideInput, Shape, StoredSideInput};
+use crate::ticker::Ticker;
 
 /// The threads that start once there is work for them.
 #[derive(Default)]

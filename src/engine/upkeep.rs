@@ -1,5 +1,6 @@
 //! What is done now and then: flows are sampled, logs are trimmed, rows past their retention go, and unsynced writes are synced.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -10,12 +11,20 @@ use tidegate_actors::state::shared::Keep;
 use super::{Access, Engine};
 use crate::catalog::LOCAL_NODE;
 use crate::connector::{Connector, Kind, epoch_read};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// How often an engine that runs on calls [`Engine::upkeep`].
 pub(crate) const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Engine {
+    /// [`Self::upkeep`], off the runtime's workers, since it syncs. A failure is only logged.
+    pub(crate) async fn keep_up(self: Arc<Self>) {
+        let outcome = tokio::task::spawn_blocking(move || self.upkeep()).await;
+        if let Err(error) = outcome.unwrap_or_else(|panic| Err(Error::internal(panic))) {
+            tracing::warn!("upkeep failed, and is tried again: {error}");
+        }
+    }
+
     pub(crate) fn upkeep(&self) -> Result<()> {
         self.sample()?;
         // A definition that is being changed may be about to need what would go.

@@ -18,12 +18,12 @@ use tidegate_actors::state::shared::{SharedTable, Transaction};
 use tidegate_actors::state::{StateTableId, Store, Write, record};
 use tidegate_actors::{Error, Result, catch_panic};
 
-use super::tables::StoredTable;
+use super::stored::StoredTable;
 use super::{Access, Engine};
 use crate::catalog::TableInfo;
 use crate::connector::Connector;
 use crate::connector::remote::{LogWriter, RemoteLog};
-use crate::side_input::Ticker;
+use crate::ticker::Ticker;
 
 const FORMAT: u8 = 1;
 /// A record of the table: the id of the last entry that it holds.

@@ -6,11 +6,12 @@ use arrow::array::{ArrayRef, new_empty_array, new_null_array};
 use arrow::compute::concat;
 use tidegate_actors::message::Chunk;
 
-use super::define::target;
+use super::draft::target;
 use super::{Answer, Session, StoredTable};
 use crate::catalog::{Column, SqlType, TableInfo, TableKind};
 use crate::error::{Error, ErrorKind, Result, did_you_mean, refuse};
-use crate::sql::{Action, InsertStatement, Name, Query, reshape};
+use crate::format::reshape;
+use crate::sql::{Action, InsertStatement, Name, Query};
 
 /// `values`, or NULLs, as a table's column. A string becomes whatever it spells.
 pub(crate) fn fit(values: Option<&ArrayRef>, rows: usize, column: &Column) -> Result<ArrayRef> {

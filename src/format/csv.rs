@@ -8,7 +8,8 @@ use memchr::{memchr, memchr2, memrchr};
 use wide::u8x16;
 
 use super::cells::{Cells, CellsBuilder};
-use super::{Layout, Span, Split};
+use super::decoder::Split;
+use super::{Layout, Span};
 
 /// Where the quoted field that opens at `open` closes.
 fn closing_quote(text: &[u8], open: usize) -> Option<usize> {

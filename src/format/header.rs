@@ -6,9 +6,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::cells::{CellsBuilder, ColumnReader};
+use super::decoder::Split;
 use super::document::{self, Framing};
 use super::number::parse_float;
-use super::{Format, FormatOptions, Split, csv};
+use super::{Format, FormatOptions, csv};
 use crate::catalog::Column;
 
 /// How many rows from the top a header may be.

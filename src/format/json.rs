@@ -9,12 +9,12 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
-
 use tidegate_actors::message::ChangeKind;
 
 use super::cells::CellsBuilder;
+use super::decoder::Split;
 use super::document::{self, Framing};
-use super::{Decoder, Format, NOT_UTF8_HINT, Span, Split, debezium};
+use super::{Decoder, Format, NOT_UTF8_HINT, Span, debezium};
 use crate::catalog::Column;
 
 #[derive(Deserialize)]

@@ -1,8 +1,15 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use arrow::array::{ArrayRef, StringViewArray};
 use proptest::prelude::*;
+use tidegate_actors::Result;
+use tidegate_actors::message::{Chunk, SourcePolicy};
+use tidegate_actors::rejects::Rejects;
 
+use super::decoder::Split;
 use super::*;
-use crate::catalog::SqlType;
+use crate::catalog::{Column, SqlType};
 use crate::seeded;
 
 fn decoder(format: Format, types: &[SqlType]) -> Decoder {

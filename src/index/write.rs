@@ -6,7 +6,8 @@ use std::fs::{self, File};
 use std::io::{BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use arrow::array::{RecordBatch, UInt64Array};
 use parquet::arrow::ArrowWriter;
@@ -20,6 +21,7 @@ use super::layout::{Layout, internal, paths};
 use super::pages::{Directory, Place, checksum, fence};
 use super::sort::{Segment, Sorter, merge};
 use crate::catalog::BucketFile;
+use crate::storage::sync_folder;
 
 const PAGE_ROWS: u64 = 128;
 /// Pages of wide rows have fewer.
@@ -121,7 +123,7 @@ impl<'a> Output<'a> {
         } else if self.resources.syncs {
             // Up to the state folder, any of these may be new.
             for folder in self.folder.ancestors().take(4) {
-                File::open(folder).and_then(|folder| folder.sync_all()).during("sync", folder)?;
+                sync_folder(folder)?;
             }
         }
         Ok(files)

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate_actors::operator::{Audience, Calc, Materialize, Operator};
+use tidegate_actors::operator::{Audience, Calc, Materialize, Operator, Setup};
 use tidegate_actors::runtime::{ActorSetup, Exchange, FragmentId, Graph, Meter, Source};
 use tidegate_actors::side_input::Reader;
 use tidegate_actors::state::shared::SharedTable;
@@ -169,12 +169,14 @@ impl Builder<'_> {
                 self.side_inputs = places.end;
                 let make = |actor: &ActorSetup<'_>| {
                     let readers = places.clone().map(|place| Reader::new(actor.versions, place, actor.waker));
-                    make(&StateSpace {
+                    make(&Setup {
                         side_inputs: &readers.collect::<Result<Vec<_>>>()?,
-                        environment: actor.environment,
-                        id,
-                        vnodes: actor.vnodes.clone(),
-                        ttl_ms,
+                        space: StateSpace {
+                            environment: actor.environment,
+                            id,
+                            vnodes: actor.vnodes.clone(),
+                            ttl_ms,
+                        },
                     })
                 };
                 self.graph.operator(inputs[0], make).map(|()| inputs[0])

@@ -9,14 +9,9 @@ mod outline;
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-pub(crate) use build::{Links, Sink, Surroundings, Until};
-pub(crate) use explain::{IndexView, describe_windows, duration};
-pub(crate) use fit::Fit;
-pub(crate) use outline::Outlined;
 use tidegate_actors::message::Chunk;
 use tidegate_actors::operator::window::Windows;
-use tidegate_actors::operator::{Expression, Operator};
-use tidegate_actors::state::StateSpace;
+use tidegate_actors::operator::{Expression, Operator, Setup};
 use tidegate_actors::state::shared::Keeping;
 
 use crate::catalog::{Column, TableInfo};
@@ -25,6 +20,11 @@ use crate::connector::{Connector, FileTable};
 use crate::error::Result;
 use crate::index::{IndexQuery, Indexes, Predicate};
 use crate::side_input::Shape;
+
+pub(crate) use build::{Links, Sink, Surroundings, Until};
+pub(crate) use explain::{IndexView, describe_windows, duration};
+pub(crate) use fit::Fit;
+pub(crate) use outline::Outlined;
 
 /// The number of a flow's state table that belongs to its sink. 0 is its ledger.
 pub(crate) const SINK_STATE: u32 = 1;
@@ -91,7 +91,7 @@ pub(crate) enum Timing {
 }
 
 pub(crate) type MakeOperator =
-    Box<dyn Fn(&StateSpace<'_>) -> tidegate_actors::Result<Box<dyn Operator>> + Send + Sync>;
+    Box<dyn Fn(&Setup<'_>) -> tidegate_actors::Result<Box<dyn Operator>> + Send + Sync>;
 
 /// What a node does to its inputs.
 pub(crate) enum Step {

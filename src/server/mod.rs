@@ -85,13 +85,9 @@ async fn keep_up(engine: Arc<Engine>) {
     let mut known = BTreeSet::new();
     loop {
         tokio::time::sleep(UPKEEP_INTERVAL).await;
+        Arc::clone(&engine).keep_up().await;
         let engine = Arc::clone(&engine);
-        let Ok((outcome, failures)) =
-            tokio::task::spawn_blocking(move || (engine.upkeep(), engine.failures())).await
-        else {
-            continue;
-        };
-        outcome.unwrap_or_else(|error| tracing::warn!("upkeep failed, and is tried again: {error}"));
+        let Ok(failures) = tokio::task::spawn_blocking(move || engine.failures()).await else { continue };
         failures
             .difference(&known)
             .for_each(|failure| tracing::error!("{failure}. RESTART FLOW tries it again"));

@@ -6,7 +6,6 @@ mod files;
 mod held;
 mod indexed;
 mod stored;
-mod ticker;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -20,7 +19,6 @@ pub(crate) use files::FileSideInput;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 pub(crate) use stored::StoredSideInput;
-pub(crate) use ticker::Ticker;
 use tidegate_actors::Result;
 use tidegate_actors::memory::MemoryBudget;
 use tidegate_actors::message::Chunk;

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, RecordBatch, StructArray, new_null_array};
-use arrow::compute::{CastOptions, cast_with_options};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, new_null_array};
 use arrow::datatypes::DataType;
-use arrow::error::ArrowError;
 use arrow::util::display::array_value_to_string;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, ScalarValue};
@@ -18,6 +16,7 @@ use super::errors::from_datafusion;
 use super::functions::checked_operator;
 use crate::catalog::{Column, SqlType};
 use crate::error::{Result, refuse};
+use crate::format::reshape;
 use crate::plan::Scalar;
 
 /// The deepest expression that a flow evaluates. Views can nest one deeper than any statement may.
@@ -100,59 +99,6 @@ impl Expression for Pick {
 
 pub(super) fn pick(column: usize, name: &str) -> Scalar {
     Scalar { expression: Arc::new(Pick(column)), sql: name.to_owned(), reads: vec![column], is_column: true }
-}
-
-/// Casts values, and fails on one that does not fit. A row's fields go by their places.
-pub(crate) fn reshape(values: &ArrayRef, data_type: &DataType) -> Result<ArrayRef, ArrowError> {
-    reshape_with(values, data_type, |values, data_type| {
-        cast_with_options(values, data_type, &CastOptions { safe: false, ..Default::default() })
-    })
-}
-
-/// As [`reshape`], with a `cast` for what is not nested.
-pub(crate) fn reshape_with(
-    values: &ArrayRef,
-    data_type: &DataType,
-    cast: fn(&ArrayRef, &DataType) -> Result<ArrayRef, ArrowError>,
-) -> Result<ArrayRef, ArrowError> {
-    let reshape = |values: &ArrayRef, data_type: &DataType| reshape_with(values, data_type, cast);
-    Ok(match (values.data_type(), data_type) {
-        (from, to) if from == to => Arc::clone(values),
-        (DataType::Struct(from), DataType::Struct(to)) if from.len() == to.len() => {
-            let columns = values
-                .as_struct()
-                .columns()
-                .iter()
-                .zip(to)
-                .map(|(column, field)| reshape(column, field.data_type()));
-            Arc::new(StructArray::try_new(
-                to.clone(),
-                columns.collect::<Result<_, _>>()?,
-                values.nulls().cloned(),
-            )?)
-        }
-        (DataType::List(_), DataType::List(element)) => {
-            let (_, offsets, elements, nulls) = values.as_list::<i32>().clone().into_parts();
-            Arc::new(ListArray::try_new(
-                Arc::clone(element),
-                offsets,
-                reshape(&elements, element.data_type())?,
-                nulls,
-            )?)
-        }
-        (DataType::Map(..), DataType::Map(entry, sorted)) => {
-            let (_, offsets, entries, nulls, _) = values.as_map().clone().into_parts();
-            let entries = reshape(&(Arc::new(entries) as ArrayRef), entry.data_type())?;
-            Arc::new(MapArray::try_new(
-                Arc::clone(entry),
-                offsets,
-                entries.as_struct().clone(),
-                nulls,
-                *sorted,
-            )?)
-        }
-        _ => cast(values, data_type)?,
-    })
 }
 
 /// The nanoseconds of an interval that has no months.

@@ -4,6 +4,8 @@
 //! and [`Lowering`] turns that logical plan into a stream plan, or refuses it.
 
 mod bind;
+mod binder;
+mod columns;
 mod dialect;
 mod errors;
 mod expansion;
@@ -17,6 +19,8 @@ mod node;
 mod parameter;
 mod parse;
 mod pattern;
+mod planners;
+mod prepare;
 mod relation;
 mod rules;
 mod statement;
@@ -30,13 +34,13 @@ mod zone;
 
 pub(crate) use bind::{Bound, Extensions, Names, Planner, Relation, SYSTEM_SCHEMA, Semantics};
 pub(crate) use errors::{from_datafusion, into_datafusion};
-pub(crate) use expression::{reshape, reshape_with};
 pub(crate) use functions::{Native, custom_function, reshape_to};
 pub(crate) use lower::{Lowering, SinkNeeds, Target, has_stream, needs_flow};
 pub(crate) use node::{CustomOperator, SideColumns};
 pub(crate) use parameter::{Parameter, bind_parameters, parameter_count, parameter_types};
 pub(crate) use parse::{parse_name, parse_script, parse_signature, parse_type};
+pub(crate) use prepare::is_shallow;
 pub(crate) use statement::{
     Action, Conflict, IndexStatement, InsertStatement, Name, ObjectKind, Start, Statement, TableDefinition,
 };
-pub(crate) use text::{Piece, Query, is_complete, is_shallow, same_sql, split_script};
+pub(crate) use text::{Piece, Query, is_complete, same_sql, split_script};

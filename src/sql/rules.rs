@@ -2,29 +2,28 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, TimeUnit};
+use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DFSchema, ScalarValue, TableReference, plan_err};
+use datafusion::common::{DFSchema, ScalarValue, plan_err};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::functions::core::expr_ext::FieldAccessor;
 use datafusion::logical_expr::binary::BinaryTypeCoercer;
 use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawAggregateExpr, RawFieldAccessExpr};
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    BinaryExpr, Cast, Expr, ExprSchemable, GetFieldAccess, LogicalPlan, Operator, TryCast,
-    WindowFunctionDefinition, case, cast, lit,
+    BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, WindowFunctionDefinition, case,
+    cast, lit,
 };
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::resolve_grouping_function::ResolveGroupingFunction;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 use tidegate_actors::operator::time::Zone;
 
-use super::expression::{fixed_nanos, is_subquery, show};
+use super::expression::{fixed_nanos, is_subquery};
 use super::functions::{
-    as_text, checked, checked_operator, divide_decimals, element_at, exact_aggregate, reshape_to, round,
+    as_text, checked, checked_operator, divide_decimals, exact_aggregate, reshape_to, round,
 };
 use super::zone::in_zone;
 
@@ -52,9 +51,11 @@ pub(super) fn analyzer_rules(zone: Option<(String, Zone)>) -> Vec<Arc<dyn Analyz
         .collect()
 }
 
-/// Refuses a cast between a number and a timestamp, whose unit nobody could guess, makes one to a nested type go by position, and rounds a float by its decimal digits. It runs before
-/// the other rules, which may add such casts of their own.
-pub(super) fn check_casts(plan: LogicalPlan, options: &ConfigOptions) -> Result<LogicalPlan> {
+/// Gives the casts that a query wrote Flink's rules. It runs before the other rules, which add casts of their own.
+///
+/// One between a number and a timestamp is refused, since nobody could guess its unit. A nested value is spelled as text, or
+/// goes by position. A float is rounded by its decimal digits.
+pub(super) fn flink_casts(plan: LogicalPlan, options: &ConfigOptions) -> Result<LogicalPlan> {
     let check = |expr: Expr, schema: &DFSchema| {
         if let Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) = &expr
         {
@@ -94,7 +95,7 @@ pub(super) fn check_casts(plan: LogicalPlan, options: &ConfigOptions) -> Result<
         }
         Ok(Transformed::no(expr))
     };
-    each("check_casts", check).analyze(plan, options)
+    each("flink_casts", check).analyze(plan, options)
 }
 
 /// Takes what may be NULL out of an `IN` list. DataFusion merges the lists of one value as if they were sets of constants.
@@ -125,77 +126,6 @@ fn nulls_in_lists(expr: Expr, _: &DFSchema) -> Result<Transformed<Expr>> {
             Ok(Transformed::yes(if negated { !any } else { any }))
         }
         expr => Ok(Transformed::no(expr)),
-    }
-}
-
-/// Gives an aggregate's computed argument a name that is its own. DataFusion's leaves out casts and
-/// parentheses, and so takes `SUM((a + b) * c)` and `SUM(a + b * c)` for one column.
-#[derive(Debug)]
-pub(super) struct NamedArguments;
-
-impl ExprPlanner for NamedArguments {
-    fn plan_aggregate(&self, mut call: RawAggregateExpr) -> Result<PlannerResult<RawAggregateExpr>> {
-        for argument in call
-            .args
-            .iter_mut()
-            .chain(call.filter.as_deref_mut())
-            .filter(|argument| argument.any_column_refs() && !matches!(argument, Expr::Column(_)))
-        {
-            let name = argument.to_string();
-            *argument = std::mem::take(argument).alias(name);
-        }
-        Ok(PlannerResult::Original(call))
-    }
-}
-
-/// Finds a row's field by its name in any case, an array's element and a map's value.
-#[derive(Debug)]
-pub(super) struct FieldNames;
-
-fn field_of(row: Expr, data_type: &DataType, name: &str) -> Result<(Expr, DataType)> {
-    let DataType::Struct(fields) = data_type else {
-        return plan_err!("`{}` is not a ROW, so it has no field `{name}`", show(&row));
-    };
-    match fields.iter().find(|field| field.name().to_lowercase() == name.to_lowercase()) {
-        Some(field) => Ok((row.field(field.name()), field.data_type().clone())),
-        None => plan_err!(
-            "`{}` has no field `{name}`; it has {}",
-            show(&row),
-            fields.iter().map(|field| &field.name()[..]).collect::<Vec<_>>().join(", ")
-        ),
-    }
-}
-
-impl ExprPlanner for FieldNames {
-    fn plan_compound_identifier(
-        &self,
-        field: &Field,
-        table: Option<&TableReference>,
-        names: &[String],
-    ) -> Result<PlannerResult<Vec<Expr>>> {
-        let column = (Expr::Column((table, field).into()), field.data_type().clone());
-        Ok(PlannerResult::Planned(
-            names.iter().try_fold(column, |(row, data_type), name| field_of(row, &data_type, name))?.0,
-        ))
-    }
-
-    fn plan_field_access(
-        &self,
-        access: RawFieldAccessExpr,
-        schema: &DFSchema,
-    ) -> Result<PlannerResult<RawFieldAccessExpr>> {
-        Ok(match (&access.field_access, access.expr.get_type(schema)) {
-            (GetFieldAccess::NamedStructField { name }, Ok(row @ DataType::Struct(_))) => {
-                PlannerResult::Planned(field_of(access.expr, &row, &name.to_string())?.0)
-            }
-            (GetFieldAccess::NamedStructField { name }, Ok(DataType::Map(..))) => {
-                PlannerResult::Planned(element_at(true).call(vec![access.expr, lit(name.clone())]))
-            }
-            (GetFieldAccess::ListIndex { key }, Ok(whole)) => PlannerResult::Planned(
-                element_at(matches!(whole, DataType::Map(..))).call(vec![access.expr, (**key).clone()]),
-            ),
-            _ => PlannerResult::Original(access),
-        })
     }
 }
 

@@ -128,17 +128,7 @@ pub(super) fn respell<'t>(
             tokens.set(place + 1, Token::LParen);
             tokens.set(close, Token::RParen);
         } else if tokens.is(place, "json_object") && next == Token::LParen {
-            let mut level = 0;
-            for inner in place + 1..tokens.close(place + 1, brackets).unwrap_or(0) {
-                level += brackets(tokens.get(inner));
-                let starts_pair = matches!(tokens.get(inner - 1), Token::LParen | Token::Comma);
-                if level == 1
-                    && (tokens.is(inner, if starts_pair { "key" } else { "value" })
-                        || *tokens.get(inner) == Token::Colon)
-                {
-                    tokens.set(inner, if starts_pair { BLANK } else { Token::Comma });
-                }
-            }
+            pairs_as_arguments(&mut tokens, place + 1);
         } else if let Some(text) = text
             && ["array", "map", "row"].iter().any(|word| tokens.is(place, word))
             && let Some(close) = match next {
@@ -152,6 +142,33 @@ pub(super) fn respell<'t>(
         {
             tokens.set(place, quoted(text(tokens.filled[place]..tokens.filled[close] + 1)));
             (place + 1..=close).for_each(|inner| tokens.set(inner, BLANK));
+        }
+    }
+}
+
+/// Makes each `[KEY] k VALUE v` or `k : v` within the parenthesis at `open` two arguments. Columns may be called `key` and `value` too.
+fn pairs_as_arguments(tokens: &mut Tokens<'_>, open: usize) {
+    // Where the current pair's key starts, until it has ended.
+    let (mut level, mut key) = (0, Some(open + 1));
+    for place in open..tokens.close(open, brackets).unwrap_or(0) {
+        level += brackets(tokens.get(place));
+        let starts_a_value =
+            matches!(tokens.get(place + 1), Token::Word(_) | Token::SingleQuotedString(_) | Token::LParen);
+        match (level, tokens.get(place), key) {
+            (1, Token::Comma, _) => key = Some(place + 1),
+            (1, _, Some(start)) if start == place => {
+                if tokens.is(place, "key") && starts_a_value && !tokens.is(place + 1, "value") {
+                    tokens.set(place, BLANK);
+                }
+            }
+            (1, token, Some(_))
+                if *token == Token::Colon
+                    || (tokens.is(place, "value") && *tokens.get(place - 1) != Token::Period) =>
+            {
+                tokens.set(place, Token::Comma);
+                key = None;
+            }
+            _ => {}
         }
     }
 }

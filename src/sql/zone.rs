@@ -14,7 +14,7 @@ use datafusion::logical_expr::{
 };
 use tidegate_actors::operator::time::Zone;
 
-use super::functions::now;
+use super::functions::{identified_by_name, now};
 use crate::catalog::SqlType;
 
 /// The functions that read the wall clock of a time.
@@ -34,19 +34,7 @@ struct Shift {
     signature: Signature,
 }
 
-impl PartialEq for Shift {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
-    }
-}
-
-impl Eq for Shift {}
-
-impl std::hash::Hash for Shift {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.name.hash(state);
-    }
-}
+identified_by_name!(Shift);
 
 impl ScalarUDFImpl for Shift {
     fn name(&self) -> &str {

@@ -4,8 +4,13 @@ mod blob;
 mod net;
 pub(crate) mod objects;
 
+use std::fs::File;
 use std::io;
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use tidegate_actors::{IoContext, Result};
 
 pub(crate) use blob::{Blob, Version, read_at};
 pub(crate) use net::{block_on, root_cause};
@@ -29,4 +34,9 @@ pub(crate) fn version_at(path: &Path) -> io::Result<Option<Version>> {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         found => found.map(Some),
     }
+}
+
+/// Makes the names in a folder durable.
+pub(crate) fn sync_folder(path: &Path) -> Result<()> {
+    File::open(path).and_then(|folder| folder.sync_all()).during("sync", path)
 }

@@ -32,6 +32,7 @@ fn wrong_usage_exits_2_and_a_missing_script_1() {
     ] {
         folder.run("SELECT 1", flags).assert_says(2, &[part]);
     }
+    folder.tidegate("sql --state state --read-only --listen 127.0.0.1:0").assert_says(2, &["--listen"]);
     folder.tidegate("run absent.sql").assert_says(1, &["absent.sql"]);
 }
 

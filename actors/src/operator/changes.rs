@@ -6,11 +6,11 @@ use arrow::array::{ArrayRef, UInt32Array};
 use arrow::compute::take;
 use metrics::Counter;
 
-use super::{Environment, Output};
+use super::Output;
 use crate::Result;
 use crate::message::{ChangeKind, Chunk};
 use crate::metrics::UNMATCHED_RETRACTIONS;
-use crate::state::RowCodec;
+use crate::state::{Environment, RowCodec};
 
 /// Rows that wait to be emitted, each with its kind and its number of copies.
 pub(crate) struct Changes {

@@ -6,13 +6,13 @@ use arrow::array::AsArray;
 use arrow::datatypes::DataType;
 
 use super::changes::Unmatched;
-use super::{Environment, Expression, Operator};
+use super::{Expression, Operator};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, ChangeKind, Chunk, Epoch, EventTime};
+use crate::barrier::Barrier;
+use crate::message::{ChangeKind, Chunk, Epoch, EventTime};
 use crate::rejects::Rejects;
 use crate::state::shared::{Keeping, SharedTable, TableWriter};
-use crate::state::{RowCodec, VirtualNodes};
+use crate::state::{Checkpoint, Environment, RowCodec, VirtualNodes};
 
 /// Who wants to hear of a table's changes.
 pub trait Audience: Send + Sync {

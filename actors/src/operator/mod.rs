@@ -20,7 +20,12 @@ pub mod time;
 mod unnest;
 pub mod window;
 
-use std::sync::Arc;
+use crate::Result;
+use crate::barrier::Barrier;
+use crate::message::{Chunk, EventTime};
+use crate::rejects::Rejects;
+use crate::side_input::Reader;
+use crate::state::{Checkpoint, StateSpace};
 
 pub use calc::{Calc, Expression};
 pub use encoded::{Key, SortKey};
@@ -31,43 +36,19 @@ pub use rank::{FirstRows, Ranking, TopN};
 pub use settle::Settle;
 pub use unnest::{Fanout, Unnest};
 
-use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::clock::Clock;
-use crate::memory::{MemoryBudget, Pool, Reservation};
-use crate::message::{Barrier, Chunk, Epoch, EventTime};
-use crate::metrics::{Metrics, STATE_MEMORY};
-use crate::pace::Pace;
-use crate::rejects::Rejects;
-use crate::state::{Share, Store};
-
-/// What the operators of a flow share.
-#[derive(Clone)]
-pub struct Environment {
-    /// The engine's store.
-    pub store: Arc<Store>,
-    /// The engine's memory budget.
-    pub memory: Arc<MemoryBudget>,
-    /// Registers metrics under the flow's label.
-    pub metrics: Metrics,
-    /// The most rows in one step of output.
-    pub batch_rows: usize,
-    /// The wall clock.
-    pub clock: Clock,
-    /// The flow's last epoch that wrote anything. No two runs that commit start from the same one.
-    pub resumed_from: Epoch,
-    /// Whether each commit compares the watermark caches with their tables, which reads those whole.
-    pub audits: bool,
-    /// How the run keeps up with its barriers.
-    pub pace: Arc<Pace>,
-    /// In a cluster, the partition that it is. It then has one actor in each fragment, and writes to the store only in checkpoints.
-    pub share: Option<Share>,
+/// What an operator with side inputs is opened with. Any other needs only its state's space.
+pub struct Setup<'a> {
+    /// Where it keeps its state.
+    pub space: StateSpace<'a>,
+    /// Its side inputs.
+    pub side_inputs: &'a [Reader],
 }
 
-impl Environment {
-    /// An empty reservation for the flow's state.
-    pub fn reserve(&self, pool: Pool) -> Reservation {
-        self.memory.reserve(pool, self.metrics.gauge(STATE_MEMORY))
+impl<'a> std::ops::Deref for Setup<'a> {
+    type Target = StateSpace<'a>;
+
+    fn deref(&self) -> &StateSpace<'a> {
+        &self.space
     }
 }
 

@@ -7,13 +7,13 @@ use arrow::datatypes::DataType;
 use hashbrown::HashMap;
 
 use super::changes::Changes;
-use super::{Environment, Operator, Output};
+use super::{Operator, Output};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
+use crate::barrier::Barrier;
 use crate::memory::{Pool, Reservation};
-use crate::message::{Barrier, ChangeKind, Chunk, EventTime};
+use crate::message::{ChangeKind, Chunk, EventTime};
 use crate::rejects::Rejects;
-use crate::state::{Entry, Expiry, KeyedRows, RowCodec, StateSpace};
+use crate::state::{Checkpoint, Entry, Environment, Expiry, KeyedRows, RowCodec, StateSpace};
 
 const ROW_OVERHEAD_BYTES: usize = 96;
 
@@ -154,7 +154,6 @@ impl Operator for Normalize {
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;
-        self.rows.commit(checkpoint)
+        self.expiry.commit_with(&mut self.rows, checkpoint)
     }
 }

@@ -11,11 +11,14 @@ use arrow::datatypes::DataType;
 
 use super::time::Frontier;
 use super::{Operator, Output};
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Chunk, EventTime, event_times};
+use crate::barrier::Barrier;
+use crate::message::{Chunk, EventTime, event_times};
+use crate::operator::Setup;
 use crate::rejects::Rejects;
 use crate::side_input::Reader;
-use crate::state::{Expiry, KeyedRows, RowCodec, StateSpace, TimeQueue, number_bytes, take_number};
+use crate::state::{
+    Checkpoint, Expiry, KeyedRows, RowCodec, StateSpace, TimeQueue, number_bytes, take_number,
+};
 use crate::{Error, Result};
 
 /// What one call of the logic sees and changes.
@@ -68,7 +71,7 @@ pub struct Process {
 impl Process {
     /// `time` is the value that is the event time.
     pub fn new(
-        space: &StateSpace<'_>,
+        space: &Setup<'_>,
         key_types: &[DataType],
         time: Option<usize>,
         logic: Box<dyn Logic>,
@@ -184,8 +187,7 @@ impl Operator for Process {
 
     fn commit(&mut self, barrier: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         self.side_inputs.iter_mut().try_for_each(|reader| reader.switch(&barrier.versions))?;
-        self.expiry.commit(checkpoint, |key, _| self.states.clear(key))?;
-        self.states.commit(checkpoint)?;
+        self.expiry.commit_with(&mut self.states, checkpoint)?;
         self.timers.commit(self.frontier.watermark, checkpoint)?;
         self.sweeps.commit(self.frontier.watermark, checkpoint)
     }

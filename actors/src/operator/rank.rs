@@ -9,13 +9,13 @@ use super::changes::{Changes, Unmatched};
 use super::time::Frontier;
 use super::{Operator, Output};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
+use crate::barrier::Barrier;
 use crate::memory::{Pool, Reservation};
-use crate::message::{Barrier, ChangeKind, Chunk, EventTime, event_times};
+use crate::message::{ChangeKind, Chunk, EventTime, event_times};
 use crate::rejects::Rejects;
 use crate::state::{
-    Arrivals, Entry, Expiry, KeyedRows, RowCodec, Slot, StateSpace, TimeQueue, encode_time, joined,
-    number_bytes, take_number,
+    Arrivals, Checkpoint, Entry, Expiry, KeyedRows, RowCodec, Slot, StateSpace, TimeQueue, encode_time,
+    joined, number_bytes, take_number,
 };
 
 /// What a [`TopN`] computes.
@@ -265,8 +265,7 @@ impl Operator for TopN {
         (self.emitting, self.emitted) = (false, 0);
         (self.before, self.before_counts, self.before_bytes) = Default::default();
         self.memory.resize(0);
-        self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;
-        self.rows.commit(checkpoint)?;
+        self.expiry.commit_with(&mut self.rows, checkpoint)?;
         self.timers.commit(self.frontier.watermark, checkpoint)
     }
 }
@@ -317,7 +316,6 @@ impl Operator for FirstRows {
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        self.expiry.commit(checkpoint, |key, _| self.seen.clear(key))?;
-        self.seen.commit(checkpoint)
+        self.expiry.commit_with(&mut self.seen, checkpoint)
     }
 }

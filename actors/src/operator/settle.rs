@@ -10,10 +10,12 @@ use arrow::datatypes::DataType;
 use super::changes::Changes;
 use super::{Operator, Output};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, ChangeKind, Chunk};
+use crate::barrier::Barrier;
+use crate::message::{ChangeKind, Chunk};
 use crate::rejects::Rejects;
-use crate::state::{Arrivals, Entry, Expiry, KeyedRows, RowCodec, StateSpace, number_bytes, take_number};
+use crate::state::{
+    Arrivals, Checkpoint, Entry, Expiry, KeyedRows, RowCodec, StateSpace, number_bytes, take_number,
+};
 
 /// The input is (key, values...), and the output the values.
 pub struct Settle {
@@ -91,8 +93,7 @@ impl Operator for Settle {
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;
-        self.rows.commit(checkpoint)
+        self.expiry.commit_with(&mut self.rows, checkpoint)
     }
 }
 
@@ -106,7 +107,7 @@ mod tests {
 
     use super::*;
     use crate::message::Epoch;
-    use crate::operator::Environment;
+    use crate::state::Environment;
     use crate::test_support::{environment, space};
 
     /// A key's rows come from several senders, each of which keeps only its own order.

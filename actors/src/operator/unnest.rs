@@ -5,10 +5,11 @@ use std::collections::VecDeque;
 use arrow::array::{Array, AsArray, UInt32Array};
 use arrow::compute::take;
 
-use super::{Calc, Environment, Operator, Output};
+use super::{Calc, Operator, Output};
 use crate::Result;
 use crate::message::{Chunk, EventTime};
 use crate::rejects::Rejects;
+use crate::state::Environment;
 
 /// Puts each element of some array columns in their place, side by side. A shorter array is padded with NULL.
 pub struct Unnest {

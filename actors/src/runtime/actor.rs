@@ -15,14 +15,15 @@ use super::chain::{Chain, Step};
 use super::coordinator::{Event, Link};
 use super::dispatch::Dispatcher;
 use super::graph::{ActorParts, SourceParts};
-use super::{FlowSpec, SourceStep, Waker};
-use crate::checkpoint::Checkpoint;
+use super::{FlowSpec, SourceStep};
+use crate::barrier::{Barrier, Message};
 use crate::memory::MemoryBudget;
-use crate::message::{Barrier, Message};
 use crate::metrics::{BACKPRESSURE_WAITS, BARRIER_ALIGNMENT, REJECTED_ROWS, ROWS_IN, ROWS_OUT};
-use crate::operator::{Environment, Output};
+use crate::operator::Output;
 use crate::pace::Pace;
 use crate::rejects::Reason;
+use crate::state::{Checkpoint, Environment};
+use crate::waker::Waker;
 use crate::{Result, catch_panic};
 
 /// How often a source that has paused looks again.

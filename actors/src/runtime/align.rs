@@ -8,7 +8,8 @@ use std::time::Instant;
 use metrics::Histogram;
 
 use super::edge::EdgeReceiver;
-use crate::message::{EventTime, Message};
+use crate::barrier::Message;
+use crate::message::EventTime;
 
 struct Input {
     edge: EdgeReceiver,

@@ -8,9 +8,9 @@ use std::time::Instant;
 
 use super::meter::{Meter, Stopwatch};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Message};
+use crate::barrier::{Barrier, Message};
 use crate::operator::{Operator, Output};
+use crate::state::Checkpoint;
 
 /// An operator, and its meter if it is one that `EXPLAIN` shows.
 pub(super) type Metered = (Box<dyn Operator>, Option<Arc<Meter>>);

@@ -12,9 +12,8 @@ use crossbeam_channel::{Receiver, Sender};
 
 use super::RuntimeConfig;
 use super::coordinator::{Event, Link};
-use crate::checkpoint::{Checkpoint, Task};
 use crate::message::Epoch;
-use crate::state::Store;
+use crate::state::{Checkpoint, Store, Task};
 use crate::{Result, catch_panic};
 
 /// A point in the commit of an epoch.

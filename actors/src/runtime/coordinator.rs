@@ -4,7 +4,8 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::time::Instant;
 
 use tokio::sync::{oneshot, watch};
@@ -13,14 +14,14 @@ use super::commit::Commit;
 use super::flow::{Flow, Waiter};
 use super::graph::MAX_INPUT_BYTES;
 use super::scheduler::{Mailbox, Scheduler};
-use super::{FlowSpec, FlowStatus, RuntimeConfig, Totals};
-use crate::checkpoint::Checkpoint;
+use super::{FlowSpec, FlowStatus, RuntimeConfig};
 use crate::memory::Pool;
 use crate::message::Epoch;
 use crate::metrics::SIDE_INPUT_MEMORY;
 use crate::pace::Patience;
 use crate::rejects::RejectedRow;
 use crate::side_input::{Attached, CacheMetrics, SideInputCache};
+use crate::state::{Checkpoint, Totals};
 use crate::{Error, Result, catch_panic};
 
 /// Something that happened to a flow, or that is asked of it.
@@ -111,7 +112,7 @@ pub(super) struct Services {
     pub(super) cache: Arc<SideInputCache>,
     /// The most bytes that wait on all the input edges of one actor.
     pub(super) input_bytes: usize,
-    /// See [`crate::operator::Environment::audits`].
+    /// See [`crate::state::Environment::audits`].
     pub(super) audits: bool,
     pub(super) patience: Patience,
 }

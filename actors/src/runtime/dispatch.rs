@@ -7,7 +7,8 @@ use arrow::array::{AsArray, UInt32Array};
 use super::Meter;
 use super::edge::EdgeSender;
 use crate::Result;
-use crate::message::{Chunk, Message};
+use crate::barrier::Message;
+use crate::message::Chunk;
 use crate::state::VirtualNode;
 
 /// How rows go from one fragment's actors to the next one's.

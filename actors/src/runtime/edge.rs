@@ -4,12 +4,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crossbeam_channel::{Receiver, Sender, TrySendError};
 
-use super::Waker;
-use crate::message::Message;
+use crate::barrier::Message;
+use crate::waker::Waker;
 
 const MAX_MESSAGES: usize = 64;
 

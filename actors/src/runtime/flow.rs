@@ -15,14 +15,14 @@ use super::actor::{Control, FlowActor};
 use super::commit::Commit;
 use super::coordinator::{Command, Context, Event, Link};
 use super::scheduler::Controls;
-use super::{Entry, FlowSpec, FlowState, FlowStatus, Graph, Ledger, RuntimeConfig, Totals};
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Epoch, EventTime};
+use super::{Entry, FlowSpec, FlowState, FlowStatus, Graph, Ledger, RuntimeConfig};
+use crate::barrier::Barrier;
+use crate::message::{Epoch, EventTime};
 use crate::metrics::{BARRIER_LATENCY, BARRIERS, COMMIT_LATENCY, Metrics, REJECTED_ROWS, RESTARTS};
-use crate::operator::Environment;
 use crate::pace::Pace;
 use crate::rejects::RejectedRow;
 use crate::side_input::Attached;
+use crate::state::{Checkpoint, Environment, Totals};
 use crate::{Error, Result, catch_panic};
 
 /// Actors run ahead of the commit by at most this many barriers.
@@ -365,7 +365,10 @@ impl Flow {
     fn published(&mut self, epoch: Epoch, totals: &Totals, rejected: Vec<RejectedRow>, now: EventTime) {
         let injected = self.run.as_mut().and_then(|run| run.unpublished.pop_front());
         let next = self.run.as_ref().and_then(|run| run.unpublished.front().copied());
-        self.failures = self.failures.saturating_sub(self.spec.persists.into());
+        // A run that has failed may still publish what it had committed, which is no sign of health.
+        if self.spec.persists && self.run.as_ref().is_some_and(|run| run.link.is_some()) {
+            self.failures = self.failures.saturating_sub(1);
+        }
         for count in &totals.rejects.0 {
             self.metrics
                 .labelled("source", &count.source)
@@ -431,8 +434,9 @@ impl Flow {
         for (waiter, ..) in self.waiters.extract_if(.., |(waiter, ..)| is_too_many(waiter.failures)) {
             drop(waiter.reply.send(Err(error.clone())));
         }
-        let back_off =
-            FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(self.failures - 1)).min(MAX_BACK_OFF);
+        let back_off = FIRST_BACK_OFF
+            .saturating_mul(2u32.saturating_pow(self.failures.saturating_sub(1)))
+            .min(MAX_BACK_OFF);
         tracing::warn!("flow `{}` restarts from its last commit in {back_off:?}: {error}", self.spec.name);
         self.restarts.increment(1);
         self.status.send_modify(|status| status.restarts += 1);

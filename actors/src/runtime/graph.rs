@@ -5,11 +5,12 @@ use std::sync::Arc;
 use super::chain::Metered;
 use super::dispatch::Dispatcher;
 use super::edge::{EdgeReceiver, edge};
-use super::{Exchange, Gate, Meter, Source, Waker};
+use super::{Exchange, Meter, Source};
 use crate::Result;
-use crate::operator::{Environment, Operator};
+use crate::operator::Operator;
 use crate::side_input::{Freshness, Versions};
-use crate::state::{Share, VirtualNodes};
+use crate::state::{Environment, Share, VirtualNodes};
+use crate::waker::{Gate, Waker};
 
 /// The most bytes that wait on all the input edges of one actor.
 pub(super) const MAX_INPUT_BYTES: usize = 4 << 20;

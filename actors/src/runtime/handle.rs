@@ -3,7 +3,8 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -14,14 +15,14 @@ use super::flow::{NUDGE_COMMIT, NUDGE_READ, Waiter};
 use super::scheduler::Mailbox;
 use super::simulation::Simulation;
 use super::threads::Threads;
-use super::{CommitHook, Graph, Journal, Totals};
+use super::{CommitHook, Graph, Journal};
 use crate::clock::Clock;
 use crate::memory::MemoryBudget;
 use crate::message::{Epoch, Epochs, EventTime};
 use crate::metrics::Metrics;
 use crate::rejects::RejectedRow;
 use crate::side_input::SideInputSpec;
-use crate::state::Store;
+use crate::state::{Store, Totals};
 use crate::{Error, Result};
 
 /// What a runtime is made of.

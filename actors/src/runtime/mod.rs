@@ -21,17 +21,15 @@ mod simulation;
 mod source;
 mod threads;
 mod turn;
-mod waker;
 
 pub use commit::{CommitHook, CommitStep};
 pub use dispatch::{Exchange, rows_by_owner};
 pub use graph::{ActorSetup, FragmentId, Graph};
 pub use handle::{FlowHandle, FlowSpec, FlowState, FlowStatus, Runtime, RuntimeConfig};
 pub use journal::{Entry, Journal};
-pub use ledger::{Ledger, Totals};
+pub use ledger::Ledger;
 pub use meter::{Meter, Reading};
 pub use source::{Source, SourceStep};
-pub use waker::{Gate, Waker};
 
 #[cfg(test)]
 mod tests;

@@ -12,9 +12,7 @@ use super::commit::Commit;
 use super::coordinator::{Command, Coordinator};
 use super::simulation::Simulation;
 use crate::Result;
-
-/// Work that may block, and so is kept off the coordinator and the workers.
-pub(crate) type Errand = Box<dyn FnOnce() + Send>;
+use crate::waker::Errand;
 
 /// Sends to one actor's mailbox.
 pub(super) type Controls = Box<dyn Fn(Control) + Send>;

@@ -16,9 +16,10 @@ use parking_lot::Mutex;
 use super::actor::{Control, FlowActor, Pause};
 use super::commit::{Commit, Committer};
 use super::coordinator::{Command, Coordinator, Services, side_input_cache};
-use super::scheduler::{Controls, Errand, Mailbox, Scheduler};
+use super::scheduler::{Controls, Mailbox, Scheduler};
 use crate::Result;
 use crate::pace::Patience;
+use crate::waker::Errand;
 
 /// A wait lets its caller's timeout have a look after this many steps.
 const STEPS_PER_POLL: usize = 10_000;

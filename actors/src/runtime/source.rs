@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::Barrier;
+use crate::barrier::Barrier;
 use crate::operator::Output;
 use crate::rejects::Rejects;
+use crate::state::Checkpoint;
 
 /// What one poll of a source did.
 #[derive(Debug)]

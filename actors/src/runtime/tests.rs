@@ -1,10 +1,11 @@
 use arrow::datatypes::DataType;
 
-use super::Waker;
 use super::align::Aligner;
 use super::edge::{EdgeSender, edge};
-use crate::message::{ChangeKind, EventTime, Message};
+use crate::barrier::Message;
+use crate::message::{ChangeKind, EventTime};
 use crate::test_support::{barrier, chunk, rows};
+use crate::waker::Waker;
 
 fn row(value: i64) -> Message {
     Message::Chunk(chunk(&[vec![Some(value)]], &[DataType::Int64]))

@@ -15,8 +15,9 @@ use super::RuntimeConfig;
 use super::actor::{Control, FlowActor, MEMORY_PAUSE, Pause};
 use super::commit::{Commit, Committer};
 use super::coordinator::{Command, Coordinator, Services};
-use super::scheduler::{Controls, Errand, Mailbox, Scheduler};
+use super::scheduler::{Controls, Mailbox, Scheduler};
 use super::turn::Turn;
+use crate::waker::Errand;
 use crate::{Error, IoContext, Result};
 
 /// How often an actor that is held up adds that time to its meters.

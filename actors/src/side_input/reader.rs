@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 
 use super::{Bundle, Rows, Version, Versions, Window};
 use crate::message::EventTime;
-use crate::runtime::Waker;
 use crate::state::encode_time;
+use crate::waker::Waker;
 use crate::{Error, Result, catch_panic};
 
 /// Reads the version of the current epoch, in a bundle of the cache.

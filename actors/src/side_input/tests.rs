@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::datatypes::{DataType, Int64Type};
@@ -10,14 +11,14 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::Error;
-use crate::checkpoint::Checkpoint;
+use crate::barrier::{Barrier, Message};
 use crate::memory::{MemoryBudget, Pool};
-use crate::message::{Barrier, ChangeKind, Epoch, Message};
+use crate::message::{ChangeKind, Epoch};
 use crate::operator::join::{Join, JoinKind, LookupJoin};
-use crate::operator::{Expression, Operator};
-use crate::runtime::Waker;
-use crate::state::{RowCodec, StateSpace};
+use crate::operator::{Expression, Operator, Setup};
+use crate::state::{Checkpoint, RowCodec, StateSpace};
 use crate::test_support::{Row, chunk, drive, environment, rows, seeded, space};
+use crate::waker::Waker;
 
 struct Counted {
     cache: Arc<SideInputCache>,
@@ -282,8 +283,8 @@ proptest! {
         };
         let start = |epoch: usize| -> Box<dyn Operator> {
             let side_inputs = &[Reader::new(&versions(epoch), 0, &Waker::default()).unwrap()];
-            let environment = &crate::operator::Environment { resumed_from: Epoch(epoch as u64), ..environment.clone() };
-            Box::new(LookupJoin::new(&StateSpace { side_inputs, ..space(environment) }, join.clone(), updates).unwrap())
+            let environment = &crate::state::Environment { resumed_from: Epoch(epoch as u64), ..environment.clone() };
+            Box::new(LookupJoin::new(&Setup { side_inputs, space: space(environment) }, join.clone(), updates).unwrap())
         };
         let (mut operators, mut live, mut result) = ([start(0)], Vec::<(Row, Vec<Row>)>::new(), BTreeMap::new());
         for (epoch, (side, added, retracted)) in epochs.iter().enumerate() {

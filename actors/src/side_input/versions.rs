@@ -2,15 +2,15 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use metrics::Counter;
 
 use super::{SideInput, SideInputCache, Snapshot, Token};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
 use crate::metrics::{Metrics, SIDE_INPUT_READS, SIDE_INPUT_VERSIONS};
-use crate::state::{StateTableId, Store, record};
+use crate::state::{Checkpoint, StateTableId, Store, record};
 
 /// The records of versions are in the flow's ledger.
 const RECORDS: &[u8] = b"side input/";
@@ -63,13 +63,9 @@ impl Freshness {
     }
 }
 
-fn ledger(flow: u32) -> StateTableId {
-    StateTableId { owner: flow, number: 0 }
-}
-
 /// The versions from which `flow` would go on after a crash, each with its side input's id.
 pub fn committed_versions(store: &Store, flow: u32) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    record::list(store, ledger(flow), RECORDS)
+    record::list(store, StateTableId::ledger(flow), RECORDS)
 }
 
 /// The side inputs of one run of a flow.
@@ -140,7 +136,9 @@ impl Attached {
         let versions = Versions { stamp, items };
         self.record(&versions, checkpoint)?;
         // Until the write, a crash would go back to the versions that the store names.
-        checkpoint.pins.extend([std::mem::replace(&mut self.current, versions.clone()), versions.clone()]);
+        checkpoint
+            .pins
+            .push(Box::new([std::mem::replace(&mut self.current, versions.clone()), versions.clone()]));
         Ok(versions)
     }
 
@@ -150,14 +148,14 @@ impl Attached {
         for (version, switches) in versions.items.iter().zip(&self.switches) {
             let now = (version.token.side_input.as_bytes().to_vec(), version.token.version.to_vec());
             if !before.contains(&now) {
-                checkpoint.put_record(ledger(self.flow), &key(&now.0), &now.1)?;
+                checkpoint.put_record(StateTableId::ledger(self.flow), &key(&now.0), &now.1)?;
                 version.snapshot.rejects().iter_mut().for_each(|rejects| checkpoint.rejects.absorb(rejects));
                 switches.increment(1);
             }
             before.retain(|(id, _)| *id != now.0);
             self.recorded.push(now);
         }
-        before.iter().for_each(|(id, _)| checkpoint.delete_record(ledger(self.flow), &key(id)));
+        before.iter().for_each(|(id, _)| checkpoint.delete_record(StateTableId::ledger(self.flow), &key(id)));
         Ok(())
     }
 }

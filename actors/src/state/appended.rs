@@ -7,9 +7,11 @@ use metrics::Counter;
 
 use super::hot::{Held, HotKeys};
 use super::run::ROW_BYTES;
-use super::{Arrivals, Slot, StateSpace, StateTable, VirtualNode, joined, prefix_end, put_piece, take_piece};
+use super::{
+    Arrivals, Checkpoint, Slot, StateSpace, StateTable, VirtualNode, joined, prefix_end, put_piece,
+    take_piece,
+};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
 use crate::memory::{Pool, Reservation};
 use crate::message::EventTime;
 use crate::metrics::STATE_READS;

@@ -10,16 +10,14 @@ use super::key::PREFIX_BYTES;
 use super::run::Run;
 use super::table::Layers;
 use super::{
-    CachedKey, StateCache, StateCacheFiller, StateTableId, StateTableWatermarkCache, VirtualNode,
-    VirtualNodes, Write, decode_time, encode_time, record,
+    CachedKey, Checkpoint, Environment, StateCache, StateCacheFiller, StateTableId, StateTableWatermarkCache,
+    VirtualNode, VirtualNodes, Write, decode_time, encode_time, record,
 };
-use crate::checkpoint::Checkpoint;
 use crate::memory::{Pool, Reservation};
 use crate::message::EventTime;
 use crate::metrics::{
     CACHE_REFRESHES, POINT_TOMBSTONES, RANGE_DELETES, RANGE_DELETES_SKIPPED, RANGE_TOMBSTONES,
 };
-use crate::operator::Environment;
 use crate::{Error, Result};
 
 /// The key of the record that holds a table's cleaned watermark.

@@ -5,9 +5,8 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::StateTable;
+use super::{Environment, StateTable};
 use crate::memory::{Pool, Reservation};
-use crate::operator::Environment;
 
 /// About one new key in 200 then passes a full layer.
 const KEYS_PER_WORD: usize = 4;

@@ -6,10 +6,10 @@
 use metrics::Counter;
 
 use super::{
-    Item, KeyedRows, StateSpace, TimeQueue, VirtualNode, number_bytes, put_piece, take_number, take_piece,
+    Checkpoint, Item, KeyedRows, StateSpace, TimeQueue, VirtualNode, number_bytes, put_piece, take_number,
+    take_piece,
 };
 use crate::Result;
-use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
 use crate::message::EventTime;
 use crate::metrics::STATE_EXPIRATIONS;
@@ -49,6 +49,12 @@ impl Expiry {
     #[inline]
     pub(crate) fn touch(&mut self, key: &[u8], part: &[&[u8]]) -> Result<()> {
         self.0.as_mut().map_or(Ok(()), |deadlines| deadlines.touch(key, &part.concat()))
+    }
+
+    /// Clears the keys of `rows` whose time is up, and then ends the epoch of both.
+    pub(crate) fn commit_with(&mut self, rows: &mut KeyedRows, checkpoint: &mut Checkpoint) -> Result<()> {
+        self.commit(checkpoint, |key, _| rows.clear(key))?;
+        rows.commit(checkpoint)
     }
 
     /// Hands each key and part whose time is up to `remove`, and ends the epoch.

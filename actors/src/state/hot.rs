@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use metrics::Counter;
 
-use super::{Evicted, Keys, Slot, StateTable};
+use super::{Environment, Evicted, Keys, Slot, StateTable};
 use crate::memory::{Pool, Reservation};
 use crate::metrics::STATE_EVICTIONS;
-use crate::operator::Environment;
 
 /// Fewer idle keys than this are not worth a sweep.
 const MIN_IDLE_KEYS: usize = 1024;

@@ -9,8 +9,7 @@ use std::path::Path;
 use rocksdb::{DB, IngestExternalFileOptions, Options, SstFileWriter};
 
 use super::run::{Change, Run};
-use super::{KeyRange, Write};
-use crate::checkpoint::Checkpoint;
+use super::{Checkpoint, KeyRange, Write};
 use crate::{IoContext, Result};
 
 /// Below this, an ingestion's several syncs cost more than they save.

@@ -28,6 +28,11 @@ impl StateTableId {
     /// How many tables one operator may have.
     pub const PARTS: u8 = 8;
 
+    /// The table in which a flow keeps the records that are no operator's.
+    pub fn ledger(flow: u32) -> Self {
+        Self { owner: flow, number: 0 }
+    }
+
     /// One of an operator's tables, of which this is part 0. The part is the top byte of the number.
     pub fn part(self, part: u8) -> Self {
         Self { number: self.number | u32::from(part) << 24, ..self }

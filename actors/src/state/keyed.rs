@@ -13,9 +13,8 @@ use metrics::Counter;
 
 use super::hot::{Held, HotKeys};
 use super::run::ROW_BYTES;
-use super::{Keys, Slot, StateSpace, StateTable, VirtualNode, joined, put_piece, take_piece};
+use super::{Checkpoint, Keys, Slot, StateSpace, StateTable, VirtualNode, joined, put_piece, take_piece};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
 use crate::memory::{Pool, Reservation};
 use crate::message::EventTime;
 use crate::metrics::STATE_READS;

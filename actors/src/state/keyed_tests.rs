@@ -6,8 +6,7 @@ use arrow::array::BinaryArray;
 use fastrand::Rng;
 
 use super::{AppendedRows, Evicted, KeyedRows};
-use crate::checkpoint::Checkpoint;
-use crate::operator::Environment;
+use crate::state::{Checkpoint, Environment};
 use crate::test_support::{environment, space};
 
 /// Runs `step` on a key many times, under a budget that holds a few keys. The key 0 is hot.

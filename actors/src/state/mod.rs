@@ -1,9 +1,12 @@
 //! State: tables that are a write-back cache in front of one RocksDB store.
 
 mod appended;
+mod bytes;
 mod cache;
+mod checkpoint;
 mod cleaning;
 mod codec;
+mod environment;
 mod evicted;
 mod expiry;
 mod health;
@@ -27,11 +30,16 @@ mod store;
 mod table;
 mod tuning;
 mod witness;
+mod write;
 
 pub(crate) use appended::{AppendedRows, Resume};
+pub use bytes::prefix_end;
+pub(crate) use bytes::{cut_short, joined, number_bytes, put_piece, successor, take_number, take_piece};
 pub use cache::{CachedKey, StateCache, StateCacheFiller, StateTableWatermarkCache, TopNStateCache};
+pub use checkpoint::{Checkpoint, Task, Totals};
 pub use cleaning::Cleaning;
 pub use codec::{RowCodec, TIME_BYTES, decode_time, encode_time};
+pub use environment::Environment;
 pub(crate) use evicted::Evicted;
 pub(crate) use expiry::Expiry;
 pub use health::Health;
@@ -42,9 +50,8 @@ pub(crate) use keys::{Keys, Slot, same};
 pub use owned::OwnedState;
 pub(crate) use queue::{Item, TimeQueue};
 pub use rows::SealedRows;
-pub(crate) use space::{
-    Arrivals, cut_short, joined, number_bytes, put_piece, successor, take_number, take_piece,
-};
-pub use space::{StateSpace, prefix_end};
-pub use store::{Change, Family, Store, Write};
+pub(crate) use space::Arrivals;
+pub use space::StateSpace;
+pub use store::{Family, Store};
 pub use table::{StateTable, scan_committed};
+pub use write::{Change, Write};

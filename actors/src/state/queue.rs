@@ -7,9 +7,8 @@ use std::borrow::Borrow;
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
 
-use super::{StateSpace, StateTable, TIME_BYTES, VirtualNode, decode_time, encode_time};
+use super::{Checkpoint, StateSpace, StateTable, TIME_BYTES, VirtualNode, decode_time, encode_time};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
 use crate::memory::{Pool, Reservation};
 use crate::message::EventTime;
 

@@ -5,7 +5,8 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
@@ -15,8 +16,8 @@ use rocksdb::{
 
 use super::ingest::SortedEpoch;
 use super::witness::{Testimony, Witness, lost};
-use super::{KeyRange, tuning};
-use crate::checkpoint::Checkpoint;
+use super::write::{Change, Write};
+use super::{Checkpoint, KeyRange, tuning};
 use crate::{Error, Result};
 
 /// Where a large epoch is written before RocksDB takes it in.
@@ -47,48 +48,6 @@ impl Family {
 
     fn handle(self, db: &DB) -> Result<&ColumnFamily> {
         db.cf_handle(self.name()).ok_or_else(|| Error::Corrupt(format!("no column family `{}`", self.name())))
-    }
-}
-
-/// One change to the store.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Write {
-    /// Stores a value under a key.
-    Put(Vec<u8>, Vec<u8>),
-    /// Removes a key.
-    Delete(Vec<u8>),
-    /// Removes a range of keys.
-    DeleteRange(KeyRange),
-}
-
-impl Write {
-    pub(crate) fn as_change(&self) -> Change<'_> {
-        match self {
-            Self::Put(key, value) => Change::Put(key, value),
-            Self::Delete(key) => Change::Delete(key),
-            Self::DeleteRange(range) => Change::DeleteRange(&range.start, &range.end),
-        }
-    }
-}
-
-/// A [`Write`] that borrows its bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Change<'a> {
-    /// A key and its value.
-    Put(&'a [u8], &'a [u8]),
-    /// A key.
-    Delete(&'a [u8]),
-    /// A range's start and its end.
-    DeleteRange(&'a [u8], &'a [u8]),
-}
-
-impl Change<'_> {
-    fn add_to(self, batch: &mut WriteBatch, family: &ColumnFamily) {
-        match self {
-            Self::Put(key, value) => batch.put_cf(family, key, value),
-            Self::Delete(key) => batch.delete_cf(family, key),
-            Self::DeleteRange(start, end) => batch.delete_range_cf(family, start, end),
-        }
     }
 }
 

@@ -14,15 +14,13 @@ use super::key::PREFIX_BYTES;
 use super::rows::{Dirty, Overlay, SealedRows};
 use super::run::Run;
 use super::{
-    Family, KeyRange, StateTableId, StateTableWatermarkCache, Store, VirtualNode, VirtualNodes, decode_time,
-    encode_time, record,
+    Checkpoint, Environment, Family, KeyRange, StateTableId, StateTableWatermarkCache, Store, VirtualNode,
+    VirtualNodes, decode_time, encode_time, record,
 };
 use crate::Result;
-use crate::checkpoint::Checkpoint;
 use crate::memory::{Pool, Reservation};
 use crate::message::EventTime;
 use crate::metrics::STATE_READS;
-use crate::operator::Environment;
 
 /// The rows of a table in its three layers.
 pub(super) struct Layers {

@@ -10,7 +10,8 @@ use super::{BoxError, call, load, save};
 use crate::api::convert::{column_of, deserialize};
 use crate::catalog::SqlType;
 use crate::error::{Result, refuse};
-use crate::sql::{Native, custom_function, parse_signature, reshape};
+use crate::format::reshape;
+use crate::sql::{Native, custom_function, parse_signature};
 
 fn arguments<A: DeserializeOwned>(columns: &[ArrayRef], rows: impl Iterator<Item = usize>) -> Result<Vec<A>> {
     let names: Vec<_> = (1..=columns.len()).map(|place| format!("argument {place}")).collect();

@@ -14,6 +14,7 @@ mod staged;
 mod stdin;
 mod text;
 pub(super) mod whole;
+mod writer;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -7,26 +7,20 @@
 //!
 //! For object storage the hidden files are in the state folder, and to show one is to upload it.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize};
-use tidegate_actors::checkpoint::Checkpoint;
-use tidegate_actors::message::{Barrier, Chunk, Epoch};
-use tidegate_actors::operator::Operator;
-use tidegate_actors::rejects::Rejects;
 use tidegate_actors::state::{Family, StateTableId, Store, record};
 use tidegate_actors::{Error, IoContext, Result};
 
-use super::{FileOptions, partition, staged};
-use crate::format::{Format, RowWriter};
-use crate::storage::{self, is_remote, objects};
+use super::{FileOptions, staged};
+use crate::format::Format;
+use crate::storage::{self, is_remote, objects, sync_folder};
 
 const PART: &str = "part-";
 /// In the state folder, beside the saved files.
@@ -45,7 +39,7 @@ pub(super) struct Intent {
 pub(crate) struct FileSinkFolder {
     pub(super) path: PathBuf,
     /// Where its hidden files are.
-    staging: PathBuf,
+    pub(super) staging: PathBuf,
     pub(super) options: FileOptions,
     /// What the names of this flow's files start with.
     pub(super) prefix: String,
@@ -66,7 +60,7 @@ pub(super) fn is_sink_file(name: &str) -> bool {
     fields.is_some_and(|fields| matches!(Vec::from_iter(fields.map(str::len))[..], [16, (10..), 3, (8..)]))
 }
 
-fn extension(options: &FileOptions) -> &'static str {
+pub(super) fn extension(options: &FileOptions) -> &'static str {
     match options.format.format {
         Format::Csv => "csv",
         Format::Json | Format::DebeziumJson => "json",
@@ -77,10 +71,6 @@ fn extension(options: &FileOptions) -> &'static str {
 
 pub(super) fn is_parquet(name: &str) -> bool {
     name.ends_with(".parquet")
-}
-
-fn sync_folder(path: &Path) -> Result<()> {
-    File::open(path).and_then(|folder| folder.sync_all()).during("sync", path)
 }
 
 fn names_in(path: &Path) -> Result<Vec<String>> {
@@ -239,7 +229,7 @@ impl FileSinkFolder {
             .try_for_each(|path| fs::remove_file(&path).during("remove", &path))
     }
 
-    fn rename(&self, name: &str, rows: u64) -> Result<()> {
+    pub(super) fn rename(&self, name: &str, rows: u64) -> Result<()> {
         let (hidden, shown) = (self.hidden(name), self.path.join(name));
         if is_parquet(name) && !staged::is_converted(&hidden)? {
             staged::convert(&hidden, rows, self.options.compression)?;
@@ -264,150 +254,7 @@ impl FileSinkFolder {
         sync_folder(&self.path)
     }
 
-    fn forget(&self, name: &str) -> Result<()> {
+    pub(super) fn forget(&self, name: &str) -> Result<()> {
         self.store.write(Family::State, &[record::delete(self.intents, name.as_bytes())])
-    }
-
-    /// One actor's sink, in a run that resumes from the epoch `start`.
-    pub(crate) fn writer(
-        self: &Arc<Self>,
-        columns: Vec<String>,
-        start: Epoch,
-        worker: usize,
-    ) -> Box<dyn Operator> {
-        let names = partition::without(&columns, &self.options.partitions);
-        Box::new(FileSink {
-            folder: Arc::clone(self),
-            rows: (self.options.format.format != Format::Parquet)
-                .then(|| RowWriter::of(&self.options.format, names.clone())),
-            names,
-            worker,
-            passed: start,
-            files_made: 0,
-            open: BTreeMap::new(),
-            closed: Vec::new(),
-            text: Vec::new(),
-        })
-    }
-}
-
-struct Part {
-    name: String,
-    /// A partition's file is not kept open, since there may be more of them than a process can have.
-    file: Option<Arc<File>>,
-    bytes: u64,
-    rows: u64,
-    /// Whether it has grown since the last barrier.
-    grown: bool,
-    opened: Instant,
-}
-
-struct FileSink {
-    folder: Arc<FileSinkFolder>,
-    names: Vec<String>,
-    /// Absent for Parquet.
-    rows: Option<RowWriter>,
-    worker: usize,
-    /// The last barrier. With the worker, it makes the files' names unique and ordered.
-    passed: Epoch,
-    files_made: u64,
-    /// By partition.
-    open: BTreeMap<String, Part>,
-    /// The files that filled up in this epoch.
-    closed: Vec<(String, Intent)>,
-    text: Vec<u8>,
-}
-
-impl FileSink {
-    fn create(&mut self, partition: &str) -> Result<Part> {
-        let extension = extension(&self.folder.options);
-        let (prefix, Epoch(passed), worker) = (&self.folder.prefix, self.passed, self.worker);
-        let name = format!("{partition}{prefix}{passed:010}-{worker:03}-{:08}.{extension}", self.files_made);
-        self.files_made += 1;
-        let path = self.folder.hidden(&name);
-        Ok(Part {
-            file: Some(Arc::new(File::create_new(&path).during("create", &path)?))
-                .filter(|_| partition.is_empty()),
-            name,
-            bytes: 0,
-            rows: 0,
-            grown: false,
-            opened: Instant::now(),
-        })
-    }
-
-    /// Stores an intent, after syncing the file. A closed file is opened again for that, since an
-    /// epoch may close more files than a process can keep open.
-    fn stage(
-        &self,
-        name: String,
-        intent: Intent,
-        file: Option<Arc<File>>,
-        checkpoint: &mut Checkpoint,
-    ) -> Result<()> {
-        checkpoint.put_record(self.folder.intents, name.as_bytes(), &intent)?;
-        let (folder, path) = (Arc::clone(&self.folder), self.folder.hidden(&name));
-        checkpoint.before_commit(move || {
-            let file = file.map_or_else(|| File::open(&path).map(Arc::new), Ok).during("sync", &path)?;
-            if file.sync_data().and_then(|()| file.metadata()).during("sync", &path)?.nlink() == 0 {
-                return Err(ErrorKind::NotFound).during("write", &path);
-            }
-            sync_folder(&folder.staging)
-        });
-        if intent.closed {
-            let folder = Arc::clone(&self.folder);
-            checkpoint
-                .after_commit(move || folder.rename(&name, intent.rows).and_then(|()| folder.forget(&name)));
-        }
-        Ok(())
-    }
-}
-
-impl Operator for FileSink {
-    fn on_chunk(&mut self, chunk: Chunk, rejects: &mut Rejects) -> Result<()> {
-        for (partition, rows) in partition::split(chunk, &self.folder.options.partitions, rejects)? {
-            self.text.clear();
-            match &self.rows {
-                Some(writer) => writer.write(&rows, &mut self.text)?,
-                None => staged::append(&rows, &self.names, &mut self.text)?,
-            }
-            let mut part = self.open.remove(&partition).map_or_else(|| self.create(&partition), Ok)?;
-            let path = self.folder.hidden(&part.name);
-            let file =
-                part.file.clone().map_or_else(|| File::options().append(true).open(&path).map(Arc::new), Ok);
-            file.and_then(|file| (&*file).write_all(&self.text)).during("write", &path)?;
-            part.bytes += self.text.len() as u64;
-            part.rows += rows.len() as u64;
-            part.grown = true;
-            if part.bytes >= self.folder.options.roll_bytes {
-                self.closed.push((part.name, Intent { bytes: part.bytes, rows: part.rows, closed: true }));
-            } else {
-                self.open.insert(partition, part);
-            }
-        }
-        Ok(())
-    }
-
-    fn commit(&mut self, barrier: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        if self.rows.is_none() || is_remote(&self.folder.path) {
-            checkpoint.publish_slowly();
-        }
-        self.passed = barrier.epoch;
-        for (name, intent) in std::mem::take(&mut self.closed) {
-            self.stage(name, intent, None, checkpoint)?;
-        }
-        for (partition, part) in std::mem::take(&mut self.open) {
-            let closed = barrier.flush || part.opened.elapsed() >= self.folder.options.roll_interval;
-            if closed || part.grown {
-                self.stage(
-                    part.name.clone(),
-                    Intent { bytes: part.bytes, rows: part.rows, closed },
-                    part.file.clone(),
-                    checkpoint,
-                )?;
-            }
-            self.open.extend((!closed).then_some((partition, Part { grown: false, ..part })));
-        }
-        Ok(())
     }
 }

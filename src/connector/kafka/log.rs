@@ -8,8 +8,8 @@ use std::sync::Arc;
 use rdkafka::Offset;
 use tidegate_actors::{Error, Result};
 
-use super::check_topic;
 use super::cluster::Cluster;
+use super::definition::check_topic;
 use super::properties::Properties;
 use super::queue::Queue;
 use super::writer::{NewRecord, Writer};

@@ -9,7 +9,8 @@ use std::ffi::{CStr, CString, c_void};
 use std::ops::ControlFlow;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -18,7 +19,7 @@ use rdkafka::bindings::*;
 use rdkafka::consumer::Consumer as _;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::types::RDKafkaRespErr as Code;
-use tidegate_actors::runtime::Waker;
+use tidegate_actors::waker::Waker;
 use tidegate_actors::{Error, Result};
 
 use super::cluster::{Cluster, Consumer, PartitionId, list_of};

@@ -5,19 +5,19 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tidegate_actors::checkpoint::Checkpoint;
+use tidegate_actors::barrier::Barrier;
 use tidegate_actors::clock::Clock;
-use tidegate_actors::message::{Barrier, EventTime};
-use tidegate_actors::operator::Environment;
+use tidegate_actors::message::EventTime;
 use tidegate_actors::rejects::Rejects;
-use tidegate_actors::runtime::Waker;
-use tidegate_actors::state::Share;
+use tidegate_actors::state::{Checkpoint, Environment, Share};
+use tidegate_actors::waker::Waker;
 use tidegate_actors::{Error, Result};
 
 use super::cluster::{Cluster, PartitionId};

@@ -13,28 +13,30 @@ mod pace;
 mod reader;
 mod report;
 mod shared;
+mod stored;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tidegate_actors::Result;
+use tidegate_actors::barrier::Barrier;
+use tidegate_actors::message::{Chunk, EventTime};
+use tidegate_actors::operator::Calc;
+use tidegate_actors::rejects::Rejects;
+use tidegate_actors::side_input::Freshness;
+use tidegate_actors::state::{Checkpoint, StateTableId};
+use tidegate_actors::waker::Waker;
+
+use super::{Reading, SourceOptions};
+
 pub(crate) use clock::TimeColumn;
 pub(crate) use pace::{Pace, Stand};
 pub(crate) use reader::Scan;
 pub(crate) use report::{PartitionReport, Progress, ScanReport, Unit};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-pub(crate) use shared::{stored_cursors, stored_report, stored_watermarks};
-use tidegate_actors::Result;
-use tidegate_actors::checkpoint::Checkpoint;
-use tidegate_actors::message::{Barrier, Chunk, EventTime};
-use tidegate_actors::operator::Calc;
-use tidegate_actors::rejects::Rejects;
-use tidegate_actors::runtime::Waker;
-use tidegate_actors::side_input::Freshness;
-use tidegate_actors::state::StateTableId;
-
-use super::{Reading, SourceOptions};
+pub(crate) use stored::{stored_cursors, stored_report, stored_watermarks};
 
 /// A position in one partition. What it serializes is stored with each checkpoint.
 pub(crate) trait Cursor: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static {

@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tidegate_actors::message::EventTime;
-use tidegate_actors::runtime::Waker;
+use tidegate_actors::waker::Waker;
 
 /// Where a scan is whose watermark an operator uses.
 #[derive(Clone, Copy, PartialEq)]

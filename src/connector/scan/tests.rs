@@ -7,9 +7,9 @@ use serde::Deserialize;
 use tidegate_actors::memory::MemoryBudget;
 use tidegate_actors::message::Epoch;
 use tidegate_actors::metrics::Metrics;
-use tidegate_actors::operator::{Environment, Expression, Output};
+use tidegate_actors::operator::{Expression, Output};
 use tidegate_actors::runtime::{Source, SourceStep};
-use tidegate_actors::state::Store;
+use tidegate_actors::state::{Environment, Store};
 
 use super::*;
 

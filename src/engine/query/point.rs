@@ -7,7 +7,8 @@ use tidegate_actors::state::shared::Keeping;
 
 use crate::catalog::TableInfo;
 use crate::error::Result;
-use crate::sql::{Relation, reshape};
+use crate::format::reshape;
+use crate::sql::Relation;
 
 pub(super) struct PointRead<'a> {
     filter: &'a Filter,

@@ -11,6 +11,7 @@ use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Sign
 use datafusion::physical_expr::expressions::Literal;
 use tidegate_actors::operator::aggregate::{Accumulators, Call, Folder, Function};
 
+use super::identified_by_name;
 use crate::catalog::SqlType;
 use crate::error::refuse;
 use crate::sql::errors::into_datafusion;
@@ -91,19 +92,7 @@ impl Native {
     }
 }
 
-impl PartialEq for Native {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
-    }
-}
-
-impl Eq for Native {}
-
-impl std::hash::Hash for Native {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.name.hash(state);
-    }
-}
+identified_by_name!(Native);
 
 impl AggregateUDFImpl for Native {
     fn name(&self) -> &str {

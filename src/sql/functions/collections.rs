@@ -18,7 +18,7 @@ use datafusion::logical_expr::{ReturnFieldArgs, ScalarUDF};
 use super::Parameter::{Any, Boolean, Collection, Integer, List};
 use super::{Arguments, Function};
 use crate::catalog::SqlType;
-use crate::sql::expression::reshape;
+use crate::format::reshape;
 
 /// Each row's places among the elements, and the elements. Those of a map are its keys.
 fn spans(arguments: &Arguments, position: usize) -> Result<(Vec<Option<Range<usize>>>, ArrayRef)> {

@@ -17,8 +17,7 @@ use super::Parameter::{Any, Checked, Integer, Text};
 use super::pool::Pool;
 use super::{Arguments, Function, Parameter};
 use crate::catalog::SqlType;
-use crate::format::parse_event_time;
-use crate::sql::expression::reshape;
+use crate::format::{parse_event_time, reshape};
 
 fn texts(values: impl Iterator<Item = Option<impl AsRef<str>>>) -> Result<ArrayRef> {
     Ok(Arc::new(values.collect::<StringViewArray>()))

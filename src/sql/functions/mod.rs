@@ -205,19 +205,27 @@ impl std::fmt::Debug for Function {
     }
 }
 
-impl PartialEq for Function {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
-    }
-}
+/// DataFusion compares and hashes functions, and ours differ only if their names do.
+macro_rules! identified_by_name {
+    ($function:ty) => {
+        impl PartialEq for $function {
+            fn eq(&self, other: &Self) -> bool {
+                self.name == other.name
+            }
+        }
 
-impl Eq for Function {}
+        impl Eq for $function {}
 
-impl Hash for Function {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.name.hash(state);
-    }
+        impl std::hash::Hash for $function {
+            fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+                self.name.hash(state);
+            }
+        }
+    };
 }
+pub(super) use identified_by_name;
+
+identified_by_name!(Function);
 
 impl ScalarUDFImpl for Function {
     fn name(&self) -> &str {

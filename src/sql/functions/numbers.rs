@@ -10,7 +10,7 @@ use datafusion::logical_expr::{ReturnFieldArgs, ScalarUDF};
 
 use super::Parameter::{Double, Integer, Number};
 use super::{Arguments, Function};
-use crate::sql::expression::reshape;
+use crate::format::reshape;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {

@@ -10,7 +10,7 @@ use datafusion::logical_expr::ScalarUDF;
 
 use super::time::date_format;
 use super::{Arguments, Function, Parameter};
-use crate::sql::expression::reshape;
+use crate::format::reshape;
 
 /// What replaces the cast of a value of this type to a string, if anything must.
 pub(in crate::sql) fn as_text(data_type: &DataType) -> Option<ScalarUDF> {

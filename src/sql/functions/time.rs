@@ -14,8 +14,7 @@ use datafusion::logical_expr::{Expr, ScalarUDF};
 use super::Parameter::{Checked, Integer, Number, Time};
 use super::{Arguments, Function, Parameter};
 use crate::catalog::SqlType;
-use crate::format::Pattern;
-use crate::sql::expression::reshape;
+use crate::format::{Pattern, reshape};
 
 pub(super) const PATTERN: Parameter = Checked(|pattern| Pattern::parse(pattern).map(drop));
 

@@ -8,9 +8,10 @@ use datafusion::logical_expr::{
 };
 
 use super::aggregates::coerce;
+use super::identified_by_name;
 use crate::catalog::SqlType;
+use crate::format::reshape;
 use crate::sql::errors::into_datafusion;
-use crate::sql::expression::reshape;
 
 type Body = Box<dyn Fn(&[ArrayRef], usize) -> crate::Result<ArrayRef> + Send + Sync>;
 
@@ -55,19 +56,7 @@ impl std::fmt::Debug for Typed {
     }
 }
 
-impl PartialEq for Typed {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
-    }
-}
-
-impl Eq for Typed {}
-
-impl std::hash::Hash for Typed {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.name.hash(state);
-    }
-}
+identified_by_name!(Typed);
 
 impl ScalarUDFImpl for Typed {
     fn name(&self) -> &str {

@@ -12,8 +12,8 @@ use tidegate_actors::operator::aggregate::{
 use tidegate_actors::operator::window::{
     Pane, PaneAssigner, SessionOutput, Sessions, WindowAggregate, WindowInput,
 };
-use tidegate_actors::operator::{Calc, Fanout};
-use tidegate_actors::state::{RowCodec, StateSpace};
+use tidegate_actors::operator::{Calc, Fanout, Setup};
+use tidegate_actors::state::RowCodec;
 
 use super::call::{Inputs, calls_layout};
 use super::stream::{
@@ -27,7 +27,7 @@ use crate::plan::{Bound, Step, Timing};
 use crate::sql::errors::from_datafusion;
 use crate::sql::expression::unaliased;
 use crate::sql::node::{FlowNode, Kind};
-use crate::sql::text::MAX_GROUPING_SETS;
+use crate::sql::prepare::MAX_GROUPING_SETS;
 
 const WINDOW_BOUND: Bound = Bound::Watermark("a window is cleaned once it closes");
 
@@ -221,7 +221,7 @@ impl Lowering<'_> {
                     .collect::<Vec<_>>()
             };
             let projections: Vec<_> = copies.iter().map(copy).collect();
-            let make = move |_: &StateSpace<'_>| {
+            let make = move |_: &Setup<'_>| {
                 Ok(Fanout::new(projections.iter().cloned().map(Calc::project).collect()))
             };
             input = input.then(Op::new(
@@ -326,7 +326,7 @@ impl Lowering<'_> {
         };
         let keeps_values = aggregation.calls.iter().any(|call| call.keeps_values() && !retracts);
         if let Some((window, _)) = window {
-            let make = move |space: &tidegate_actors::state::StateSpace<'_>| {
+            let make = move |space: &Setup<'_>| {
                 WindowAggregate::new(space.environment, &aggregation, window.windows, space.cleaned_table(0)?)
             };
             let op = Op::new(label, Timing::Needs, make)

@@ -17,8 +17,9 @@ use tidegate_actors::operator::aggregate::{Call, Function, Reduce};
 use super::stream::{Stream, Value, list, sort_key_of, spell, stored_types};
 use super::{Lowering, column_index};
 use crate::error::{Error, Result};
+use crate::format::reshape;
 use crate::sql::errors::from_datafusion;
-use crate::sql::expression::{reshape, show, unaliased};
+use crate::sql::expression::{show, unaliased};
 use crate::sql::functions::Native;
 
 /// One of DataFusion's aggregates, worked out from kept values. So its state, which DataFusion may change, is never stored.

@@ -106,15 +106,14 @@ impl Lowering<'_> {
                 return with_first_place(stream);
             }
             Some((time, role, false)) if role == Role::ProcessingTime || self.prefers_appends => {
-                let op = Op::new(
-                    format!("Keep the first row of each {}", names(keys)),
-                    Timing::Passes,
-                    FirstRows::new,
-                )
-                .state(
-                    format!("first rows keys{}", layout_of(keys)),
-                    Bound::Grows(format!("each {}", names(keys))),
-                );
+                let op =
+                    Op::new(format!("Keep the first row of each {}", names(keys)), Timing::Passes, |space| {
+                        FirstRows::new(space)
+                    })
+                    .state(
+                        format!("first rows keys{}", layout_of(keys)),
+                        Bound::Grows(format!("each {}", names(keys))),
+                    );
                 let stream = match role {
                     Role::ProcessingTime => {
                         input.in_order().with_head([key_of(keys)?], &values).shuffle().then(op).skip(1)

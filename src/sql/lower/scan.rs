@@ -17,10 +17,10 @@ use crate::catalog::{Column, TableInfo, TableKind};
 use crate::connector::scan::TimeColumn;
 use crate::connector::{Connector, Kind};
 use crate::error::{Result, refuse};
+use crate::format::reshape;
 use crate::plan::{Bound, ScanNode, Step, Timing};
 use crate::sql::Relation;
 use crate::sql::errors::from_datafusion;
-use crate::sql::expression::reshape;
 
 impl Lowering<'_> {
     /// Whether a table is read with its retractions.

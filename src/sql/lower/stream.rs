@@ -6,8 +6,8 @@ use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
 use tidegate_actors::operator::time::DropLate;
 use tidegate_actors::operator::window::Windows;
-use tidegate_actors::operator::{Calc, Expression, Key, Operator, SortKey};
-use tidegate_actors::state::{RowCodec, StateSpace};
+use tidegate_actors::operator::{Calc, Expression, Key, Operator, Setup, SortKey};
+use tidegate_actors::state::RowCodec;
 
 use crate::catalog::SqlType;
 use crate::error::{Result, refuse};
@@ -184,7 +184,7 @@ impl Op {
     pub(super) fn new<O: Operator + 'static>(
         label: impl Into<String>,
         timing: Timing,
-        make: impl Fn(&StateSpace<'_>) -> tidegate_actors::Result<O> + Send + Sync + 'static,
+        make: impl Fn(&Setup<'_>) -> tidegate_actors::Result<O> + Send + Sync + 'static,
     ) -> Self {
         Self::of(Step::Operator(Box::new(move |space| Ok(Box::new(make(space)?))), timing), label.into())
     }

@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use super::Script;
 use crate::error::Result;
 use crate::sql::errors::from_parser;
-use crate::sql::text::prepare;
+use crate::sql::prepare::prepare;
 use crate::sql::{Action, Name, Query};
 
 impl Script<'_> {

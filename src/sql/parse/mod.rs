@@ -39,7 +39,11 @@ fn parse_whole<T>(sql: &str, thing: &str, parse: impl FnOnce(&mut Script<'_>) ->
     let text = Text::new(sql)?;
     let mut script = Script { parser: text.parser(), text: &text, conflict: Conflict::Refuse };
     let parsed = parse(&mut script)?;
-    if script.is_at(&Token::EOF) { Ok(parsed) } else { Err(script.expected(&format!("the end of the {thing}"))) }
+    if script.is_at(&Token::EOF) {
+        Ok(parsed)
+    } else {
+        Err(script.expected(&format!("the end of the {thing}")))
+    }
 }
 
 /// Parses the name of a table or a flow.

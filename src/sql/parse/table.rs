@@ -6,8 +6,8 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use super::Script;
 use crate::catalog::{Metadata, WatermarkSpec};
 use crate::error::{Error, Place, Result, did_you_mean};
+use crate::sql::prepare::prepare;
 use crate::sql::statement::ColumnValue;
-use crate::sql::text::prepare;
 use crate::sql::types::interval_ms;
 use crate::sql::{Action, Name, TableDefinition};
 

@@ -11,11 +11,11 @@ use arrow::array::{AsArray, BooleanArray};
 use super::accumulator::counted;
 use super::{Aggregation, Call, Slot, StoredGroups};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Chunk, EventTime};
+use crate::barrier::Barrier;
+use crate::message::{Chunk, EventTime};
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
-use crate::state::{Expiry, StateSpace, decode_time};
+use crate::state::{Checkpoint, Expiry, StateSpace, decode_time};
 
 /// Its state is a count for each key and filter. Over append-only input a count stays at 1.
 pub struct Distinct {

@@ -10,12 +10,12 @@ use arrow::compute::{SortOptions, interleave};
 
 use super::{Aggregation, Slot, StoredGroups};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, ChangeKind, Chunk, EventTime};
+use crate::barrier::Barrier;
+use crate::message::{ChangeKind, Chunk, EventTime};
 use crate::operator::changes::Unmatched;
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
-use crate::state::{Expiry, RowCodec, StateSpace, VirtualNode};
+use crate::state::{Checkpoint, Expiry, RowCodec, StateSpace, VirtualNode};
 
 /// Groups that changed in this epoch.
 struct Changed {

@@ -14,14 +14,15 @@ use arrow::array::{ArrayRef, AsArray};
 use super::accumulator::{Accumulators, Selection, counted};
 use super::{Aggregation, Call, Function, Groups, Slot};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
+use crate::barrier::Barrier;
 use crate::memory::{Pool, Reservation};
-use crate::message::{Barrier, Chunk};
+use crate::message::Chunk;
 use crate::operator::changes::Unmatched;
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
 use crate::state::{
-    Arrivals, Entry, Expiry, KeyedRows, RowCodec, StateSpace, cut_short, number_bytes, successor, take_number,
+    Arrivals, Checkpoint, Entry, Expiry, KeyedRows, RowCodec, StateSpace, cut_short, number_bytes, successor,
+    take_number,
 };
 
 struct Kept {
@@ -250,7 +251,6 @@ impl Operator for KeptAggregate {
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         self.changed = self.changed.empty_like()?;
         self.memory.resize(0);
-        self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;
-        self.rows.commit(checkpoint)
+        self.expiry.commit_with(&mut self.rows, checkpoint)
     }
 }

@@ -9,9 +9,9 @@ use super::{Aggregation, Groups, Slot};
 use crate::Result;
 use crate::message::{Chunk, EventTime};
 use crate::operator::window::{Pane, PaneAssigner};
-use crate::operator::{Environment, Operator, Output};
+use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
-use crate::state::RowCodec;
+use crate::state::{Environment, RowCodec};
 
 const MAX_TABLE_BYTES: usize = 1 << 20;
 

@@ -9,8 +9,7 @@ use super::{Aggregation, Groups, Slot};
 use crate::Result;
 use crate::memory::{Pool, Reservation};
 use crate::metrics::STATE_EVICTIONS;
-use crate::operator::Environment;
-use crate::state::{Evicted, RowCodec, StateTable, VirtualNode};
+use crate::state::{Environment, Evicted, RowCodec, StateTable, VirtualNode};
 
 /// How many groups are serialized at a time.
 const WRITE_ROWS: usize = 4096;

@@ -4,9 +4,9 @@ use proptest::option::weighted;
 use proptest::prelude::*;
 
 use super::*;
-use crate::checkpoint::Checkpoint;
-use crate::message::Message;
-use crate::operator::{Environment, Operator};
+use crate::barrier::Message;
+use crate::operator::Operator;
+use crate::state::{Checkpoint, Environment};
 use crate::test_support::{Row, barrier, chunk, drive, environment, rows, sample, seeded, space};
 
 const TYPES: [DataType; 3] = [DataType::Int64, DataType::Int64, DataType::Boolean];

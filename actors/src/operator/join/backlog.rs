@@ -10,12 +10,11 @@ use metrics::Counter;
 
 use super::RIGHT;
 use crate::Result;
-use crate::checkpoint::Checkpoint;
 use crate::message::{Chunk, Epoch, EventTime};
 use crate::metrics::JOIN_DEFERRED_ROWS;
-use crate::operator::Environment;
 use crate::state::{
-    Arrivals, RowCodec, StateSpace, StateTable, VirtualNode, cut_short, put_piece, take_piece,
+    Arrivals, Checkpoint, Environment, RowCodec, StateSpace, StateTable, VirtualNode, cut_short, put_piece,
+    take_piece,
 };
 
 const PART: u8 = 2;

@@ -12,13 +12,12 @@ use hashbrown::HashTable;
 use metrics::Counter;
 
 use crate::Result;
-use crate::checkpoint::Checkpoint;
 use crate::memory::{Pool, Reservation};
 use crate::message::EventTime;
 use crate::metrics::{STATE_EVICTIONS, STATE_READS};
 use crate::state::{
-    Arrivals, StateSpace, StateTable, TIME_BYTES, VirtualNode, cut_short, decode_time, encode_time, joined,
-    prefix_end, same, successor,
+    Arrivals, Checkpoint, StateSpace, StateTable, TIME_BYTES, VirtualNode, cut_short, decode_time,
+    encode_time, joined, prefix_end, same, successor,
 };
 
 const MIN_WIDTH_EXPONENT: u8 = 11;

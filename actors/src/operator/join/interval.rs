@@ -11,13 +11,13 @@ use super::buckets::{BucketId, Place, TimeBuckets};
 use super::gathered::Gathered;
 use super::{HEAD, Join, JoinKind, LEFT, RIGHT, Results};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Chunk, EventTime};
+use crate::barrier::Barrier;
+use crate::message::{Chunk, EventTime};
 use crate::operator::time::Frontier;
 use crate::operator::window::Windows;
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
-use crate::state::{Item, RowCodec, StateSpace, TimeQueue, VirtualNode, cut_short};
+use crate::state::{Checkpoint, Item, RowCodec, StateSpace, TimeQueue, VirtualNode, cut_short};
 
 /// A chunk that is being joined.
 struct Probe {

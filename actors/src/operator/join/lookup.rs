@@ -10,13 +10,13 @@ use arrow::array::{Array, AsArray, UInt32Array, new_null_array};
 use hashbrown::HashMap;
 
 use super::{HEAD, Join, JoinKind, RIGHT};
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, ChangeKind, Chunk, EventTime};
+use crate::barrier::Barrier;
+use crate::message::{ChangeKind, Chunk, EventTime};
 use crate::operator::changes::{Unmatched, take_rows};
-use crate::operator::{Expression, Operator, Output};
+use crate::operator::{Expression, Operator, Output, Setup};
 use crate::rejects::Rejects;
 use crate::side_input::{Probe, Reader, Rows};
-use crate::state::{Arrivals, Expiry, KeyedRows, RowCodec, StateSpace, take_piece};
+use crate::state::{Arrivals, Checkpoint, Expiry, KeyedRows, RowCodec, StateSpace, take_piece};
 use crate::{Error, Result};
 
 /// In place of a slot: the row has no key, or is a retraction.
@@ -64,7 +64,7 @@ pub struct LookupJoin {
 
 impl LookupJoin {
     /// It reads the first side input of `space`.
-    pub fn new(space: &StateSpace<'_>, join: Join, left_updates: bool) -> Result<Self> {
+    pub fn new(space: &Setup<'_>, join: Join, left_updates: bool) -> Result<Self> {
         let reader = space.side_inputs.first().cloned();
         let open = || {
             Ok::<_, Error>(Memory {
@@ -275,7 +275,6 @@ impl Operator for LookupJoin {
         self.reader.switch(&barrier.versions)?;
         self.rejects.iter_mut().for_each(|rejects| checkpoint.rejects.absorb(rejects));
         let Some(memory) = &mut self.memory else { return Ok(()) };
-        memory.expiry.commit(checkpoint, |key, _| memory.found.clear(key))?;
-        memory.found.commit(checkpoint)
+        memory.expiry.commit_with(&mut memory.found, checkpoint)
     }
 }

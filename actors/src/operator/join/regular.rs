@@ -6,12 +6,12 @@ use super::backlog::Backlog;
 use super::side::{Cursor, Met, Side, Stored};
 use super::{HEAD, Join, LEFT, RIGHT, Results};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Chunk, EventTime};
+use crate::barrier::Barrier;
+use crate::message::{Chunk, EventTime};
 use crate::operator::changes::Unmatched;
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
-use crate::state::{Arrivals, Expiry, RowCodec, StateSpace};
+use crate::state::{Arrivals, Checkpoint, Expiry, RowCodec, StateSpace};
 
 /// A chunk that is being joined.
 struct Probe {

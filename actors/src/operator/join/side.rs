@@ -6,9 +6,8 @@
 //! and has no time to live, is [`AppendedRows`].
 
 use crate::Result;
-use crate::checkpoint::Checkpoint;
 use crate::state::{
-    AppendedRows, Entry, KeyedRows, Resume, StateSpace, number_bytes, successor, take_number,
+    AppendedRows, Checkpoint, Entry, KeyedRows, Resume, StateSpace, number_bytes, successor, take_number,
 };
 
 /// A stored row.

@@ -9,14 +9,14 @@ use arrow::array::{Array, AsArray};
 
 use super::{HEAD, Join, LEFT, RIGHT, Results};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Chunk, EventTime, event_times};
+use crate::barrier::Barrier;
+use crate::message::{Chunk, EventTime, event_times};
 use crate::operator::time::Frontier;
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
 use crate::state::{
-    Arrivals, Expiry, Item, KeyedRows, RowCodec, StateSpace, TimeQueue, VirtualNode, cut_short, number_bytes,
-    take_number,
+    Arrivals, Checkpoint, Expiry, Item, KeyedRows, RowCodec, StateSpace, TimeQueue, VirtualNode, cut_short,
+    number_bytes, take_number,
 };
 
 /// The first byte of an item's name.
@@ -164,8 +164,7 @@ impl Operator for TemporalJoin {
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        self.expiry.commit(checkpoint, |key, _| self.current.clear(key))?;
-        self.current.commit(checkpoint)?;
+        self.expiry.commit_with(&mut self.current, checkpoint)?;
         self.queue.commit(self.frontier.watermark, checkpoint)
     }
 }

@@ -8,15 +8,16 @@ use arrow::array::AsArray;
 use super::Over;
 use super::frames::{Kernel, Stretch};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Chunk, EventTime, event_times};
+use crate::barrier::Barrier;
+use crate::message::{Chunk, EventTime, event_times};
 use crate::operator::aggregate::Groups;
 use crate::operator::changes::take_rows;
 use crate::operator::time::Frontier;
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
 use crate::state::{
-    Arrivals, Expiry, KeyedRows, StateSpace, TimeQueue, number_bytes, put_piece, take_number, take_piece,
+    Arrivals, Checkpoint, Expiry, KeyedRows, StateSpace, TimeQueue, number_bytes, put_piece, take_number,
+    take_piece,
 };
 
 /// A slice holds about this many stored rows for each row of a batch.
@@ -159,8 +160,7 @@ impl Operator for StreamingOver {
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;
-        self.rows.commit(checkpoint)?;
+        self.expiry.commit_with(&mut self.rows, checkpoint)?;
         self.timers.commit(self.frontier.watermark, checkpoint)
     }
 }

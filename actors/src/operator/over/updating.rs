@@ -12,15 +12,15 @@ use hashbrown::HashSet;
 use super::Over;
 use super::frames::{Kernel, Stretch};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
+use crate::barrier::Barrier;
 use crate::memory::{Pool, Reservation};
-use crate::message::{Barrier, Chunk};
+use crate::message::Chunk;
 use crate::operator::changes::{Changes, Unmatched};
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
 use crate::state::{
-    Entry, Expiry, KeyedRows, RowCodec, StateSpace, cut_short, number_bytes, put_piece, successor,
-    take_number, take_piece,
+    Checkpoint, Entry, Expiry, KeyedRows, RowCodec, StateSpace, cut_short, number_bytes, put_piece,
+    successor, take_number, take_piece,
 };
 
 const KEY_OVERHEAD_BYTES: usize = 48;
@@ -224,7 +224,6 @@ impl Operator for UpdatingOver {
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
         self.touched_bytes = 0;
         self.memory.resize(0);
-        self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;
-        self.rows.commit(checkpoint)
+        self.expiry.commit_with(&mut self.rows, checkpoint)
     }
 }

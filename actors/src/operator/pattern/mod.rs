@@ -21,10 +21,10 @@ use super::over::aggregate_frames;
 use super::time::Frontier;
 use super::{Expression, Operator, Output};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Chunk, EventTime, event_times};
+use crate::barrier::Barrier;
+use crate::message::{Chunk, EventTime, event_times};
 use crate::rejects::Rejects;
-use crate::state::{Arrivals, Entry, Expiry, KeyedRows, RowCodec, StateSpace, TimeQueue};
+use crate::state::{Arrivals, Checkpoint, Entry, Expiry, KeyedRows, RowCodec, StateSpace, TimeQueue};
 
 /// What a condition or a measure reads from the rows of a run.
 #[derive(Debug, Clone)]
@@ -345,8 +345,7 @@ impl Operator for MatchRecognize {
     }
 
     fn commit(&mut self, _: Barrier, checkpoint: &mut Checkpoint) -> Result<()> {
-        self.expiry.commit(checkpoint, |key, _| self.rows.clear(key))?;
-        self.rows.commit(checkpoint)?;
+        self.expiry.commit_with(&mut self.rows, checkpoint)?;
         self.timers.commit(self.frontier.watermark, checkpoint)
     }
 }

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use arrow::array::TimestampMillisecondArray;
 
 use crate::Result;
-use crate::checkpoint::Checkpoint;
+use crate::barrier::Barrier;
 use crate::clock::Clock;
-use crate::message::{Barrier, Chunk, EventTime};
+use crate::message::{Chunk, EventTime};
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
-use crate::state::{StateSpace, StateTableId, record};
+use crate::state::{Checkpoint, StateSpace, StateTableId, record};
 
 /// Overwrites a `PROCTIME()` column.
 pub struct ProcessingTime {

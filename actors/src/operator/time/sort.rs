@@ -10,11 +10,11 @@ use arrow::datatypes::DataType;
 
 use super::Frontier;
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Chunk, EventTime, event_times};
+use crate::barrier::Barrier;
+use crate::message::{Chunk, EventTime, event_times};
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
-use crate::state::{Arrivals, Item, RowCodec, StateSpace, TimeQueue, VirtualNode, take_piece};
+use crate::state::{Arrivals, Checkpoint, Item, RowCodec, StateSpace, TimeQueue, VirtualNode, take_piece};
 
 /// Sorts append-only rows, none of which is late.
 pub struct SortByTime {

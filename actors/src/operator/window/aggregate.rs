@@ -9,13 +9,13 @@ use arrow::array::{AsArray, Int64Array};
 use super::Windows;
 use super::panes::{self, Pane, Panes};
 use super::spilled::SpilledWindow;
-use crate::checkpoint::Checkpoint;
+use crate::barrier::Barrier;
 use crate::memory::{Pool, Reservation};
-use crate::message::{Barrier, Chunk, EventTime};
+use crate::message::{Chunk, EventTime};
 use crate::operator::aggregate::{Aggregation, Groups, Slot, StoredGroups};
-use crate::operator::{Environment, Operator, Output};
+use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
-use crate::state::{RowCodec, StateTable, decode_time};
+use crate::state::{Checkpoint, Environment, RowCodec, StateTable, decode_time};
 use crate::{Error, Result};
 
 /// Finished groups of closed windows. The `first_end` of each one's key is its window's end.

@@ -7,8 +7,9 @@ use super::Windows;
 use super::assign::usable_times;
 use crate::Result;
 use crate::message::{Chunk, EventTime};
-use crate::operator::{Environment, Operator, Output};
+use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
+use crate::state::Environment;
 
 /// Adds window bounds to rows. All copies of a row are in one chunk.
 pub struct Expand {

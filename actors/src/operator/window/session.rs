@@ -9,13 +9,15 @@ use arrow::array::{Array, ArrayRef, AsArray, TimestampMillisecondArray};
 use arrow::datatypes::DataType;
 
 use crate::Result;
-use crate::checkpoint::Checkpoint;
-use crate::message::{Barrier, Chunk, EventTime, event_times};
+use crate::barrier::Barrier;
+use crate::message::{Chunk, EventTime, event_times};
 use crate::operator::aggregate::{Accumulators, Aggregation, Call, Groups, Slot};
 use crate::operator::time::Frontier;
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
-use crate::state::{Arrivals, Entry, KeyedRows, RowCodec, StateSpace, TimeQueue, number_bytes, take_number};
+use crate::state::{
+    Arrivals, Checkpoint, Entry, KeyedRows, RowCodec, StateSpace, TimeQueue, number_bytes, take_number,
+};
 
 /// What sessions give.
 #[derive(Debug, Clone)]

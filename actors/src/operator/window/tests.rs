@@ -4,11 +4,11 @@ use proptest::option::weighted;
 use proptest::prelude::*;
 
 use super::*;
-use crate::checkpoint::Checkpoint;
-use crate::message::{EventTime, Message};
+use crate::barrier::Message;
+use crate::message::EventTime;
+use crate::operator::Operator;
 use crate::operator::aggregate::PartialAggregate;
-use crate::operator::{Environment, Operator};
-use crate::state::{Cleaning, StateTable, VirtualNodes, scan_committed};
+use crate::state::{Checkpoint, Cleaning, Environment, StateTable, VirtualNodes, scan_committed};
 use crate::test_support::{Row, TABLE, barrier, chunk, drive, environment, rows, sample, seeded};
 
 /// (k, v, f, time)

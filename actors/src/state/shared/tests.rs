@@ -4,8 +4,7 @@ use arrow::datatypes::DataType;
 use proptest::prelude::*;
 
 use super::*;
-use crate::checkpoint::Checkpoint;
-use crate::state::{RowCodec, VirtualNodes, encode_time};
+use crate::state::{Checkpoint, RowCodec, VirtualNodes, encode_time};
 use crate::test_support::{TABLE, environment, rows, seeded};
 
 #[derive(Debug, Clone)]

@@ -59,18 +59,6 @@ impl Trimmer {
 }
 
 impl SharedTable {
-    /// The size of the changes after `epoch`, counted no further than past `most`.
-    pub fn bytes_after(&self, epoch: Epoch, most: u64) -> Result<u64> {
-        let mut bytes = 0;
-        self.store.view(|view| {
-            self.seals(view, epoch, |seal| {
-                bytes += seal.bytes;
-                bytes <= most
-            })
-        })?;
-        Ok(bytes)
-    }
-
     /// Deletes, with no change in the log, some rows that were last written before `time` and in an epoch up to `read`.
     /// No transaction may be under way. Returns whether more are due.
     pub fn forget(&self, time: EventTime, read: Epoch) -> Result<bool> {

@@ -2,12 +2,13 @@
 
 use super::{BLOCKS, Change, HEAD, KEY_OVERHEAD_BYTES, Keeping, PAGE_BYTES, Seal, SharedTable};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
 use crate::clock::Clock;
 use crate::memory::{Pool, Reservation};
 use crate::message::{ChangeKind, Epoch, EventTime};
-use crate::operator::Environment;
-use crate::state::{Family, StateTable, VirtualNode, VirtualNodes, Write, number_bytes, record, take_number};
+use crate::state::{
+    Checkpoint, Environment, Family, StateTable, VirtualNode, VirtualNodes, Write, number_bytes, record,
+    take_number,
+};
 
 /// The most bytes that one actor holds back for the commit. One watermark can release any number of rows,
 /// and other writers wait while a batch is written.

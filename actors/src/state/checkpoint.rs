@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use super::{Change, SealedRows, StateTableId, Write, record};
 use crate::Result;
-use crate::rejects::Rejects;
-use crate::runtime::Totals;
-use crate::side_input::Versions;
-use crate::state::{Change, SealedRows, StateTableId, Write, record};
+use crate::rejects::{RejectCounts, Rejects};
 
 /// Work that a sink wants done around the commit, off the workers.
 pub type Task = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -29,7 +27,7 @@ pub struct Checkpoint {
     pub(crate) rows_in: BTreeMap<String, u64>,
     pub(crate) rows_out: u64,
     /// Versions of side inputs that must stay until this is written.
-    pub(crate) pins: Vec<Versions>,
+    pub(crate) pins: Vec<Box<dyn Send>>,
 }
 
 impl Checkpoint {
@@ -97,5 +95,32 @@ impl Checkpoint {
             && self.rows_out == 0
             && self.rejects.counts.0.is_empty()
             && self.rows_in.values().all(|&rows| rows == 0)
+    }
+}
+
+/// Counts over some epochs of a flow.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Totals {
+    /// Rows read, by source.
+    pub rows_in: BTreeMap<String, u64>,
+    /// Changes handed to the sink.
+    pub rows_out: u64,
+    /// Rows set aside.
+    pub rejects: RejectCounts,
+}
+
+impl Totals {
+    /// Adds those of other epochs.
+    pub fn add(&mut self, other: &Self) {
+        for (source, rows) in &other.rows_in {
+            *self.rows_in.entry(source.clone()).or_default() += rows;
+        }
+        self.rows_out += other.rows_out;
+        self.rejects.merge(&other.rejects);
+    }
+
+    /// Rows read from all sources.
+    pub fn all_rows_in(&self) -> u64 {
+        self.rows_in.values().sum()
     }
 }

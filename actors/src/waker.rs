@@ -7,8 +7,8 @@ use std::task;
 
 use parking_lot::Mutex;
 
-use super::scheduler::Errand;
-
+/// Work that may block, and so is kept off the coordinator and the workers.
+pub(crate) type Errand = Box<dyn FnOnce() + Send>;
 type Errands = Box<dyn Fn(Errand) + Send + Sync>;
 
 #[derive(Default)]
@@ -53,16 +53,16 @@ impl Waker {
         }
     }
 
-    pub(super) fn send_errands_to(&self, errands: Errands) {
+    pub(crate) fn send_errands_to(&self, errands: Errands) {
         drop(self.0.errands.set(errands));
     }
 
-    pub(super) fn is_scheduled(&self) -> bool {
+    pub(crate) fn is_scheduled(&self) -> bool {
         self.0.scheduled.load(SeqCst)
     }
 
     /// Called before the actor looks for work, so that work which arrives meanwhile wakes it again.
-    pub(super) fn begin_slice(&self, task: &task::Waker) {
+    pub(crate) fn begin_slice(&self, task: &task::Waker) {
         *self.0.task.lock() = Some(task.clone());
         self.0.scheduled.store(false, SeqCst);
     }

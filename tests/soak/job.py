@@ -6,6 +6,7 @@ import re
 import subprocess
 import time
 import urllib.request
+from http.client import HTTPException
 from pathlib import Path
 from typing import Self
 
@@ -66,7 +67,7 @@ class Job:
     def metric(self, name: str) -> float:
         """Summed over its labels; 0 while nothing listens."""
         for url in re.findall(r"http://127\.0\.0\.1:\d+", (self.folder / "errors").read_text())[:1]:
-            with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/metrics") as page:
+            with contextlib.suppress(OSError, HTTPException), urllib.request.urlopen(f"{url}/metrics") as page:
                 return sum(map(float, re.findall(rf"^tidegate_{name}\b.* (\S+)$", page.read().decode(), re.MULTILINE)))
         return 0
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use tidegate::{Epoch, IntoRows};
 
-use crate::calls::{Threaded, detached, wait, wait_on_thread};
+use crate::calls::{Threaded, claim_process, detached, wait, wait_on_thread};
 use crate::errors::{guarded, raised};
 use crate::functions::{Functions, with_functions};
-use crate::given::{Row, parameters};
+use crate::given::{Interrupt, Row, parameters};
 use crate::rows::Rows;
 use crate::stream;
 use crate::subscription::Subscription;
@@ -43,6 +43,7 @@ impl Engine {
     #[new]
     fn new(py: Python<'_>, options: Options) -> PyResult<Self> {
         use tidegate::EngineBuilder as Builder;
+        claim_process()?;
         let mut builder = with_functions(options.functions);
         builder = choose(builder, options.state_dir, Builder::state_dir);
         builder = choose(builder, options.base_dir, Builder::base_dir);
@@ -110,6 +111,7 @@ impl Engine {
 
 #[pyfunction]
 pub fn restore(py: Python<'_>, backup: PathBuf, state_dir: PathBuf) -> PyResult<()> {
+    claim_process()?;
     wait_on_thread(py, || tidegate::restore(backup, state_dir).map_err(raised))
 }
 
@@ -154,8 +156,11 @@ impl Table {
         once: Option<(String, u64)>,
         is_durable: bool,
     ) -> PyResult<u64> {
-        let rows: Vec<_> = rows.iter().enumerate().map(|(place, row)| Row { place, row }).collect();
+        let interrupt = &Interrupt::new();
+        let rows: Vec<_> =
+            rows.iter().enumerate().map(|(place, row)| Row { place, row, interrupt }).collect();
         let written = guarded(|| Ok(write(self.0.get()?, rows, once, is_durable)))?;
+        interrupt.get().map_or(Ok(()), |interrupt| Err(interrupt.clone_ref(py)))?;
         Ok(wait(py, written)?.into())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use tidegate::ErrorKind;
 
@@ -22,6 +23,16 @@ pub fn raised(error: tidegate::Error) -> PyErr {
         ErrorKind::Unreadable => UnreadableError::new_err(message),
         _ => InternalError::new_err(message),
     }
+}
+
+/// Puts another exception in the place of `cause`, unless that is one such as `KeyboardInterrupt`.
+pub fn unless_interrupt(py: Python<'_>, cause: PyErr, instead: impl FnOnce(&PyErr) -> PyErr) -> PyErr {
+    if !cause.is_instance_of::<PyException>(py) {
+        return cause;
+    }
+    let error = instead(&cause);
+    error.set_cause(py, Some(cause));
+    error
 }
 
 /// Makes a panic an `InternalError`. PyO3's own exception for it would pass an `except Exception`.

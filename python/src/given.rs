@@ -1,12 +1,15 @@
 //! Python's values, as the values of rows and as parameters.
 
+use std::sync::OnceLock;
+
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use serde::ser::{Error as _, Serialize, Serializer};
 use tidegate::Parameter;
 
-use crate::errors::{InvalidError, raised};
+use crate::errors::{InvalidError, raised, unless_interrupt};
 
 /// Deeper than any column's type. It stops a list that holds itself.
 const MAX_DEPTH: usize = 70;
@@ -21,29 +24,40 @@ fn helped<'py>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyA
         .call_method1(name, (value,))
 }
 
+/// An exception such as `KeyboardInterrupt`, which serde could pass on only as text.
+pub type Interrupt = OnceLock<PyErr>;
+
 pub struct Row<'a, 'py> {
     pub place: usize,
     pub row: &'a Bound<'py, PyAny>,
+    pub interrupt: &'a Interrupt,
 }
 
 impl Serialize for Row<'_, '_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let row = Value { value: self.row.clone(), depth: 0 };
+        let row = Value { value: self.row.clone(), depth: 0, interrupt: self.interrupt };
         row.serialize(serializer)
             .map_err(|cause| S::Error::custom(format_args!("rows[{}]: {cause}", self.place)))
     }
 }
 
-struct Value<'py> {
+struct Value<'a, 'py> {
     value: Bound<'py, PyAny>,
     depth: usize,
+    interrupt: &'a Interrupt,
 }
 
-impl Serialize for Value<'_> {
+impl Serialize for Value<'_, '_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self { value, depth } = self;
-        let inner = |value| Self { value, depth: depth + 1 };
-        let failed = |error: PyErr| S::Error::custom(error.value(value.py()));
+        let Self { value, depth, interrupt } = self;
+        let inner = |value| Self { value, depth: depth + 1, interrupt };
+        let failed = |error: PyErr| {
+            let failure = S::Error::custom(error.value(value.py()));
+            if !error.is_instance_of::<PyException>(value.py()) {
+                drop(interrupt.set(error));
+            }
+            failure
+        };
         if *depth > MAX_DEPTH {
             Err(S::Error::custom("a value is nested too deeply"))
         } else if value.is_none() {
@@ -98,8 +112,8 @@ fn parameter(value: &Bound<'_, PyAny>) -> PyResult<Parameter> {
 
 pub fn parameters(values: &[Bound<'_, PyAny>]) -> PyResult<Vec<Parameter>> {
     let numbered = |(number, value): (usize, &Bound<'_, PyAny>)| {
-        parameter(value)
-            .map_err(|error| InvalidError::new_err(format!("${number}: {}", error.value(value.py()))))
+        let named = |cause: &PyErr| InvalidError::new_err(format!("${number}: {}", cause.value(value.py())));
+        parameter(value).map_err(|cause| unless_interrupt(value.py(), cause, named))
     };
     (1..).zip(values).map(numbered).collect()
 }

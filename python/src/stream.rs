@@ -2,16 +2,17 @@
 
 use std::ffi::CStr;
 
-use pyo3::exceptions::PyException;
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use tidegate::arrow::array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
+use tidegate::arrow::array::{RecordBatch, RecordBatchIterator};
 use tidegate::arrow::compute::concat_batches;
 use tidegate::arrow::datatypes::SchemaRef;
 use tidegate::arrow::error::ArrowError;
-use tidegate::arrow::ffi_stream::{ArrowArrayStreamReader, FFI_ArrowArrayStream};
+use tidegate::arrow::ffi_stream::FFI_ArrowArrayStream;
 
-use crate::errors::{DataError, guarded};
+use crate::errors::{DataError, guarded, unless_interrupt};
+use crate::reader::Reader;
 
 const NAME: &CStr = c"arrow_array_stream";
 
@@ -28,39 +29,28 @@ pub fn export(
 pub fn import(source: &Bound<'_, PyAny>) -> PyResult<RecordBatch> {
     let py = source.py();
     let capsule = source.call_method0("__arrow_c_stream__").map_err(|cause| {
-        if !cause.is_instance_of::<PyException>(py) {
-            return cause;
-        }
-        let error = DataError::new_err(format!("the data cannot be made Arrow: {cause}"));
-        error.set_cause(py, Some(cause));
-        error
+        unless_interrupt(py, cause, |cause| {
+            DataError::new_err(format!("the data cannot be made Arrow: {cause}"))
+        })
     })?;
     let pointer = capsule.cast::<PyCapsule>()?.pointer_checked(Some(NAME))?;
     // SAFETY: a capsule of this name holds an `ArrowArrayStream`. It is moved out, and left as released.
     #[allow(unsafe_code)]
     let stream = unsafe { FFI_ArrowArrayStream::from_raw(pointer.cast().as_ptr()) };
-    let (mut reader, mut batches) = (reading(py, || ArrowArrayStreamReader::try_new(stream))?, Vec::new());
-    while let Some(batch) = reading(py, || reader.next().map(|batch| checked(batch?)).transpose())? {
+    let (mut reader, mut batches) = (reading(py, || Reader::new(stream))?, Vec::new());
+    while let Some(batch) = reading(py, || reader.next())? {
         batches.push(batch);
         py.check_signals()?;
     }
-    reading(py, move || concat_batches(&reader.schema(), &batches))
+    reading(py, move || concat_batches(&reader.schema, &batches))
 }
 
 /// The stream's producer may need the GIL on threads of its own.
 fn reading<T: Send>(py: Python<'_>, read: impl FnOnce() -> Result<T, ArrowError> + Send) -> PyResult<T> {
-    py.detach(|| {
-        guarded(|| {
-            read().map_err(|cause| DataError::new_err(format!("the Arrow data cannot be read: {cause}")))
-        })
-    })
-}
-
-/// The interface takes offsets and UTF-8 on trust, and the engine would store what it is given.
-fn checked(batch: RecordBatch) -> Result<RecordBatch, ArrowError> {
-    for (column, field) in batch.columns().iter().zip(batch.schema_ref().fields()) {
-        let about = |cause| ArrowError::InvalidArgumentError(format!("column `{}`: {cause}", field.name()));
-        column.to_data().validate_full().map_err(about)?;
-    }
-    Ok(batch)
+    let failed = |cause: ArrowError| match cause.to_string() {
+        // What a generator behind the stream raised comes only as text.
+        text if text.contains("KeyboardInterrupt") => PyKeyboardInterrupt::new_err(()),
+        text => DataError::new_err(format!("the Arrow data cannot be read: {text}")),
+    };
+    py.detach(|| guarded(|| read().map_err(failed)))
 }

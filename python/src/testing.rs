@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tidegate::testing::{CommitStep, TestJobBuilder};
 
-use crate::calls::{Threaded, wait_on_thread};
+use crate::calls::{Threaded, claim_process, wait_on_thread};
 use crate::engine::choose;
 use crate::errors::{InvalidError, UnavailableError, raised};
 use crate::functions::{Functions, with_functions};
@@ -89,6 +89,7 @@ with_namesakes! {
     {
         #[new]
         fn new(py: Python<'_>, script: String, options: Options) -> PyResult<Self> {
+            claim_process()?;
             let mut builder = Job::builder().workers(options.workers).timeout(options.timeout);
             builder = choose(builder, options.batch_rows, TestJobBuilder::batch_rows);
             builder = choose(builder, options.memory_bytes, TestJobBuilder::memory_bytes);

@@ -75,6 +75,7 @@ def test_a_view_equals_a_naive_sum_however_its_rows_are_given(engine, seed):
         lambda rows: (tuple(row.values()) for row in rows),
         pd.DataFrame,
         lambda rows: pd.DataFrame(rows).astype({"k": "category", "v": "float64"}).iloc[::-1].sample(frac=1),
+        lambda rows: pd.DataFrame(rows).set_index("k", drop=False),
         lambda rows: pl.DataFrame(rows).cast({"k": pl.Categorical, "v": pl.Int16}).select("v", "k"),
         lambda rows: pa.Table.from_pylist([{"k": "cut", "v": 1}, *rows]).slice(1).rename_columns(["K", "V"]),
     ]
@@ -120,6 +121,26 @@ def test_rows_can_be_objects_and_hold_the_values_of_libraries(engine):
     assert list(engine.query("SELECT * FROM t")) == expected
 
 
+def test_every_slice_of_nested_columns_keeps_its_own_values(engine):
+    engine.execute("CREATE TABLE deep (r ROW<a ROW<x INT>>, pair ARRAY<ROW<x INT>>, l ARRAY<INT>, m MAP<STRING, INT>)")
+    rows = [{"r": {"a": {"x": n}}, "pair": [{"x": n}, None], "l": [n] * n, "m": {"k": n}} for n in range(4)]
+    rows[2] = dict.fromkeys(rows[2])
+    inner = pa.struct({"x": pa.int64()})
+    types = [pa.struct({"a": inner}), pa.list_(inner, 2), pa.list_(pa.float64()), pa.map_(pa.string(), pa.float64())]
+    table = pa.Table.from_pylist([*rows, {"l": [0.5], "m": {"k": 0.5}}], pa.schema(zip(rows[0], types, strict=True)))
+    spans = [(start, end) for end in range(5) for start in range(end)]
+    for start, end in spans:
+        engine.table("deep").append(table[start:end])
+    assert engine.query("SELECT * FROM deep").to_dicts() == [row for start, end in spans for row in rows[start:end]]
+
+
+def test_an_empty_column_fits_any_type_and_a_category_its_own(engine):
+    engine.execute("CREATE TABLE odd (at TIMESTAMP(3), tags ARRAY<STRING>, none ARRAY<INT>)")
+    engine.table("odd").append(pd.DataFrame({"at": [np.nan]}))
+    engine.table("odd").append(pl.DataFrame({"tags": [["a"]], "none": [[]]}).cast({"tags": pl.List(pl.Categorical)}))
+    assert list(engine.query("SELECT * FROM odd")) == [(None, None, None), (None, ["a"], [])]
+
+
 def test_the_fields_of_a_struct_go_by_their_names(engine):
     engine.execute("CREATE TABLE shapes (p ROW<x INT, y INT>, ps ARRAY<ROW<x INT, y INT>>)")
     engine.table("shapes").append(pl.DataFrame([{"p": {"Y": 2, "x": 1}, "ps": [{"y": 4}]}]))
@@ -139,10 +160,15 @@ def test_no_rows_are_no_error(engine, nothing):
     assert len(engine.query("SELECT * FROM totals", after=engine.table("t").append(nothing))) == 0
 
 
-def failing_reader():
+class Interrupting(collections.UserDict):
+    def keys(self):
+        raise KeyboardInterrupt
+
+
+def failing_reader(error):
     def batches():
         yield pa.record_batch({"v": [1]})
-        raise OSError("the line went dead")
+        raise error
 
     return pa.RecordBatchReader.from_batches(pa.schema({"v": pa.int64()}), batches())
 
@@ -166,14 +192,20 @@ def endless():
         ([None], tidegate.DataError, r"rows\[0\]"),
         ([1], tidegate.DataError, r"\(value,\)"),
         (endless(), tidegate.DataError, r"rows\[0\]"),
-        ({"v": [1]}, tidegate.InvalidError, "cannot be a dict"),
+        ({"v": [1]}, TypeError, "cannot be a dict"),
         (pa.table({"kk": ["a"]}), tidegate.InvalidError, "`kk`"),
-        (pa.table({"v": [1.0, 1.5]}), tidegate.DataError, "column `v`.*1.5 is not whole"),
+        (pa.table({"v": [1.0, 1.5]}), tidegate.DataError, "column `v`.*1.5 is not exactly"),
+        (pd.DataFrame({"v": pd.Series([1.5], dtype="category")}), tidegate.DataError, "1.5 is not exactly"),
+        (pd.DataFrame({"v": [2**60 + 1, None]}), tidegate.DataError, "not exactly"),
+        (pa.table({"v": [decimal.Decimal("9007199254740993.5")]}), tidegate.DataError, "not exactly"),
+        ([{"k": float("nan")}], tidegate.DataError, "None for NULL"),
+        ([{"k": Interrupting()}], KeyboardInterrupt, None),
+        (failing_reader(KeyboardInterrupt()), KeyboardInterrupt, None),
         (pa.table({"v": [[1]]}), tidegate.InvalidError, "column `v`"),
         (pa.table({"k": pa.array([b"\xff"]).view(pa.string())}), tidegate.DataError, "column `k`.*UTF"),
         (pd.DataFrame({"v": [1, "x"]}), tidegate.DataError, "column v"),
         (pl.Series([1]), tidegate.DataError, "Arrow data cannot be read"),
-        (failing_reader(), tidegate.DataError, "the line went dead"),
+        (failing_reader(OSError("the line went dead")), tidegate.DataError, "the line went dead"),
     ],
 )
 def test_bad_rows_are_refused_whole(engine, rows, kind, text):
@@ -201,10 +233,16 @@ def test_parameters_change_and_find_rows(engine):
 
 @pytest.mark.parametrize(
     ("parameters", "text"),
-    [("ab", r"write \[value\]"), ([[1]], r"\$1: a list"), ([decimal.Decimal("NaN")], "finite"), ([], r"\$1")],
+    [([[1]], r"\$1: a list"), ([decimal.Decimal("NaN")], "finite"), ([], r"\$1")],
 )
 def test_a_bad_parameter_is_named(engine, parameters, text):
     with pytest.raises(tidegate.InvalidError, match=text):
+        engine.query("SELECT $1", parameters)
+
+
+@pytest.mark.parametrize("parameters", ["a", {"a"}, {"a": 1}, 1])
+def test_parameters_must_have_an_order(engine, parameters):
+    with pytest.raises(TypeError, match=r"write \[value\]"):
         engine.query("SELECT $1", parameters)
 
 

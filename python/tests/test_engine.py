@@ -55,7 +55,7 @@ def test_the_options_reach_the_engine(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"workers": 0}, {"workers": -1}, {"memory_bytes": 5}, {"memory_bytes": "1GiB"}, {"checkpoint_interval": -1}],
+    [{"workers": 0}, {"workers": -1}, {"memory_bytes": 5}, {"checkpoint_interval": -1}],
 )
 def test_a_bad_option_is_invalid(options):
     with pytest.raises(tidegate.InvalidError, match=next(iter(options)).split("_")[0]):
@@ -208,11 +208,13 @@ def test_a_forked_child_is_refused_and_harms_nothing(program):
             engine.execute(TOTALS)
             table = engine.table("t")
             if (child := os.fork()) == 0:
-                try:
-                    table.append([("child", 1)])
-                except tidegate.UnavailableError as error:
-                    sys.exit(print("forked" in str(error)))
-            os.waitpid(child, 0)
+                for attempt in lambda: table.append([("child", 1)]), tidegate.open:
+                    try:
+                        attempt()
+                    except tidegate.UnavailableError as error:
+                        print("forked" in str(error))
+                sys.exit()
+            assert os.waitpid(child, 0)[1] == 0
             print(*engine.query("SELECT * FROM totals", after=table.append([("parent", 1)])))
     """)
-    assert (process.communicate(), process.returncode) == (("True\n('parent', 1)\n", ""), 0)
+    assert (process.communicate(), process.returncode) == (("True\nTrue\n('parent', 1)\n", ""), 0)

@@ -45,6 +45,7 @@ def test_a_function_takes_strings_nulls_and_constants():
         (lambda v: exit(3), "SystemExit"),  # noqa: PLR1722
         (lambda v: [1, 2], "2 values for 1 rows"),
         (lambda v: None, "it gave a NoneType"),
+        (lambda v: np.asarray(v) / 2, "2.5 is not exactly"),
         (lambda v: ["x"], "Cannot cast"),
     ],
 )
@@ -67,5 +68,10 @@ def test_a_function_that_would_wait_for_itself_is_refused():
 
 @pytest.mark.parametrize("functions", [{"f(BIGINT)": abs}, {SIGNATURE: 3}])
 def test_a_bad_function_is_refused_as_the_engine_opens(functions):
-    with pytest.raises(tidegate.InvalidError, match=r"f\(BIGINT\)"):
+    with pytest.raises((tidegate.InvalidError, TypeError), match=r"f\(BIGINT\)"):
         tidegate.open(functions=functions)
+
+
+def test_the_fields_of_a_result_go_by_their_names():
+    with tidegate.open(functions={"f(BIGINT) RETURNS ROW<x INT, y INT>": lambda v: [{"y": 2, "x": 1}]}) as engine:
+        assert list(engine.query("SELECT f(0)")) == [({"x": 1, "y": 2},)]

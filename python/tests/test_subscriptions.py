@@ -82,3 +82,8 @@ def test_async_for_blocks_no_other_task_and_a_cancelled_wait_loses_nothing(engin
         await followers
 
     asyncio.run(main())
+
+
+def test_a_backfill_of_nothing_is_not_taken_for_the_end(engine):
+    changes = engine.subscribe("t", backfill=True).next()
+    assert changes and len(changes) == 0 and changes.completed_epoch is not None

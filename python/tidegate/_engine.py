@@ -66,8 +66,8 @@ def restore(backup: Path, state_dir: Path) -> None:
 
 
 def _bound(parameters: Sequence[object]) -> list[object]:
-    if isinstance(parameters, str | bytes | Mapping) or not isinstance(parameters, Iterable):
-        raise InvalidError("parameters are a list of the values of $1, $2 and so on; write [value] for one")
+    if isinstance(parameters, str | bytes) or not isinstance(parameters, Sequence):
+        raise TypeError("parameters are a list of the values of $1, $2 and so on; write [value] for one")
     return list(parameters)
 
 
@@ -134,14 +134,11 @@ class Engine:
         close_after(self, error)
 
 
-def _exportable(rows: Data) -> Data:
-    """Gets around what the libraries' own exports do."""
+def _without_index(rows: object) -> object:
+    """pandas would export any index as a column, even the nameless one that a filter leaves."""
     if (pandas := sys.modules.get("pandas")) and isinstance(rows, pandas.DataFrame):
-        # An index would be a column, even a nameless one that a filter left.
-        rows = rows.reset_index(drop=not any(rows.index.names))
-    elif (polars := sys.modules.get("polars")) and isinstance(rows, polars.DataFrame) and "Null" in str(rows.dtypes):
-        # It exports that type with a buffer too many. Mostly a frame that was made from Python's values has it.
-        rows = rows.to_dicts()
+        named = [name for name in rows.index.names if name is not None and name not in rows.columns]
+        return (rows.reset_index(named) if named else rows).reset_index(drop=True)
     return rows
 
 
@@ -169,8 +166,8 @@ class Table:
         self._write(rows, None, False)
 
     def _write(self, rows: Data, once: tuple[str, int] | None, is_durable: bool) -> int:
-        if hasattr(rows := _exportable(rows), "__arrow_c_stream__"):
-            return self._native.write_stream(rows, once, is_durable)
+        if hasattr(rows, "__arrow_c_stream__"):
+            return self._native.write_stream(_without_index(rows), once, is_durable)
         if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
-            raise InvalidError(f"rows cannot be a {type(rows).__name__}; give a list of rows, or a data frame")
+            raise TypeError(f"rows cannot be a {type(rows).__name__}; give a list of rows, or a data frame")
         return self._native.write_objects(list(rows), once, is_durable)

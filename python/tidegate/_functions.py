@@ -16,7 +16,7 @@ def adapted(functions: Functions | None) -> list[tuple[str, Callable[[_native.Ro
 
 def _adapted(signature: str, function: Callable[..., Any]) -> Callable[[_native.Rows], object]:
     if not callable(function):
-        raise InvalidError(f"the function for {signature!r} is a {type(function).__name__}, which cannot be called")
+        raise TypeError(f"the function for {signature!r} is a {type(function).__name__}, which cannot be called")
     try:
         import pyarrow
     except ImportError as cause:

@@ -88,6 +88,10 @@ class Changes(Rows):
         super().__init__(native.rows_with_kinds())
         self._changes = native
 
+    def __bool__(self) -> bool:
+        """Even with no rows, they may complete an epoch, and are not a subscription's end."""
+        return True
+
     @property
     def epoch(self) -> int | None:
         """The epoch that committed them, unless they are uncommitted or a backfill goes on."""

@@ -65,6 +65,8 @@ def typed(value: object) -> tuple[object, str | None]:
 def duration(name: str, value: float | datetime.timedelta) -> datetime.timedelta:
     """An argument that is in seconds, unless it is a timedelta."""
     seconds = value.total_seconds() if isinstance(value, datetime.timedelta) else value
+    if not isinstance(seconds, int | float):
+        raise TypeError(f"{name} is {value!r}; give seconds or a timedelta")
     if not 0 <= seconds < datetime.timedelta.max.total_seconds():
         raise InvalidError(f"{name} is {value!r}; give seconds or a timedelta, from 0 up")
     return datetime.timedelta(seconds=seconds)
@@ -72,6 +74,8 @@ def duration(name: str, value: float | datetime.timedelta) -> datetime.timedelta
 
 def count(name: str, value: int | None) -> int | None:
     """An argument that is a whole number, or absent."""
-    if value is not None and not (hasattr(value, "__index__") and 0 <= value < 2**64):
+    if value is not None and not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}; give a whole number")
+    if value is not None and not 0 <= value < 2**64:
         raise InvalidError(f"{name} is {value!r}; give a whole number, from 0 up")
     return value

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, RecordBatch, StructArray, new_null_array};
+use arrow::buffer::OffsetBuffer;
+use arrow::compute::kernels::cmp::neq;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Float64Type};
 use arrow::error::ArrowError;
+use arrow::util::display::array_value_to_string;
 use tidegate_actors::message::Chunk;
 
 use crate::catalog::Column;
@@ -41,7 +44,7 @@ fn places(given: &Fields, names: &[&String], lack: &str) -> Result<Vec<Option<us
 }
 
 fn misfit(cause: ArrowError) -> Error {
-    Error::new(ErrorKind::Data, format!("{cause}. Nothing was written"))
+    Error::new(ErrorKind::Data, cause.to_string())
 }
 
 fn holding(field: &Field, values: &dyn Array) -> FieldRef {
@@ -54,10 +57,13 @@ fn row_of(fields: &Fields, parts: Vec<ArrayRef>, like: &dyn Array) -> Result<Str
 }
 
 /// `values`, nested as `wanted` is. What is not nested keeps its type.
-fn arranged(values: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
-    use DataType::{FixedSizeList, LargeList, List, Map, Struct};
+pub(super) fn arranged(values: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
+    use DataType::{Dictionary, FixedSizeList, LargeList, List, Map, Struct};
     Ok(match (values.data_type(), wanted) {
         (given, wanted) if given == wanted => Arc::clone(values),
+        // A data frame gives such a column whatever type it likes.
+        _ if values.logical_null_count() == values.len() => new_null_array(wanted, values.len()),
+        (Dictionary(_, given), _) => arranged(&reshape(values, given).map_err(misfit)?, wanted)?,
         (Struct(given), Struct(fields)) => {
             let names: Vec<_> = fields.iter().map(|field| field.name()).collect();
             let parts = places(given, &names, "the ROW has no such field")?.into_iter().zip(fields).map(
@@ -71,6 +77,7 @@ fn arranged(values: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
         (List(given) | LargeList(given) | FixedSizeList(given, _), List(element)) => {
             let lists = reshape(values, &List(Arc::clone(given))).map_err(misfit)?;
             let (_, offsets, elements, nulls) = lists.as_list::<i32>().clone().into_parts();
+            let (offsets, elements) = in_use(&offsets, &elements);
             let elements = arranged(&elements, element.data_type())?;
             Arc::new(
                 ListArray::try_new(holding(element, &elements), offsets, elements, nulls).map_err(misfit)?,
@@ -78,8 +85,13 @@ fn arranged(values: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
         }
         (Map(..), Map(entry, _)) if let Struct(fields) = entry.data_type() => {
             let (_, offsets, entries, nulls, _) = values.as_map().clone().into_parts();
-            let parts =
-                entries.columns().iter().zip(fields).map(|(part, field)| arranged(part, field.data_type()));
+            let (offsets, entries) = in_use(&offsets, &entries);
+            let parts = entries
+                .as_struct()
+                .columns()
+                .iter()
+                .zip(fields)
+                .map(|(part, field)| arranged(part, field.data_type()));
             let entries = row_of(fields, parts.collect::<Result<_>>()?, &entries)?;
             Arc::new(
                 MapArray::try_new(holding(entry, &entries), offsets, entries, nulls, false)
@@ -93,11 +105,32 @@ fn arranged(values: &ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
     })
 }
 
-/// A data frame keeps integers as floats once one is missing.
+/// The elements that a slice of lists holds.
+fn in_use(offsets: &OffsetBuffer<i32>, elements: &dyn Array) -> (OffsetBuffer<i32>, ArrayRef) {
+    let (start, end) = (offsets[0] as usize, offsets[offsets.len() - 1] as usize);
+    (OffsetBuffer::from_lengths(offsets.lengths()), elements.slice(start, end - start))
+}
+
+/// A data frame keeps integers as floats once one is missing, which rounds the large ones.
 fn whole(values: &ArrayRef, wanted: &DataType) -> Result<ArrayRef, ArrowError> {
-    let floats = reshape(values, &DataType::Float64)?;
-    match floats.as_primitive::<Float64Type>().iter().flatten().find(|value| value.fract() != 0.0) {
-        Some(value) => Err(ArrowError::CastError(format!("{value} is not whole; round it first"))),
-        None => reshape(values, wanted),
+    const MAX_EXACT: f64 = (1u64 << 53) as f64;
+    let integers = reshape(values, wanted)?;
+    let inexact = if values.data_type().is_floating() {
+        let is_inexact = |value: f64| value.fract() != 0.0 || value.abs() >= MAX_EXACT;
+        reshape(values, &DataType::Float64)?
+            .as_primitive::<Float64Type>()
+            .iter()
+            .position(|value| value.is_some_and(is_inexact))
+    } else {
+        neq(values, &reshape(&integers, values.data_type())?)?
+            .iter()
+            .position(|differs| differs == Some(true))
+    };
+    match inexact {
+        Some(row) => Err(ArrowError::CastError(format!(
+            "{} is not exactly an integer; convert it first",
+            array_value_to_string(values, row)?
+        ))),
+        None => Ok(integers),
     }
 }

@@ -165,6 +165,7 @@ impl EngineBuilder {
     }
 
     /// As [`function`](Self::function), for one that takes whole columns, NULLs included, and gives a column as long. A `STRING` is a `StringViewArray`.
+    /// The fields of a struct that it gives go by their names.
     ///
     /// ```
     /// use tidegate::arrow::compute::kernels::numeric::neg;

@@ -36,7 +36,11 @@ impl Shape {
 
     pub(super) fn add<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
         self.place = 0;
-        if self.parts.is_empty() && !self.is_time() { Ok(()) } else { value.serialize(self) }
+        if self.parts.is_empty() && !self.is_time() && !self.is_text() {
+            Ok(())
+        } else {
+            value.serialize(self)
+        }
     }
 
     /// The parts as they were spelled. A decimal goes by its text, which rounds and does not truncate.
@@ -63,6 +67,21 @@ impl Shape {
         matches!(self.field.data_type(), DataType::Timestamp(..))
     }
 
+    fn is_text(&self) -> bool {
+        *self.field.data_type() == DataType::Utf8View
+    }
+
+    /// A data frame's missing string is NaN, which serde_arrow would spell out.
+    fn float(&mut self, is_nan: bool) -> Result<(), Error> {
+        if is_nan && self.is_text() {
+            return Err(Error::custom(format_args!(
+                "the STRING `{}` is given NaN; give None for NULL",
+                self.field.name()
+            )));
+        }
+        self.plain(DataType::Int64)
+    }
+
     fn is_row(&self) -> bool {
         matches!(self.field.data_type(), DataType::Struct(_))
     }
@@ -72,7 +91,7 @@ impl Shape {
             return Err(Error::custom(
                 "a row is a struct, a map or a tuple; write a single value as (value,)",
             ));
-        } else if self.given.get_or_insert_with(|| given.clone()) != &given {
+        } else if !self.is_text() && self.given.get_or_insert_with(|| given.clone()) != &given {
             return Err(Error::custom(format_args!(
                 "`{}` is given in two ways; use one for all rows",
                 self.field.name()
@@ -136,8 +155,16 @@ impl ser::Serializer for &mut Shape {
     plain! {
         serialize_i8(i8) as Int64; serialize_i16(i16) as Int64; serialize_i32(i32) as Int64; serialize_i64(i64) as Int64;
         serialize_u8(u8) as Int64; serialize_u16(u16) as Int64; serialize_u32(u32) as Int64; serialize_u64(u64) as Int64;
-        serialize_f32(f32) as Int64; serialize_f64(f64) as Int64; serialize_bool(bool) as Utf8View;
+        serialize_bool(bool) as Utf8View;
         serialize_char(char) as Utf8View; serialize_str(&str) as Utf8View; serialize_bytes(&[u8]) as Utf8View;
+    }
+
+    fn serialize_f32(self, value: f32) -> Result<(), Error> {
+        self.float(value.is_nan())
+    }
+
+    fn serialize_f64(self, value: f64) -> Result<(), Error> {
+        self.float(value.is_nan())
     }
 
     fn serialize_none(self) -> Result<(), Error> {
@@ -161,7 +188,7 @@ impl ser::Serializer for &mut Shape {
     }
 
     fn serialize_unit_variant(self, _: Name, _: u32, _: Name) -> Result<(), Error> {
-        unsupported()
+        if self.is_text() { Ok(()) } else { unsupported() }
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(

@@ -9,7 +9,6 @@ use tidegate_actors::runtime::CommitHook;
 use tidegate_actors::state::VirtualNode;
 
 use super::{Cluster, container};
-use crate::catalog::KeyValue;
 use crate::connector::manual::Instruments;
 use crate::connector::{BaseDir, CustomConnectors};
 use crate::error::{Result, refuse};

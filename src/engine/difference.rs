@@ -1,7 +1,5 @@
 //! How a definition differs from the one that is stored.
 
-use std::hash::BuildHasher;
-
 use super::draft::Draft;
 use super::settings;
 use crate::catalog::{Column, FlowInfo, Insert, StoredQuery, TableInfo, TableKind};

@@ -1,7 +1,6 @@
 //! Plans a statement, or a stored flow, as drafts. `EXPLAIN` prints those, and nothing is stored here.
 
 use std::collections::BTreeSet;
-use std::hash::BuildHasher;
 
 use tidegate_actors::state::shared::Keeping;
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use futures::future::{join_all, select_all};
 use tidegate_actors::metrics::FLOW_UP;
-use tidegate_actors::operator::Audience;
 use tidegate_actors::runtime::{FlowHandle, FlowSpec, FlowState, Journal};
 use tidegate_actors::side_input::SideInputSpec;
 

@@ -1,9 +1,5 @@
 //! Which flows read which others' output.
 
-use std::hash::BuildHasher;
-
-use tidegate_actors::operator::Audience;
-
 use super::Engine;
 use super::draft::Draft;
 use crate::catalog::{FlowInfo, TableInfo, TableKind};

@@ -54,7 +54,7 @@ use tidegate_actors::runtime::Runtime;
 use tidegate_actors::state::Store;
 
 use self::folder::StateFolder;
-use crate::catalog::{Catalog, KeyValue};
+use crate::catalog::Catalog;
 use crate::error::Result;
 use crate::index::{Indexes, Schedule};
 use crate::side_input::SideInputs;

@@ -1,7 +1,5 @@
 //! Finds what a name means in a session.
 
-use futures::FutureExt;
-
 use super::Session;
 use crate::catalog::{FlowInfo, TableInfo, TableName};
 use crate::error::{Error, Result, did_you_mean, refuse};

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use futures::future::join_all;
 use tidegate_actors::message::Epoch;
-use tidegate_actors::operator::Audience;
 
 use super::Engine;
 use crate::catalog::{FlowInfo, TableKind};

@@ -21,16 +21,16 @@ const MAX_UNREAD_BYTES: usize = 32 << 20;
 
 /// Writes one stored table. Its chunks have the table's physical columns.
 pub(crate) struct StoredTable {
-    clock: Clock,
+    pub(super) clock: Clock,
     pub(super) epochs: Epochs,
-    writing: Arc<Mutex<()>>,
-    impatient: Arc<AtomicUsize>,
+    pub(super) writing: Arc<Mutex<()>>,
+    pub(super) impatient: Arc<AtomicUsize>,
     pub(super) shared: SharedTable,
     pub(super) channel: Arc<Channel>,
     pub(super) values: RowCodec,
-    keys: RowCodec,
-    key: Vec<usize>,
-    ages: bool,
+    pub(super) keys: RowCodec,
+    pub(super) key: Vec<usize>,
+    pub(super) ages: bool,
     pub(super) name: String,
 }
 

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
-use arrow::array::Array;
 use parking_lot::Mutex;
 use tidegate_actors::clock::Clock;
 use tidegate_actors::message::{Chunk, Epoch, Epochs};

@@ -31,9 +31,9 @@ pub(super) struct Split {
     pub(super) cells: cells::Cells,
     pub(super) spans: Vec<Span>,
     /// What is wrong with each record that is malformed. Its cells are empty.
-    faults: BTreeMap<usize, String>,
+    pub(super) faults: BTreeMap<usize, String>,
     /// Each record's kind; empty if all are inserts.
-    kinds: Vec<ChangeKind>,
+    pub(super) kinds: Vec<ChangeKind>,
 }
 
 #[derive(Debug)]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatchReader, new_null_array};
+use arrow::array::{Array, ArrayRef, RecordBatchReader, new_null_array};
 use arrow::compute::concat_batches;
 use arrow::datatypes::{DataType, FieldRef, Fields, Schema, TimeUnit};
 use arrow::util::display::array_value_to_string;

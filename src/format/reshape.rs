@@ -6,8 +6,6 @@ use arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, StructArray};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType;
 use arrow::error::ArrowError;
-use datafusion::common::tree_node::TreeNode;
-use datafusion::logical_expr::ExprSchemable;
 
 use crate::error::Result;
 

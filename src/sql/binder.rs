@@ -6,13 +6,10 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
 use datafusion::common::TableReference;
-use datafusion::common::tree_node::TreeNode;
 use datafusion::config::ConfigOptions;
-use datafusion::execution::FunctionRegistry;
 use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, RelationPlanner, TypePlanner};
 use datafusion::logical_expr::{
-    AggregateUDF, Expr, ExprSchemable, HigherOrderUDF, LogicalPlan, LogicalPlanBuilder, ScalarUDF,
-    TableSource, WindowUDF,
+    AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, LogicalPlanBuilder, ScalarUDF, TableSource, WindowUDF,
 };
 use datafusion::sql::planner::SqlToRel;
 use datafusion::sql::sqlparser::ast;
@@ -27,7 +24,7 @@ use crate::error::{Error, Result, did_you_mean, refuse};
 
 /// What a query turned out to name.
 #[derive(Default)]
-struct Seen {
+pub(super) struct Seen {
     pub(super) tables: BTreeMap<String, u32>,
     pub(super) sources: BTreeSet<u32>,
     /// How the tables spell their columns.

@@ -1,7 +1,6 @@
 //! Plans the arguments of aggregates and the fields of rows as Flink spells them.
 
 use arrow::datatypes::{DataType, Field};
-use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, TableReference, plan_err};
 use datafusion::error::Result;
 use datafusion::functions::core::expr_ext::FieldAccessor;

@@ -154,16 +154,14 @@ fn pairs_as_arguments(tokens: &mut Tokens<'_>, open: usize) {
         level += brackets(tokens.get(place));
         let starts_a_value =
             matches!(tokens.get(place + 1), Token::Word(_) | Token::SingleQuotedString(_) | Token::LParen);
+        let is_keyword = tokens.is(place, "key") && starts_a_value && !tokens.is(place + 1, "value");
         match (level, tokens.get(place), key) {
             (1, Token::Comma, _) => key = Some(place + 1),
-            (1, _, Some(start)) if start == place => {
-                if tokens.is(place, "key") && starts_a_value && !tokens.is(place + 1, "value") {
-                    tokens.set(place, BLANK);
-                }
-            }
-            (1, token, Some(_))
-                if *token == Token::Colon
-                    || (tokens.is(place, "value") && *tokens.get(place - 1) != Token::Period) =>
+            (1, _, Some(start)) if start == place && is_keyword => tokens.set(place, BLANK),
+            (1, token, Some(start))
+                if start < place
+                    && (*token == Token::Colon
+                        || (tokens.is(place, "value") && *tokens.get(place - 1) != Token::Period)) =>
             {
                 tokens.set(place, Token::Comma);
                 key = None;

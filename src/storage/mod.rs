@@ -6,8 +6,6 @@ pub(crate) mod objects;
 
 use std::fs::File;
 use std::io;
-use std::io::Write;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tidegate_actors::{IoContext, Result};

@@ -16,9 +16,7 @@ use crate::message::{Chunk, EventTime, event_times};
 use crate::operator::Setup;
 use crate::rejects::Rejects;
 use crate::side_input::Reader;
-use crate::state::{
-    Checkpoint, Expiry, KeyedRows, RowCodec, StateSpace, TimeQueue, number_bytes, take_number,
-};
+use crate::state::{Checkpoint, Expiry, KeyedRows, RowCodec, TimeQueue, number_bytes, take_number};
 use crate::{Error, Result};
 
 /// What one call of the logic sees and changes.

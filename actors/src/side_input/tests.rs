@@ -16,9 +16,12 @@ use crate::memory::{MemoryBudget, Pool};
 use crate::message::{ChangeKind, Epoch};
 use crate::operator::join::{Join, JoinKind, LookupJoin};
 use crate::operator::{Expression, Operator, Setup};
-use crate::state::{Checkpoint, RowCodec, StateSpace};
+use crate::state::{Checkpoint, RowCodec};
 use crate::test_support::{Row, chunk, drive, environment, rows, seeded, space};
 use crate::waker::Waker;
+
+
+
 
 struct Counted {
     cache: Arc<SideInputCache>,

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use tidegate_actors::operator::aggregate::{Fold, Folder};
 
 use super::{BoxError, call, load, save};
+use crate::api::batch::arranged;
 use crate::api::convert::{column_of, deserialize};
 use crate::catalog::SqlType;
 use crate::error::{Result, refuse};
@@ -47,7 +48,7 @@ pub(in crate::api) fn column_function(
     let (culprit, result) = (format!("the function `{name}`"), returns.arrow());
     let body = move |columns: &[ArrayRef], rows: usize| {
         Ok(call(&culprit, || match function(columns)? {
-            values if values.len() == rows => Ok(reshape(&values, &result)?),
+            values if values.len() == rows => Ok(reshape(&arranged(&values, &result)?, &result)?),
             values => Err(format!("it gave {} values for {rows} rows", values.len()).into()),
         })?)
     };

@@ -8,8 +8,7 @@
 //! For object storage the hidden files are in the state folder, and to show one is to upload it.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 

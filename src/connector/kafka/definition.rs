@@ -200,7 +200,7 @@ fn parts(options: &Reader<'_>, table: &TableInfo, upserts: bool) -> Result<(Opti
 
 impl KafkaTable {
     /// Also returns the options that are ignored.
-    pub(super) fn read(
+    pub(in crate::connector) fn read(
         options: &Reader<'_>,
         table: &TableInfo,
         upserts: bool,

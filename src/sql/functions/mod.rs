@@ -17,10 +17,8 @@ mod text;
 mod time;
 mod typed;
 
-use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-pub(super) use arithmetic::{checked, checked_operator};
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Int64Type, IntervalUnit};
 use datafusion::common::{ScalarValue, exec_err, plan_datafusion_err, plan_err};
@@ -28,6 +26,10 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
+
+use crate::catalog::SqlType;
+
+pub(super) use arithmetic::{checked, checked_operator};
 pub(super) use exact::exact_aggregate;
 
 pub(crate) use aggregates::Native;
@@ -39,8 +41,6 @@ pub(super) use text::as_text;
 pub(super) use time::now;
 pub(crate) use typed::custom_function;
 pub(crate) use typed::reshape_to;
-
-use crate::catalog::SqlType;
 
 /// The most characters or elements that a function makes from a count.
 const MAX_MADE_LENGTH: usize = 1 << 20;

@@ -16,7 +16,7 @@ use crate::operator::changes::{Unmatched, take_rows};
 use crate::operator::{Expression, Operator, Output, Setup};
 use crate::rejects::Rejects;
 use crate::side_input::{Probe, Reader, Rows};
-use crate::state::{Arrivals, Checkpoint, Expiry, KeyedRows, RowCodec, StateSpace, take_piece};
+use crate::state::{Arrivals, Checkpoint, Expiry, KeyedRows, RowCodec, take_piece};
 use crate::{Error, Result};
 
 /// In place of a slot: the row has no key, or is a retraction.

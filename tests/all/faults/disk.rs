@@ -29,6 +29,8 @@ fn a_job_outlasts_failing_writes_and_syncs_and_goes_on_by_itself() {
         for (call, number, files, words) in faults {
             trial.feed();
             let process = trial.start(&mut rng);
+            // A flow that cannot start ends the run.
+            process.wait_for_metric("tidegate_flow_up", job("").matches(" AS SELECT ").count() as f64);
             process.wait_for_metric("tidegate_rows_in_total", rng.usize(1..ROWS_PER_SLICE) as f64);
             trial.folder.replace("fault", format!("{call} {} {files}", number.raw_os_error()));
             trial.feed();

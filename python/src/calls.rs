@@ -2,8 +2,6 @@
 
 use std::cell::Cell;
 use std::pin::pin;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
@@ -12,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::errors::{InternalError, InvalidError, UnavailableError, guarded, raised};
+use crate::errors::{InternalError, InvalidError, guarded, raised};
 
 /// How long a wait goes on between two looks for Ctrl-C.
 const SLICE: Duration = Duration::from_millis(50);
@@ -88,43 +86,5 @@ pub fn wait_on_thread<T: Send + 'static>(
             Err(mpsc::RecvTimeoutError::Timeout) => py.check_signals()?,
             Err(cause) => return Err(InternalError::new_err(cause.to_string())),
         }
-    }
-}
-
-/// Fails in a process that was forked after an engine had started. It has none of the engine's threads, nor those that
-/// RocksDB shares among all engines and would wait for.
-pub fn claim_process() -> PyResult<()> {
-    static OWNER: AtomicU32 = AtomicU32::new(0);
-    let own = std::process::id();
-    match OWNER.compare_exchange(0, own, SeqCst, SeqCst) {
-        Err(owner) if owner != own => Err(UnavailableError::new_err(
-            "this process was forked from one that had opened an engine, so it can use none; start it with the method `spawn`, or fork sooner",
-        )),
-        _ => Ok(()),
-    }
-}
-
-/// A value that needs the engine's threads. It is dropped without the GIL, and a forked child leaves it alone.
-pub struct Threaded<T: Send>(Option<T>);
-
-impl<T: Send> Threaded<T> {
-    pub fn new(value: T) -> Self {
-        Self(Some(value))
-    }
-
-    pub fn get(&self) -> PyResult<&T> {
-        claim_process()?;
-        self.0.as_ref().ok_or_else(|| InternalError::new_err("a value was used after it was dropped"))
-    }
-}
-
-impl<T: Send> Drop for Threaded<T> {
-    fn drop(&mut self) {
-        let mut value = self.0.take();
-        if claim_process().is_ok() {
-            Python::try_attach(|py| py.detach(|| drop(value.take())));
-        }
-        // Otherwise the threads that it would wait for are gone, or wait for an interpreter that is.
-        std::mem::forget(value);
     }
 }

@@ -6,10 +6,11 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use tidegate::{Epoch, IntoRows};
 
-use crate::calls::{Threaded, claim_process, detached, wait, wait_on_thread};
+use crate::calls::{detached, wait, wait_on_thread};
 use crate::errors::{guarded, raised};
 use crate::functions::{Functions, with_functions};
 use crate::given::{Interrupt, Row, parameters};
+use crate::process::{Threaded, claim_process};
 use crate::rows::Rows;
 use crate::stream;
 use crate::subscription::Subscription;

@@ -10,6 +10,7 @@ mod functions;
 mod given;
 mod logging;
 mod objects;
+mod process;
 mod reader;
 mod rows;
 mod stream;

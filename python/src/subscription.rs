@@ -10,8 +10,9 @@ use tidegate::ChangeKind;
 use tidegate::arrow::array::{ArrayRef, RecordBatch, StringViewArray};
 use tidegate::arrow::datatypes::{DataType, Field, Schema};
 
-use crate::calls::{Threaded, call_back, detached};
+use crate::calls::{call_back, detached};
 use crate::errors::{InternalError, raised};
+use crate::process::Threaded;
 use crate::rows::Rows;
 
 struct Callback(Py<PyAny>);

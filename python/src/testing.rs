@@ -8,10 +8,11 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tidegate::testing::{CommitStep, TestJobBuilder};
 
-use crate::calls::{Threaded, claim_process, wait_on_thread};
+use crate::calls::wait_on_thread;
 use crate::engine::choose;
 use crate::errors::{InvalidError, UnavailableError, raised};
 use crate::functions::{Functions, with_functions};
+use crate::process::{Threaded, claim_process};
 
 type Job = tidegate::testing::TestJob;
 

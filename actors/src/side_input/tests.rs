@@ -20,9 +20,6 @@ use crate::state::{Checkpoint, RowCodec};
 use crate::test_support::{Row, chunk, drive, environment, rows, seeded, space};
 use crate::waker::Waker;
 
-
-
-
 struct Counted {
     cache: Arc<SideInputCache>,
     counts: [Arc<AtomicU64>; 5],

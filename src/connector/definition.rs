@@ -10,9 +10,7 @@ use super::datagen::Datagen;
 use super::file::FileOptions;
 use super::options::Reader;
 use super::table::TableOptions;
-use super::{
-    Connector, Kind, SourceOptions, custom, file, formats, kafka, metadata, options, postgres, secrets, table,
-};
+use super::{Connector, Kind, SourceOptions, custom, file, formats, metadata, options, secrets, table};
 use crate::catalog::{TableInfo, TableKind};
 use crate::error::{Result, did_you_mean, refuse};
 
@@ -50,12 +48,13 @@ impl Connector {
             }
             #[cfg(feature = "kafka")]
             name @ ("kafka" | "upsert-kafka") => {
-                let (remote, unused) = kafka::KafkaTable::read(&options, table, name == "upsert-kafka")?;
+                let (remote, unused) =
+                    super::kafka::KafkaTable::read(&options, table, name == "upsert-kafka")?;
                 (kind, ignored) = (Kind::Remote(Arc::new(remote)), unused);
             }
             #[cfg(feature = "postgres")]
             "jdbc" => {
-                let (remote, unused) = postgres::PostgresTable::read(&options, table)?;
+                let (remote, unused) = super::postgres::PostgresTable::read(&options, table)?;
                 (kind, ignored) = (Kind::Remote(Arc::new(remote)), unused);
             }
             "datagen" => {

@@ -152,8 +152,10 @@ fn pairs_as_arguments(tokens: &mut Tokens<'_>, open: usize) {
     let (mut level, mut key) = (0, Some(open + 1));
     for place in open..tokens.close(open, brackets).unwrap_or(0) {
         level += brackets(tokens.get(place));
-        let starts_a_value =
-            matches!(tokens.get(place + 1), Token::Word(_) | Token::SingleQuotedString(_) | Token::LParen);
+        let starts_a_value = matches!(
+            tokens.get(place + 1),
+            Token::Word(_) | Token::SingleQuotedString(_) | Token::Placeholder(_) | Token::LParen
+        );
         let is_keyword = tokens.is(place, "key") && starts_a_value && !tokens.is(place + 1, "value");
         match (level, tokens.get(place), key) {
             (1, Token::Comma, _) => key = Some(place + 1),

@@ -50,7 +50,7 @@ def plant_each() -> None:
     # At a path that stays, it is built incrementally.
     copy = Path(os.environ["CARGO_TARGET_DIR"], "planted")
     shutil.rmtree(copy, ignore_errors=True)
-    shutil.copytree(PROJECT, copy, ignore=shutil.ignore_patterns(".git", "target"), copy_function=shutil.copy)
+    shutil.copytree(PROJECT, copy, ignore=shutil.ignore_patterns(".git", "target", "*.so"), copy_function=shutil.copy)
     sound = Path(shutil.copy(build(PROJECT), copy / "sound"))
     print("| Bug | The first seed that finds it |\n| --- | --- |")
     for bug, (file, right, wrong) in BUGS.items():

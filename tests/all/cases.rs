@@ -253,15 +253,13 @@ fn run_file(text: &str) {
         };
         // A panic names its thread, and so its case.
         let run = || sections.for_each(|(header, body)| case.step(header, &expand(body)));
-        if std::thread::scope(|scope| {
+        if let Err(panic) = std::thread::scope(|scope| {
             std::thread::Builder::new().name(name.clone()).spawn_scoped(scope, run).unwrap().join()
-        })
-        .is_err()
-        {
-            failed.push(name);
+        }) {
+            failed.push(format!("{name}: {}", panic.downcast_ref::<String>().map_or("", String::as_str)));
         }
     }
-    assert!(failed.is_empty(), "{failed:#?}");
+    assert!(failed.is_empty(), "{}", failed.join("\n"));
 }
 
 macro_rules! case_files {

@@ -271,6 +271,7 @@ impl<C: Cursor> Partitions<C> {
     }
 
     /// Admits a block whose turn it is. An error shows only then, so the first in a file is the one reported.
+    /// It keeps its place, since the other readers run on until they are stopped.
     pub(super) fn admit(
         &mut self,
         setup: &ScanSetup,
@@ -279,7 +280,11 @@ impl<C: Cursor> Partitions<C> {
         rejects: &mut Rejects,
     ) -> Result<Option<Option<Decoded>>> {
         let next = self.active.iter_mut().filter(|(id, _)| admits(**id)).find_map(|(&id, active)| {
-            Some((id, active.blocks.pop_front_if(|block| block.is_some())??, active))
+            let block = match active.blocks.front()?.as_ref()? {
+                Ok(_) => active.blocks.pop_front()??,
+                Err(error) => Err(error.clone()),
+            };
+            Some((id, block, active))
         });
         let Some((id, block, active)) = next else { return Ok(None) };
         let Finished { cursor, rows } = block?;

@@ -17,7 +17,10 @@ const ROWS: u64 = 60;
 const BLOCK_ROWS: u64 = 3;
 
 /// Two partitions that together hold the numbers below [`ROWS`].
-struct Numbers;
+struct Numbers {
+    /// The first number of a block that cannot be decoded.
+    bad: Option<u64>,
+}
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Span(u64, u64);
@@ -54,6 +57,9 @@ impl Input for Numbers {
     }
 
     fn decode(&self, first: u64, _: &mut Rejects) -> Result<Decoded> {
+        if self.bad == Some(first) {
+            return Err(tidegate_actors::Error::Input(format!("{first} is bad")));
+        }
         let numbers = UInt64Array::from_iter_values(first..first + BLOCK_ROWS);
         Ok(Decoded {
             chunk: Chunk::new(vec![Arc::new(numbers)], BLOCK_ROWS as usize)?,
@@ -72,7 +78,21 @@ impl Expression for FirstColumn {
     }
 }
 
-fn readers(environment: &Environment, count: usize) -> Vec<Box<dyn Source>> {
+fn environment(folder: &std::path::Path) -> Environment {
+    Environment {
+        store: Arc::new(Store::open(folder, 8 << 20, false).unwrap()),
+        memory: MemoryBudget::new(1 << 20),
+        metrics: Metrics::new(Arc::new(metrics::NoopRecorder)),
+        batch_rows: 2,
+        clock: Default::default(),
+        resumed_from: Default::default(),
+        audits: false,
+        pace: Default::default(),
+        share: None,
+    }
+}
+
+fn readers(environment: &Environment, count: usize, bad: Option<u64>) -> Vec<Box<dyn Source>> {
     let setup = ScanSetup {
         freshness: Default::default(),
         in_order: false,
@@ -92,17 +112,17 @@ fn readers(environment: &Environment, count: usize) -> Vec<Box<dyn Source>> {
         pace: Arc::default(),
         progress: Arc::default(),
     };
-    let scan = Scan::recover(environment, count, 0, Numbers, setup).unwrap();
+    let scan = Scan::recover(environment, count, 0, Numbers { bad }, setup).unwrap();
     (0..count).map(|worker| scan.reader(worker)).collect()
 }
 
 /// One poll, which adds its rows to `rows`. False if the reader is idle.
-fn poll(reader: &mut dyn Source, rows: &mut Vec<u64>) -> bool {
-    let step = reader.poll(&mut Rejects::default()).unwrap();
+fn poll(reader: &mut dyn Source, rows: &mut Vec<u64>) -> Result<bool> {
+    let step = reader.poll(&mut Rejects::default())?;
     if let SourceStep::Output(Output::Chunk(chunk)) = &step {
         rows.extend(chunk.columns()[0].as_primitive::<UInt64Type>().values());
     }
-    !matches!(step, SourceStep::Idle(_))
+    Ok(!matches!(step, SourceStep::Idle(_)))
 }
 
 proptest! {
@@ -114,11 +134,9 @@ proptest! {
         mut polls_left in prop::collection::vec(0..20u32, 3), order in prop::collection::vec(0..3usize, 0..80),
     ) {
         let folder = tempfile::tempdir().unwrap();
-        let store = Arc::new(Store::open(folder.path(), 8 << 20, false).unwrap());
-        let metrics = Metrics::new(Arc::new(metrics::NoopRecorder));
-        let environment = Environment { store, memory: MemoryBudget::new(1 << 20), metrics, batch_rows: 2, clock: Default::default(), resumed_from: Default::default(), audits: false, pace: Default::default(), share: None };
+        let environment = environment(folder.path());
 
-        let (mut readers_before, mut checkpoint) = (readers(&environment, 3), Checkpoint::default());
+        let (mut readers_before, mut checkpoint) = (readers(&environment, 3, None), Checkpoint::default());
         let (mut kept, mut lost, mut passed) = (Vec::new(), Vec::new(), [false; 3]);
         for turn in order.into_iter().chain((0..3).cycle().take(90)) {
             let reader = &mut *readers_before[turn];
@@ -126,16 +144,33 @@ proptest! {
                 reader.commit(Barrier { versions: Default::default(), epoch: Epoch(1), flush: false }, &mut checkpoint).unwrap();
                 passed[turn] = true;
             } else {
-                poll(reader, if passed[turn] { &mut lost } else { &mut kept });
+                poll(reader, if passed[turn] { &mut lost } else { &mut kept }).unwrap();
                 polls_left[turn] = polls_left[turn].saturating_sub(1);
             }
         }
         prop_assert_eq!(passed, [true; 3]);
         environment.store.commit([&checkpoint]).unwrap();
 
-        let mut after = readers(&environment, 1).remove(0);
-        while poll(&mut *after, &mut kept) {}
+        let mut after = readers(&environment, 1, None).remove(0);
+        while poll(&mut *after, &mut kept).unwrap() {}
         kept.sort_unstable();
         prop_assert_eq!(kept, (0..ROWS).collect::<Vec<_>>());
+    }
+
+    /// The other readers run on for a while after one has failed.
+    #[test]
+    fn no_reader_passes_a_bad_block(block in 2..ROWS / BLOCK_ROWS, order in prop::collection::vec(0..3usize, 0..80)) {
+        let (folder, bad) = (tempfile::tempdir().unwrap(), block * BLOCK_ROWS);
+        let mut readers = readers(&environment(folder.path()), 3, Some(bad));
+        let (mut rows, mut errors) = (Vec::new(), [const { None }; 3]);
+        for turn in order.into_iter().chain((0..3).cycle().take(300)) {
+            if errors[turn].is_none() {
+                errors[turn] = poll(&mut *readers[turn], &mut rows).err().map(|error| error.to_string());
+            }
+        }
+        prop_assert_eq!(errors, [(); 3].map(|()| Some(format!("{bad} is bad"))));
+        rows.retain(|&row| row >= 2 * BLOCK_ROWS);
+        rows.sort_unstable();
+        prop_assert_eq!(rows, (2 * BLOCK_ROWS..bad).collect::<Vec<_>>());
     }
 }

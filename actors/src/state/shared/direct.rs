@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 use serde::Serialize;
 
-use super::{AGES, Change, PAGE_BYTES, Seal, SharedTable, epoch_at};
+use super::{AGES, LoggedChange, PAGE_BYTES, Seal, SharedTable, epoch_at};
 use crate::Result;
 use crate::message::{ChangeKind, Epoch, EventTime};
 use crate::state::key::PREFIX_BYTES;
@@ -69,8 +69,9 @@ impl Transaction<'_> {
         };
         let last = self.blocks.len() - 1;
         for (kind, row) in kinds.into_iter().zip([before, after]).filter(|_| before != after) {
-            row.into_iter()
-                .for_each(|row| Change { kind, stamp: i64::MIN, key, row }.write(&mut self.blocks[last]));
+            row.into_iter().for_each(|row| {
+                LoggedChange { kind, stamp: i64::MIN, key, row }.write(&mut self.blocks[last])
+            });
         }
         put_piece(&mut self.written, key);
     }

@@ -73,7 +73,7 @@ pub struct SharedTable {
 }
 
 /// One change in a block: a byte for its kind, perhaps a stamp, and two pieces.
-struct Change<'a> {
+struct LoggedChange<'a> {
     kind: ChangeKind,
     stamp: i64,
     /// Its row's virtual node and key.
@@ -81,7 +81,7 @@ struct Change<'a> {
     row: &'a [u8],
 }
 
-impl<'a> Change<'a> {
+impl<'a> LoggedChange<'a> {
     fn write(&self, block: &mut Vec<u8>) {
         let is_stamped = self.stamp != i64::MIN;
         block.push(self.kind as u8 | if is_stamped { STAMPED } else { 0 });

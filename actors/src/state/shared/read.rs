@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arrow::array::Int64Array;
 use serde::{Deserialize, Serialize};
 
-use super::{BLOCKS, Change, FLOOR, FORGETS, HEAD, Keeping, PREFIX_BYTES, SharedTable, epoch_at};
+use super::{BLOCKS, FLOOR, FORGETS, HEAD, Keeping, LoggedChange, PREFIX_BYTES, SharedTable, epoch_at};
 use crate::message::{ChangeKind, Chunk, Epoch, EventTime};
 use crate::state::store::{Pin, View};
 use crate::state::{RowCodec, VirtualNode, cut_short, record, successor, take_number, take_piece};
@@ -141,7 +141,7 @@ impl SharedTable {
             Keeping::Appended if epoch_at(key)? >= head => return Ok(()),
             Keeping::Appended => {
                 while !value.is_empty() {
-                    Change::read(&mut value)
+                    LoggedChange::read(&mut value)
                         .map(|change| piece.push(change.kind, change.stamp, change.row))?;
                 }
                 return Ok(());
@@ -246,7 +246,7 @@ impl SharedTable {
             }
             let mut block = record::unwrap(value)?;
             while !block.is_empty() {
-                let Change { kind, stamp, key, row } = Change::read(&mut block)?;
+                let LoggedChange { kind, stamp, key, row } = LoggedChange::read(&mut block)?;
                 if position.backfill.as_ref().is_none_or(|from| key < &from[..]) {
                     piece.push(kind, stamp, row);
                 }

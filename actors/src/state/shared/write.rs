@@ -1,6 +1,6 @@
 //! One actor's writer of a shared table.
 
-use super::{BLOCKS, Change, HEAD, KEY_OVERHEAD_BYTES, Keeping, PAGE_BYTES, Seal, SharedTable};
+use super::{BLOCKS, HEAD, KEY_OVERHEAD_BYTES, Keeping, LoggedChange, PAGE_BYTES, Seal, SharedTable};
 use crate::Result;
 use crate::clock::Clock;
 use crate::memory::{Pool, Reservation};
@@ -95,7 +95,7 @@ impl TableWriter {
         };
         match (self.table.keeping, kind) {
             (Keeping::Appended, _) => {
-                Change { kind, stamp, key: &[], row }.write(&mut self.page);
+                LoggedChange { kind, stamp, key: &[], row }.write(&mut self.page);
                 if self.page.len() >= PAGE_BYTES {
                     self.end_page();
                 }
@@ -119,7 +119,8 @@ impl TableWriter {
         if self.is_journaled {
             return Ok(true);
         }
-        Change { kind, stamp, key: &[&vnode.0.to_be_bytes(), key].concat(), row }.write(&mut self.block);
+        LoggedChange { kind, stamp, key: &[&vnode.0.to_be_bytes(), key].concat(), row }
+            .write(&mut self.block);
         if self.block.len() >= BLOCK_BYTES && kind != ChangeKind::UpdateBefore {
             self.end_block();
         }

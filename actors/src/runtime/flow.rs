@@ -384,6 +384,10 @@ impl Flow {
             let room = SAMPLE_ROWS - status.first_rejected.len();
             status.first_rejected.extend(rejected.into_iter().take(room));
         });
+        // What failed may be the publishing of the epoch before, which only the next run makes good.
+        if matches!(self.status.borrow().state, FlowState::Restarting(_)) {
+            return;
+        }
         for (waiter, ..) in self.waiters.extract_if(.., |(_, _, awaited)| *awaited == Some(epoch)) {
             drop(waiter.reply.send(Ok(epoch)));
         }

@@ -335,7 +335,11 @@ impl Store {
             self.apply(db, batch, sync).map(|()| bytes)
         });
         // Should that fail too, the store stays closed, and the next start of a flow tries again.
-        written.inspect_err(|_| drop(self.reopen()))
+        written.inspect_err(|error| {
+            // Other threads may be quicker to report that they found it closed.
+            tracing::warn!("the state is opened anew after a failed write: {error}");
+            drop(self.reopen());
+        })
     }
 
     /// Makes all earlier writes durable. Callers that wait together share one sync.

@@ -110,14 +110,16 @@ pub struct PinnedTable {
 impl PinnedTable {
     /// Hands its rows to `take`, about `rows` at a time, until that returns false.
     pub fn scan(&self, rows: usize, mut take: impl FnMut(Piece) -> Result<bool>) -> Result<()> {
-        self.pin.view(|view| {
+        let mut next = Some(Vec::new());
+        while let Some(from) = next {
             let mut piece = Piece::default();
-            view.scan(self.table.rows_from(&[]), |key, value| {
-                self.table.add_row(self.head, key, value, &mut piece)?;
-                if piece.is_full(rows) { take(std::mem::take(&mut piece)) } else { Ok(true) }
-            })?;
-            if piece.is_empty() { Ok(()) } else { take(piece).map(drop) }
-        })
+            // `take` may wait for a client, and the store cannot open anew during a view.
+            next = self.pin.view(|view| self.table.fill(view, self.head, &from, rows, &mut piece))?;
+            if !piece.is_empty() && !take(piece)? {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// The rows that have some encoded keys.
@@ -160,9 +162,22 @@ impl SharedTable {
         Ok(())
     }
 
-    fn rows_from(&self, from: &[u8]) -> std::ops::Range<Vec<u8>> {
-        let all = self.id.range(0..VirtualNode::COUNT);
-        [&all.start[..VNODE_OFFSET], from].concat()..all.end
+    /// Adds the rows from the key `from` on, until the piece has about `rows`. Returns where the next piece starts.
+    fn fill(
+        &self,
+        view: &View<'_>,
+        head: Epoch,
+        from: &[u8],
+        rows: usize,
+        piece: &mut Piece,
+    ) -> Result<Option<Vec<u8>>> {
+        let (all, mut next) = (self.id.range(0..VirtualNode::COUNT), None);
+        view.scan([&all.start[..VNODE_OFFSET], from].concat()..all.end, |key, value| {
+            self.add_row(head, key, value, piece)?;
+            next = piece.is_full(rows).then(|| successor(&key[VNODE_OFFSET..]));
+            Ok(next.is_none())
+        })?;
+        Ok(next)
     }
 
     /// Hands the rows of one commit to `take`, about `rows` at a time, until that returns false.
@@ -198,11 +213,7 @@ impl SharedTable {
                 self.read_log(view, position, (rows, epochs), &mut piece)?;
             }
             if position.epoch >= Some(head) && let Some(from) = position.backfill.take() {
-                view.scan(self.rows_from(&from), |key, value| {
-                    self.add_row(head, key, value, &mut piece)?;
-                    position.backfill = piece.is_full(rows).then(|| successor(&key[VNODE_OFFSET..]));
-                    Ok(position.backfill.is_none())
-                })?;
+                position.backfill = self.fill(view, head, &from, rows, &mut piece)?;
                 self.seals(view, Epoch(head.0.saturating_sub(1)), |seal| {
                     piece.watermark = piece.watermark.max(Some(seal.watermark));
                     true

@@ -158,3 +158,14 @@ fn pages_of_a_table_with_no_key_keep_each_rows_changes_and_age() {
         assert!(kept.iter().eq(model.keys()), "{seed}");
     }
 }
+
+#[test]
+fn a_scan_whose_reader_stalls_lets_the_store_open_anew() {
+    let (environment, _folder) = environment(1 << 30, 8);
+    let table = SharedTable { store: environment.store, id: TABLE, keeping: Keeping::Direct };
+    let mut transaction = table.begin(Epoch(1));
+    transaction.put([b"a", b"b"].into_iter().map(|key| (&key[..], Some(&key[..])))).unwrap();
+    transaction.commit(EventTime(0), false).unwrap();
+    let scanned = table.scan(1, |_| table.store.reopen().map(|()| true));
+    assert!(matches!(scanned, Err(crate::Error::StoreClosed)), "{scanned:?}");
+}

@@ -68,6 +68,16 @@ fn raise_file_limit() {
     _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.or(Some(10_240)), maximum });
 }
 
+/// Ends the process while other threads may be in RocksDB. An ordinary exit would wait for its compactions, and destroy
+/// its statics under those threads.
+fn exit_at_once(code: i32) -> ! {
+    #[expect(unsafe_code)]
+    unsafe extern "C" {
+        safe fn _exit(code: i32) -> !;
+    }
+    _exit(code)
+}
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let Args { command, log_format, log_level } = Args::parse();
@@ -149,10 +159,13 @@ pub fn main() -> ExitCode {
             .during("start the thread", Path::new("main"))?;
         thread.join().unwrap_or_else(|panic| Err(tidegate_actors::Error::from_panic(&*panic).into()))
     });
-    match errors.unwrap_or_else(|error: Error| vec![error]) {
-        errors if errors.is_empty() => ExitCode::SUCCESS,
-        errors => console.fail(Some(&script), &errors),
+    let errors = errors.unwrap_or_else(|error: Error| vec![error]);
+    let code = if errors.is_empty() { ExitCode::SUCCESS } else { console.fail(Some(&script), &errors) };
+    // A query that did not end in time keeps the engine, and so its flows.
+    if matches!(command, Command::Serve(_)) {
+        exit_at_once(i32::from(code != ExitCode::SUCCESS));
     }
+    code
 }
 
 /// Prints each plan of a script and, given a state folder, what the script would change in it.

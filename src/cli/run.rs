@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 use super::args::Shared;
 use super::console::Console;
-use super::{Script, results, summary};
+use super::{Script, exit_at_once, results, summary};
 use crate::engine::{Config, Engine, Session, UPKEEP_INTERVAL};
 use crate::error::{Error, Result};
 use crate::server::{Listener, serve_metrics};
@@ -99,7 +99,7 @@ pub(super) fn watch_signals(console: &Console) -> Result<oneshot::Receiver<()>> 
         first.send(()).unwrap_or_default();
         next().await;
         console.tell_error("stopped by a second signal, before the last checkpoint");
-        std::process::exit(1);
+        exit_at_once(1);
     });
     Ok(interrupted)
 }

@@ -265,7 +265,6 @@ impl Engine {
     /// Before closing: undoes the actions on indexes that run, and commits and shows what the flows have read so far.
     /// Returns the error of each that could not.
     pub(crate) async fn checkpoint(&self) -> Vec<Error> {
-        self.side_inputs.close();
         self.indexes.close();
         let commits = self.running().into_iter().chain(self.running_mirrors()).map(|flow| async move {
             flow.handle.last_commit().await.err().map(|error| flow.explain_failure(error))
@@ -281,13 +280,10 @@ impl Engine {
         };
         let refusals: Vec<_> =
             self.flows.lock().values().filter_map(|slot| slot.as_ref().err().cloned()).collect();
-        join_all(commits)
-            .await
-            .into_iter()
-            .flatten()
-            .chain(refusals)
-            .chain(unshipped.into_iter().flatten())
-            .collect()
+        let failures = join_all(commits).await;
+        // No sooner, since a flow may have to load a side input on its way to the barrier.
+        self.side_inputs.close();
+        failures.into_iter().flatten().chain(refusals).chain(unshipped.into_iter().flatten()).collect()
     }
 
     /// Stops a flow at its last commit. The next [`Self::settle`] starts it again, as it is then defined.

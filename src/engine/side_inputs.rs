@@ -54,8 +54,9 @@ impl SideInput for Written {
             let mut caught_up = writer.catch_up(*flush).boxed();
             loop {
                 match (&mut caught_up).now_or_never() {
-                    // A statement has stopped it, to change it.
-                    Some(Ok(_) | Err(Stopped)) => break,
+                    Some(Ok(_)) => break,
+                    // A statement has stopped it, to change it. One whose load was ended has failed instead.
+                    Some(Err(Stopped)) if !matches!(writer.status().state, FlowState::Failed(_)) => break,
                     Some(Err(error)) => {
                         return Err(Unavailable(format!(
                             "flow `{name}`, which writes its side input, failed: {error}"

@@ -283,8 +283,9 @@ impl Flow {
     fn advance(&mut self, context: &Context) -> Result<()> {
         let Some(run) = self.run.as_mut().filter(|run| run.link.is_some()) else { return Ok(()) };
         let Some(side_inputs) = &mut run.side_inputs else {
-            // It has read nothing, so a last commit need not wait for a long load.
-            let is_last = |waiter: &Waiter| !waiter.catch_up && waiter.commit == Some(true);
+            // It has read nothing, so a last commit need not wait for a long load. After a failure, output may be unshown.
+            let is_first_run = self.status.borrow().restarts == 0;
+            let is_last = |waiter: &Waiter| is_first_run && !waiter.catch_up && waiter.commit == Some(true);
             for (waiter, ..) in self.waiters.extract_if(.., |(waiter, ..)| is_last(waiter)) {
                 drop(waiter.reply.send(Ok(run.ledger.epoch)));
             }

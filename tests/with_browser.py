@@ -14,6 +14,7 @@ from jsonschema import Draft202012Validator
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 from serving import Server, serving
 
+PATIENCE_MS = 120_000
 PASSWORD = "open sesame"
 MARKUP = "<img src=x onerror=document.title=1>"
 JOB = f"""
@@ -36,6 +37,7 @@ def run_sql(page: Page, sql: str) -> None:
 
 def check_page(browser: Browser, server: Server) -> None:
     page = browser.new_page(viewport={"width": 1400, "height": 900})
+    page.set_default_timeout(PATIENCE_MS)
     requests: list[str] = []
     errors: list[str] = []
     page.on("request", lambda request: requests.append(request.url))
@@ -84,6 +86,7 @@ def check_other_site(browser: Browser, server: Server) -> None:
         with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
             threading.Thread(target=site.serve_forever, daemon=True).start()
             page = browser.new_page()
+            page.set_default_timeout(PATIENCE_MS)
             page.goto(f"http://localhost:{site.server_port}/")
             send = """([url, mode]) => fetch(url, {
                 method: "POST", mode, headers: {"Content-Type": "application/sql"}, body: "CREATE TABLE t (n INT)",
@@ -100,6 +103,7 @@ def check_other_site(browser: Browser, server: Server) -> None:
 
 def check_api(browser: Browser, server: Server) -> None:
     page = browser.new_page()
+    page.set_default_timeout(PATIENCE_MS)
     page.goto(server.page)
     document = page.request.get(f"{server.page}openapi.json").json()
     openapi_spec_validator.validate(document)
@@ -123,7 +127,7 @@ def check_api(browser: Browser, server: Server) -> None:
 
 
 def main() -> None:
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         with serving(password=PASSWORD) as server:

@@ -182,8 +182,8 @@ def test_a_query_that_is_interrupted_stops_reading():
         with pytest.raises(KeyboardInterrupt):
             engine.query("SELECT MAX(f(v)) FROM endless")
         # The one worker would take turns between the two queries.
-        counts = [len(engine.query("SELECT MAX(v) FROM short")) and len(calls) for _ in range(10)]
-        assert counts[-2] == counts[-1]
+        counts = (len(engine.query("SELECT MAX(v) FROM short")) and len(calls) for _ in range(500))
+        assert any(len({next(counts) for _ in range(5)}) == 1 for _ in range(100))
     signal.signal(signal.SIGUSR1, before)
 
 

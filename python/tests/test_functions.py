@@ -25,6 +25,7 @@ def test_a_flow_calls_a_function_with_whole_columns_also_to_retract(double):
     with tidegate.open(functions={SIGNATURE: lambda v: lengths.append(len(v)) or double(v)}, workers=2) as engine:
         engine.execute(FLOW)
         engine.table("t").append(pa.table({"v": range(10_000)}))
+        engine.flush()
         epoch = engine.execute("DELETE FROM t WHERE v >= 100")
         assert list(engine.query("SELECT * FROM s", after=epoch)) == [(9900,)]
     assert sum(lengths) == 19_900 and len(lengths) < 100

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterator
 from tidegate import _native
 from tidegate._rows import Changes
 from tidegate._values import duration
+
+_SIGNAL_SECONDS = 0.05
 
 
 class _Waiters:
@@ -43,12 +46,14 @@ class Subscription:
 
     def next(self, timeout: float | datetime.timedelta | None = None) -> Changes | None:
         """The next changes, or `None` once it has ended. Raises `TimeoutError` if none come in `timeout` seconds."""
-        deadline = None if timeout is None else time.monotonic() + duration("timeout", timeout).total_seconds()
+        deadline = math.inf if timeout is None else time.monotonic() + duration("timeout", timeout).total_seconds()
         woken = threading.Event()
         with self._waiters.including(woken.set):
             while not (polled := self._native.poll(self._waiters))[0]:
-                if not woken.wait(deadline and min(deadline - time.monotonic(), threading.TIMEOUT_MAX)):
-                    raise TimeoutError("no changes came")
+                # A signal that comes just before a wait begins is seen only when that ends.
+                while not woken.wait(min(deadline - time.monotonic(), _SIGNAL_SECONDS)):
+                    if time.monotonic() >= deadline:
+                        raise TimeoutError("no changes came")
                 woken.clear()
         return polled[1] and Changes(polled[1])
 

@@ -60,7 +60,7 @@ impl Etcd {
     pub fn start() -> Self {
         let [url, peer] = [(); 2].map(|()| format!("http://127.0.0.1:{}", free_port()));
         let command = format!(
-            "etcd --data-dir data --listen-client-urls {url} --advertise-client-urls {url} --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster default={peer} --heartbeat-interval 20 --election-timeout 200"
+            "etcd --data-dir data --listen-client-urls {url} --advertise-client-urls {url} --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster default={peer} --heartbeat-interval 20 --election-timeout 200 --unsafe-no-fsync"
         );
         let arguments = Vec::from_iter(command.split(' ').map(str::to_owned));
         let daemon = Daemon::start(&tempfile::tempdir().unwrap().keep(), "KILL", &arguments, None);

@@ -177,10 +177,14 @@ impl StateFolder {
         self.path().join(SAVED_FOLDER)
     }
 
-    /// Records, durably, that the store exists, and notes where its job's relative paths start.
-    pub(super) fn mark_created(&self, base_dir: &Path) -> Result<()> {
+    /// Records, durably, that the store exists.
+    pub(super) fn mark_created(&self) -> Result<()> {
+        if let Self::Claimed { path, .. } = self { mark_whole(path) } else { Ok(()) }
+    }
+
+    /// Notes where its job's relative paths start.
+    pub(super) fn note_base_dir(&self, base_dir: &Path) -> Result<()> {
         let Self::Claimed { path, .. } = self else { return Ok(()) };
-        mark_whole(path)?;
         // Where it can be, that is kept as a way up from here, which holds when the job's folder moves.
         let (real, file) = (fs::canonicalize(path).during("find", path)?, path.join(BASE_FILE));
         let way = real

@@ -13,7 +13,8 @@ use tidegate_actors::runtime::{Ledger, Runtime, RuntimeConfig};
 use tidegate_actors::state::Store;
 
 use super::config::{Access, Config};
-use super::folder::StateFolder;
+use super::folder::{StateFolder, last_base_dir};
+use super::sinks::check_sinks_stay;
 use super::{Engine, container, membership, query, system, tables, wal};
 use crate::catalog::{Catalog, FIRST_TEMPORARY_ID, KeyValue, LOCAL_NODE, RocksDbKeyValue, Transaction};
 use crate::error::{Error, Result, refuse};
@@ -35,7 +36,7 @@ impl Engine {
         let lasting = config.state_dir.as_deref().filter(|_| config.access == Access::Owner);
         let folder = lasting.map_or_else(StateFolder::temporary, StateFolder::claim)?;
         let scratch = Arc::new(Store::open(&folder.store_path(), memory.store_bytes(), lasting.is_some())?);
-        folder.mark_created(&config.base_dir)?;
+        folder.mark_created()?;
         let original = config.state_dir.as_deref().filter(|_| lasting.is_none());
         let store =
             match original.map(|folder| Ok::<_, Error>((folder, open_last_commit(folder)?))).transpose()? {
@@ -62,7 +63,9 @@ impl Engine {
         if config.access == Access::Owner && config.cluster.is_none() {
             remove_orphans(&catalog, &store)?;
             pass_stored_epochs(&catalog, &store, &epochs)?;
+            check_sinks_stay(&catalog, &last_base_dir(folder.path())?, &config.base_dir)?;
         }
+        folder.note_base_dir(&config.base_dir)?;
 
         let registry = Arc::new(Registry::default());
         let planner = Planner::new(system::schemas(), memory.share_bytes(), config.extensions.clone())?;

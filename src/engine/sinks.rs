@@ -1,5 +1,6 @@
 //! A flow's sink: opening it, claiming its folder, moving it and letting it go.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use tidegate_actors::catch_panic;
@@ -9,10 +10,32 @@ use tidegate_actors::state::StateTableId;
 
 use super::drain::Drain;
 use super::{Access, Engine, Session};
-use crate::catalog::{Column, FlowInfo, TableInfo, TableKind};
+use crate::catalog::{Catalog, Column, FlowInfo, TableInfo, TableKind};
 use crate::connector::{Connector, FileSinkFolder, Kind};
 use crate::error::{Result, refuse};
 use crate::plan::{SINK_STATE, Sink};
+use crate::storage;
+
+/// Refuses to start relative paths at `base_dir` if a sink would leave its folder under `last` for a new one.
+pub(super) fn check_sinks_stay(catalog: &Catalog, last: &Path, base_dir: &Path) -> Result<()> {
+    for flow in catalog.flows.all()? {
+        let sink = catalog.tables.get(flow.sink)?;
+        let is_files = sink.options.get("connector").is_some_and(|name| name == "filesystem");
+        let Some(path) = sink.options.get("path").filter(|_| is_files) else { continue };
+        let [old, new] = [last, base_dir].map(|base| storage::join(base, path));
+        if let (Ok(last), true) = (last.canonicalize(), old.is_dir() && !new.exists()) {
+            refuse!(
+                "flow `{}` writes to '{path}' under {}, and from here its next rows would go to {}. \
+                 Start relative paths there, by running its script, from that folder or with base_dir; or use --read-only. \
+                 To move the output, first make the new folder",
+                flow.label(),
+                last.display(),
+                new.display()
+            );
+        }
+    }
+    Ok(())
+}
 
 impl Engine {
     pub(super) fn connector_sink(&self, flow: &FlowInfo, table: &TableInfo) -> Result<Sink> {

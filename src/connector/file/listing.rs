@@ -243,7 +243,7 @@ impl Location {
             ));
         }
         Error::Input(format!(
-            "{} does not exist; check the table's 'path'. A relative one starts at the script's folder",
+            "{} does not exist; check the table's 'path'. A relative one starts at the script's folder or, with no script, at the working folder",
             storage::join(&self.base_dir, &self.written).display()
         ))
     }

@@ -51,6 +51,7 @@ pub(crate) use sinks::{Blackhole, ChannelSink, PrintSink, ResultChannel};
 pub(crate) use table::epoch_read;
 
 const ONLY_ADDS_ROWS: &str = "the query updates rows that it has written, and this format can only add rows. Group by a window's window_start and window_end, \
+     make an outer join a lookup with FOR SYSTEM_TIME AS OF PROCTIME(), \
      or use a sink that takes updates: a materialized view, 'upsert-kafka', 'jdbc' or a stored table with a PRIMARY KEY, 'format' = 'debezium-json', 'print' or 'blackhole'";
 
 /// What a source table's options say about rows and their time, whatever its connector.

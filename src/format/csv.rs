@@ -79,7 +79,12 @@ pub(super) fn read_record(
                 rest
             });
         } else if !rest.trim_ascii().is_empty() {
-            fault = Some("text follows a closing quote");
+            let is_json = text[start..].starts_with(b"{\"");
+            fault = Some(if is_json {
+                "it looks like JSON, and is read as CSV"
+            } else {
+                "text follows a closing quote"
+            });
         }
         cells.end_cell(quoted);
         if is_last {

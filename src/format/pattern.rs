@@ -64,7 +64,7 @@ impl Pattern {
                     let count = 1 + std::iter::from_fn(|| chars.next_if_eq(&letter)).count();
                     let unknown = || {
                         format!(
-                            "the pattern '{pattern}' has `{}`, which is not a supported field",
+                            "the pattern '{pattern}' has `{}`, which is not a supported field; a time is written as in 'yyyy-MM-dd HH:mm:ss.SSS'",
                             letter.to_string().repeat(count)
                         )
                     };

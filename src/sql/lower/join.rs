@@ -353,7 +353,7 @@ impl Lowering<'_> {
             (right.key.clone(), right.columns.iter().find(|column| column.role == Role::EventTime).cloned())
         else {
             refuse!(
-                "FOR SYSTEM_TIME AS OF needs versions: a table with a PRIMARY KEY and a WATERMARK, or a view that keeps each key's last row by event time, with its key and its time"
+                "FOR SYSTEM_TIME AS OF needs versions: a table with a PRIMARY KEY and a WATERMARK, or a view that keeps each key's last row by event time, with its key and its time. To look a row up as the table is now, write AS OF PROCTIME()"
             );
         };
         let mut parts = split_conjunction(&node.exprs[1]);

@@ -103,6 +103,17 @@ def test_warnings_go_to_logging(engine, caplog):
     )
 
 
+def test_closing_warns_of_the_rows_that_were_set_aside(caplog):
+    with tidegate.open() as engine:
+        engine.execute("""CREATE TABLE e (ts TIMESTAMP(3), WATERMARK FOR ts AS ts);
+            CREATE MATERIALIZED VIEW n AS SELECT COUNT(*) AS n
+              FROM TUMBLE(TABLE e, DESCRIPTOR(ts), INTERVAL '1' MINUTE) GROUP BY window_start, window_end""")
+        for minute in [9, 1]:
+            engine.table("e").append([(minute * 60_000,)])
+            engine.flush()
+    assert "flow `n`: 1 of 2 rows (50.0%) of `e` came late" in caplog.text
+
+
 def test_threads_read_their_own_writes(engine):
     found = {}
 

@@ -156,6 +156,7 @@ impl Host {
         let stop = self.stop.lock().take();
         let commit = |shared: Arc<Shared>| async move {
             let failure = shared.engine.checkpoint().await.into_iter().next();
+            shared.engine.warn_of_rejects();
             shared.engine.upkeep().and(failure.map_or(Ok(()), Err))
         };
         let outcome = if stop.is_some() { self.link().run(commit).await } else { Ok(()) };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use indicatif::HumanCount;
 use tidegate_actors::rejects::RejectCount;
 
-use crate::engine::{FlowReport, count, describe_rejects};
+use crate::engine::{FlowReport, count};
 
 /// The most characters shown of a rejected record.
 const RAW_CHARS: usize = 100;
@@ -19,12 +19,7 @@ pub(super) struct Ending {
 }
 
 fn rejects(report: &FlowReport, rejected: &RejectCount) -> impl Iterator<Item = String> {
-    let (text, advice) = describe_rejects(
-        rejected,
-        report.status.totals.rows_in.get(&rejected.source).copied().unwrap_or_default(),
-        report.delays_ms.get(&rejected.source).copied().unwrap_or_default(),
-        report.unsorted.get(&rejected.source).copied(),
-    );
+    let (text, advice) = report.describe(rejected);
     [text].into_iter().chain(advice).map(|line| format!("  {line}"))
 }
 
@@ -33,9 +28,7 @@ fn flow(report: &FlowReport) -> Vec<String> {
     let name = report.name.as_ref().map_or_else(|| "query".to_owned(), |name| format!("flow `{name}`"));
     let mut head =
         format!("{name}: {} in, {} out", count(totals.all_rows_in(), "row"), HumanCount(totals.rows_out));
-    head.extend(
-        (report.open_windows > 0).then(|| format!(", {} still open", count(report.open_windows, "window"))),
-    );
+    head.extend(report.open_windows.iter().map(|windows| format!(", {windows} still open")));
     head.extend((status.restarts > 0).then(|| format!(", {}", count(status.restarts, "restart"))));
     let mut lines = vec![head];
     lines.extend(totals.rejects.0.iter().flat_map(|count| rejects(report, count)));
@@ -58,7 +51,7 @@ fn flow(report: &FlowReport) -> Vec<String> {
 
 pub(super) fn lines(reports: &[FlowReport], ending: &Ending) -> Vec<String> {
     let mut lines: Vec<_> = reports.iter().flat_map(flow).collect();
-    if reports.iter().any(|report| report.open_windows > 0) {
+    if reports.iter().any(|report| report.open_windows.is_some()) {
         let advice = match ending.is_lasting {
             true => {
                 "A window's rows come out once later events close it; the next run carries on. If the input is complete, --until end closes them all."

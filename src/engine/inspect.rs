@@ -9,7 +9,7 @@ use tidegate_actors::memory::MemoryBudget;
 use tidegate_actors::message::{Chunk, Epoch};
 use tidegate_actors::metrics::Metrics;
 use tidegate_actors::operator::window::{Pane, count_open_windows};
-use tidegate_actors::rejects::RejectedRow;
+use tidegate_actors::rejects::{RejectCount, RejectedRow};
 use tidegate_actors::runtime::{FlowStatus, Ledger};
 use tidegate_actors::state::{
     Cleaning, Environment, RowCodec, StateTable, StateTableId, VirtualNodes, scan_committed,
@@ -17,6 +17,7 @@ use tidegate_actors::state::{
 
 use super::Engine;
 use super::flows::Running;
+use super::observe::{count, describe_rejects};
 use crate::catalog::{FIRST_TEMPORARY_ID, FlowInfo};
 use crate::error::Result;
 use crate::plan::StreamPlan;
@@ -29,7 +30,8 @@ pub(crate) struct FlowReport {
     /// Absent for a query.
     pub(crate) name: Option<String>,
     pub(crate) status: FlowStatus,
-    pub(crate) open_windows: u64,
+    /// In words, if it has any.
+    pub(crate) open_windows: Option<String>,
     /// The declared watermark delay of each source that has one.
     pub(crate) delays_ms: BTreeMap<String, i64>,
     /// Whether each source of files is declared unsorted.
@@ -37,7 +39,17 @@ pub(crate) struct FlowReport {
 }
 
 impl FlowReport {
-    fn of(flow: &Running, open_windows: u64) -> Self {
+    /// What became of some of its rejected rows, and what would have kept them.
+    pub(crate) fn describe(&self, rejected: &RejectCount) -> (String, Option<String>) {
+        describe_rejects(
+            rejected,
+            self.status.totals.rows_in.get(&rejected.source).copied().unwrap_or_default(),
+            self.delays_ms.get(&rejected.source).copied().unwrap_or_default(),
+            self.unsorted.get(&rejected.source).copied(),
+        )
+    }
+
+    fn of(flow: &Running, open_windows: Option<String>) -> Self {
         let delays_ms = flow
             .plan
             .scans()
@@ -67,7 +79,7 @@ pub(super) struct Past {
 
 impl Past {
     pub(super) fn remember(&mut self, flow: &Running) {
-        let report = FlowReport::of(flow, 0);
+        let report = FlowReport::of(flow, None);
         if report.name.is_some() || report.status.totals.rejects.total() > 0 {
             self.reports.push_back(report);
             self.reports.drain(..self.reports.len().saturating_sub(MAX_PAST_REPORTS));
@@ -82,12 +94,43 @@ impl Engine {
         for flow in self.running() {
             reports.push(FlowReport::of(&flow, self.open_windows(flow.id, &flow.plan)?));
         }
-        let mirrors = self.running_mirrors().into_iter().map(|mirror| FlowReport::of(&mirror, 0));
+        let mirrors = self.running_mirrors().into_iter().map(|mirror| FlowReport::of(&mirror, None));
         reports.extend(mirrors.filter(|report| report.status.totals.rejects.total() > 0));
         Ok(reports)
     }
 
-    pub(super) fn open_windows(&self, flow: u32, plan: &StreamPlan) -> Result<u64> {
+    /// Tells a host, which gets no summary, of the rows that its flows have set aside.
+    pub(crate) fn warn_of_rejects(&self) {
+        for report in self.running().iter().map(|flow| FlowReport::of(flow, None)) {
+            for (text, advice) in report.status.totals.rejects.0.iter().map(|count| report.describe(count)) {
+                let (flow, advice) =
+                    (report.name.as_deref().unwrap_or_default(), advice.map(|text| text + " "));
+                tracing::warn!(
+                    "flow `{flow}`: {text} {}See system.rejected_rows",
+                    advice.unwrap_or_default()
+                );
+            }
+        }
+    }
+
+    /// A flow's open windows in words, if it has any. Counting sessions would take a read of them all.
+    pub(super) fn open_windows(&self, flow: u32, plan: &StreamPlan) -> Result<Option<String>> {
+        let mut has_sessions = false;
+        for (_, state) in plan.states().filter(|(_, state)| state.has_sessions) {
+            let sessions = StateTableId { owner: flow, number: state.number };
+            scan_committed(&self.store, sessions, |_, _| {
+                has_sessions = true;
+                Ok(false)
+            })?;
+        }
+        Ok(match (self.count_open_windows(flow, plan)?, has_sessions) {
+            (0, _) => has_sessions.then(|| "some sessions".to_owned()),
+            (windows, false) => Some(count(windows, "window")),
+            (windows, true) => Some(format!("{} and some sessions", count(windows, "window"))),
+        })
+    }
+
+    fn count_open_windows(&self, flow: u32, plan: &StreamPlan) -> Result<u64> {
         let metrics = Metrics::new(Arc::new(metrics::NoopRecorder));
         let environment = Environment {
             store: Arc::clone(&self.store),

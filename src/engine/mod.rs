@@ -65,7 +65,7 @@ pub(crate) use config::{Access, Config};
 pub(crate) use feed::{COMMIT, Feed};
 pub(crate) use inspect::FlowReport;
 pub(crate) use membership::{Cluster, Views};
-pub(crate) use observe::{count, describe_rejects};
+pub(crate) use observe::count;
 pub(crate) use partitions::Blueprint;
 pub(crate) use query::Answer;
 pub(crate) use session::{Choices, Session, guarded};

@@ -121,6 +121,8 @@ pub(crate) struct State {
     pub(crate) bound: Bound,
     /// For an aggregate, the types of its keys, and its windows.
     pub(crate) groups: Option<(Vec<DataType>, Option<Windows>)>,
+    /// Whether its first table holds the open sessions.
+    pub(crate) has_sessions: bool,
 }
 
 pub(crate) struct Node {

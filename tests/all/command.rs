@@ -120,6 +120,17 @@ fn with_state_windows_stay_open_and_the_summary_counts_them() {
 }
 
 #[test]
+fn the_summary_tells_of_open_sessions_until_they_close() {
+    let folder = Folder::new();
+    folder.write("e.csv", "1,2026-01-01 07:30:00\n");
+    let script = hourly("INTERVAL '1' MINUTE", "").replace("TUMBLE", "SESSION");
+    folder.run(&script, "--state state").assert_says(0, &["0 out, some sessions still open", "--until end"]);
+    let ended = folder.run(&script, "--state state --until end");
+    assert_eq!(ended.lines(), ["total", "1"]);
+    assert!(!ended.stderr.contains("open"), "{}", ended.stderr);
+}
+
+#[test]
 fn a_signal_checkpoints_and_the_next_run_carries_on() {
     let (folder, job) = (Folder::new(), format!("{FOLLOWED}{COPY}"));
     folder.write("in/0.csv", "a,0\n");
@@ -206,6 +217,31 @@ fn a_job_moves_with_its_folder() {
     folder.append("new/in/0.csv", "a,2\n");
     folder.tidegate("run new/job.sql --state new/state --until caught-up").assert_says(0, &["1 row in"]);
     assert_eq!(written(&folder.path("new/out")), ["1", "2"]);
+}
+
+#[test]
+fn a_start_from_another_folder_does_not_split_a_sinks_output() {
+    let folder = Folder::new();
+    let input = format!("'{}'", folder.path("in").display());
+    folder.write("job/job.sql", format!("{}{COPY}", FOLLOWED.replace("'in'", &input)));
+    let run =
+        || folder.tidegate("run job/job.sql --state state --until caught-up").assert_says(0, &["1 row in"]);
+    folder.write("in/0.csv", "a,1\n");
+    run();
+    folder.write("in/1.csv", "a,2\n");
+    for _ in 0..2 {
+        folder
+            .piped("sql --state state", "SELECT 1")
+            .assert_says(1, &["flow `copied` writes to 'out' under"]);
+    }
+    folder.piped("sql --state state --read-only", "SELECT 1").assert_says(0, &[]);
+    run();
+    assert_eq!(written(&folder.path("job/out")), ["1", "2"]);
+
+    fs::create_dir(folder.path("out")).unwrap();
+    folder.write("in/2.csv", "a,3\n");
+    folder.piped("sql --state state", "SELECT 1").assert_says(0, &["1 row in"]);
+    assert_eq!(written(&folder.path("out")), ["3"]);
 }
 
 #[test]

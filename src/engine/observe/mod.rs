@@ -11,7 +11,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use advice::{count, describe_rejects};
+pub(crate) use advice::count;
+pub(super) use advice::describe_rejects;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tidegate_actors::memory::Pool;

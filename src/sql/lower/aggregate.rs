@@ -20,7 +20,7 @@ use super::stream::{
     END, Op, Role, START, Stream, TIME, Value, Window, key_of, layout_of, list, names, output, stored_types,
     window_among,
 };
-use super::window::{SESSION_BOUND, retime};
+use super::window::retime;
 use super::{Lowering, Want, column_index, columns_in};
 use crate::error::{Error, Result, refuse};
 use crate::plan::{Bound, Step, Timing};
@@ -284,7 +284,7 @@ impl Lowering<'_> {
                 format!("{} keys{} {}", self.window_layout(window), layout_of(&keys), calls_layout(calls)?);
             let (results, values) = (SessionOutput::Results(grouping.aggregation), input.columns.clone());
             let op = Op::new(label, Timing::Needs, move |space| Sessions::new(space, gap_ms, time, &results))
-                .state(layout, SESSION_BOUND);
+                .session_state(layout);
             let shuffled = input.drop_late(time, false).with_head([key_of(&keys)?], &values).shuffle();
             return Ok(self.shift(
                 shuffled.becomes(op, columns.into_iter().chain(window.bounds()), false),

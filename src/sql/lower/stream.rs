@@ -203,7 +203,13 @@ impl Op {
     }
 
     pub(super) fn state(mut self, layout: String, bound: Bound) -> Self {
-        self.0.state = Some(State { number: 0, layout, bound, groups: None });
+        self.0.state = Some(State { number: 0, layout, bound, groups: None, has_sessions: false });
+        self
+    }
+
+    pub(super) fn session_state(mut self, layout: String) -> Self {
+        let bound = Bound::Watermark("a session is removed once it closes");
+        self.0.state = Some(State { number: 0, layout, bound, groups: None, has_sessions: true });
         self
     }
 

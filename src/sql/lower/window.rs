@@ -23,8 +23,6 @@ use crate::plan::{Bound, PROCESSING_TIME, Timing, describe_windows, duration};
 use crate::sql::node::FlowNode;
 use crate::sql::window::{BOUND_COLUMNS, WindowSpec};
 
-pub(super) const SESSION_BOUND: Bound = Bound::Watermark("a session is removed once it closes");
-
 /// A time in milliseconds, changed, as another type.
 pub(super) struct Retime {
     time: Arc<dyn Expression>,
@@ -221,15 +219,12 @@ impl Lowering<'_> {
                 move |space| Sessions::new(space, gap_ms, time_column, &rows),
             )
             .meaning(names(&values))
-            .state(
-                format!(
-                    "{} keys{} values{}",
-                    self.window_layout(window),
-                    layout_of(&keys),
-                    layout_of(&values)
-                ),
-                SESSION_BOUND,
-            );
+            .session_state(format!(
+                "{} keys{} values{}",
+                self.window_layout(window),
+                layout_of(&keys),
+                layout_of(&values)
+            ));
             let input = self
                 .shift(input.with_head([key_of(&keys)?], &values), window, true)
                 .drop_late(1 + time_column, false)

@@ -2,7 +2,7 @@
 
 use tidegate_actors::message::EventTime;
 
-use super::{Diagnosis, Severity, count, span};
+use super::{Diagnosis, Severity, span};
 use crate::catalog::TableKind;
 use crate::connector::scan::{PartitionReport, ScanReport};
 use crate::error::Result;
@@ -87,9 +87,8 @@ impl Diagnosis<'_> {
 
     fn windows(&mut self, plan: &StreamPlan, scan: &ScanNode) -> Result<()> {
         let Some(live) = self.live else {
-            let open = self.engine.open_windows(self.flow.id, plan)?;
-            if open > 0 {
-                self.say("window", Severity::Note, format!("It has {} open.", count(open, "window")));
+            if let Some(open) = self.engine.open_windows(self.flow.id, plan)? {
+                self.say("window", Severity::Note, format!("It has {open} open."));
             }
             return Ok(());
         };

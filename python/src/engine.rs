@@ -9,7 +9,7 @@ use tidegate::{Epoch, IntoRows};
 use crate::calls::{detached, wait, wait_on_thread};
 use crate::errors::{guarded, raised};
 use crate::functions::{Functions, with_functions};
-use crate::given::{Interrupt, Row, parameters};
+use crate::given::{Interrupt, Value, parameters};
 use crate::process::{Threaded, claim_process};
 use crate::rows::Rows;
 use crate::stream;
@@ -158,8 +158,7 @@ impl Table {
         is_durable: bool,
     ) -> PyResult<u64> {
         let interrupt = &Interrupt::new();
-        let rows: Vec<_> =
-            rows.iter().enumerate().map(|(place, row)| Row { place, row, interrupt }).collect();
+        let rows: Vec<_> = rows.into_iter().map(|row| Value::row(row, interrupt)).collect();
         let written = guarded(|| Ok(write(self.0.get()?, rows, once, is_durable)))?;
         interrupt.get().map_or(Ok(()), |interrupt| Err(interrupt.clone_ref(py)))?;
         Ok(wait(py, written)?.into())

@@ -27,24 +27,16 @@ fn helped<'py>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyA
 /// An exception such as `KeyboardInterrupt`, which serde could pass on only as text.
 pub type Interrupt = OnceLock<PyErr>;
 
-pub struct Row<'a, 'py> {
-    pub place: usize,
-    pub row: &'a Bound<'py, PyAny>,
-    pub interrupt: &'a Interrupt,
-}
-
-impl Serialize for Row<'_, '_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let row = Value { value: self.row.clone(), depth: 0, interrupt: self.interrupt };
-        row.serialize(serializer)
-            .map_err(|cause| S::Error::custom(format_args!("rows[{}]: {cause}", self.place)))
-    }
-}
-
-struct Value<'a, 'py> {
+pub struct Value<'a, 'py> {
     value: Bound<'py, PyAny>,
     depth: usize,
     interrupt: &'a Interrupt,
+}
+
+impl<'a, 'py> Value<'a, 'py> {
+    pub fn row(value: Bound<'py, PyAny>, interrupt: &'a Interrupt) -> Self {
+        Self { value, depth: 0, interrupt }
+    }
 }
 
 impl Serialize for Value<'_, '_> {
@@ -58,7 +50,10 @@ impl Serialize for Value<'_, '_> {
             }
             failure
         };
-        if *depth > MAX_DEPTH {
+        if interrupt.get().is_some() {
+            // The search for the row that failed must not outlast a Ctrl-C.
+            Err(S::Error::custom("interrupted"))
+        } else if *depth > MAX_DEPTH {
             Err(S::Error::custom("a value is nested too deeply"))
         } else if value.is_none() {
             serializer.serialize_none()

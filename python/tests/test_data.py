@@ -183,8 +183,8 @@ def endless():
     ("rows", "kind", "text"),
     [
         ([{"v": 1}, {"vv": 2}], tidegate.DataError, r"rows\[1\].*`vv`"),
-        ([{"v": 1}, {"v": "x"}], tidegate.DataError, r"rows\[1\]"),
-        ([{"v": 1.5}], tidegate.DataError, r"rows\[0\]"),
+        ([{"v": 1}, {"v": "x"}], tidegate.DataError, r"rows\[1\].*`v`: it takes no text$"),
+        ([{"v": 1.5}], tidegate.DataError, r"rows\[0\].*`v`: it takes no fractional number$"),
         ([{"v": 2**64}], tidegate.DataError, r"rows\[0\]"),
         ([{"k": "\ud800"}], tidegate.DataError, "surrogate"),
         ([{"v": object()}], tidegate.DataError, "no type for a object"),
@@ -212,6 +212,15 @@ def test_bad_rows_are_refused_whole(engine, rows, kind, text):
     with pytest.raises(kind, match=text):
         engine.table("t").append(rows)
     assert len(engine.query("SELECT * FROM t")) == 0
+
+
+@pytest.mark.parametrize("bad", [{"ts": "noon"}, {"price": decimal.Decimal("NaN")}, {"id": None}])
+@pytest.mark.parametrize("place", [0, 37, 99])
+def test_the_first_row_that_does_not_fit_is_named(engine, bad, place):
+    engine.execute("CREATE TABLE sales (id INT NOT NULL, ts TIMESTAMP(3), price DECIMAL(8, 2))")
+    good = {"id": 1, "ts": "2026-01-01 12:00:00", "price": "1.50"}
+    with pytest.raises(tidegate.DataError, match=rf"rows\[{place}\].*`{next(iter(bad))}`"):
+        engine.table("sales").append([good | bad if row in (place, 99) else good for row in range(100)])
 
 
 @pytest.mark.parametrize(

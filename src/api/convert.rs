@@ -100,11 +100,30 @@ fn serialize<T: Serialize>(rows: &[T], fields: Fields) -> Result<Vec<ArrayRef>> 
             .map_err(|cause| misfit(format_args!("`{}`: {cause}", field.name())))
     };
     serde_arrow::to_arrow(&shape.spelled_parts(), rows)
-        .map_err(misfit)?
+        .map_err(|cause| misfit(reworded(&cause)))?
         .iter()
         .zip(&fields)
         .map(typed)
         .collect()
+}
+
+/// serde_arrow speaks of its builders, and tells the field only in its text.
+fn reworded(error: &serde_arrow::Error) -> String {
+    let message = error.message().trim_start_matches("serialization failed: ");
+    let why = match message.split_once(" does not support serialize_").map(|(_, given)| given) {
+        Some("str" | "char") => "it takes no text",
+        Some("f32" | "f64") => "it takes no fractional number",
+        Some("i8" | "i16" | "i32" | "i64" | "u8" | "u16" | "u32" | "u64") => "it takes no whole number",
+        Some("bool") => "it takes no boolean",
+        Some("bytes") => "it takes no bytes",
+        Some("seq" | "tuple") => "it takes no list",
+        Some("map" | "struct") => "it takes no named fields",
+        Some(_) => "it takes no value of this kind",
+        None => message,
+    };
+    let text = error.to_string();
+    let path = text.rsplit_once("field: \"").and_then(|(_, path)| path.strip_suffix("\")")?.split_once('.'));
+    path.map_or_else(|| why.to_owned(), |(_, field)| format!("`{field}`: {why}"))
 }
 
 fn misfit(cause: impl std::fmt::Display) -> Error {
@@ -115,13 +134,28 @@ impl<T: Serialize> IntoRows for [T] {}
 
 impl<T: Serialize> Sealed for [T] {
     fn chunk(&self, Columns(columns): Columns<'_>) -> Result<Chunk> {
-        let arrays = serialize(
-            self,
-            columns.iter().map(|column| Field::new(&column.name, column.sql_type.arrow(), true)).collect(),
-        )?;
-        let fitted = arrays.iter().zip(columns).map(|(values, column)| fit(Some(values), self.len(), column));
-        Ok(Chunk::new(fitted.collect::<Result<_>>()?, self.len())?)
+        chunk_of_values(self, columns).map_err(|error| first_misfit(self, columns).unwrap_or(error))
     }
+}
+
+fn chunk_of_values<T: Serialize>(rows: &[T], columns: &[Column]) -> Result<Chunk> {
+    let fields = columns.iter().map(|column| Field::new(&column.name, column.sql_type.arrow(), true));
+    let arrays = serialize(rows, fields.collect())?;
+    let fitted = arrays.iter().zip(columns).map(|(values, column)| fit(Some(values), rows.len(), column));
+    Ok(Chunk::new(fitted.collect::<Result<_>>()?, rows.len())?)
+}
+
+/// The error of a row that fails by itself, with its place. Whole columns are cast at once, so it is found by halving.
+fn first_misfit<T: Serialize>(mut rows: &[T], columns: &[Column]) -> Option<Error> {
+    let mut place = 0;
+    while rows.len() > 1 {
+        let (front, back) = rows.split_at(rows.len() / 2);
+        (place, rows) = match chunk_of_values(front, columns) {
+            Ok(_) => (place + front.len(), back),
+            Err(_) => (place, front),
+        };
+    }
+    Some(chunk_of_values(rows, columns).err()?.about(format_args!("rows[{place}]")))
 }
 
 impl<T: Serialize> IntoRows for Vec<T> {}

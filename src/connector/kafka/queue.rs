@@ -275,8 +275,11 @@ impl Queue {
         let (mut end, mut position, mut moved) = (None, -1, Instant::now());
         while end.is_none_or(|end| position < end) {
             if moved.elapsed() > cluster.timeout {
-                let what =
-                    format!("give all of the topic `{}`, in which a transaction may be open", self.id.0);
+                let (topic, partition) = &self.id;
+                let what = format!(
+                    "give partition {partition} of the topic `{topic}` up to its end, so a transaction may be open \
+                     there (if that lasts, try `kafka-transactions.sh find-hanging`)"
+                );
                 return Err(cluster.failure(
                     &*self.consumer,
                     &what,

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-JOBS, RUNS, SLOW_SECONDS = ["window", "join"], 3, 20
+JOBS, RUNS, SLOW_SECONDS, MOST_SECONDS = ["window", "join"], 3, 20, 90
 PEERS = {
     "laminardb": ["laminardb==0.17.0", "pyarrow"],
     # It imports a name that later releases of OpenTelemetry lack.
@@ -41,7 +41,10 @@ def measured(python: Path, script: str, job: str, rows: int) -> list[str]:
     while len(times) < RUNS and sum(times) < SLOW_SECONDS:
         with tempfile.TemporaryDirectory() as folder:
             command = [str(python), str(Path(__file__).with_name(f"with_{script}.py")), job, str(rows), folder]
-            ended = subprocess.run(command, capture_output=True, text=True, check=False)
+            try:
+                ended = subprocess.run(command, capture_output=True, text=True, check=False, timeout=MOST_SECONDS)
+            except subprocess.TimeoutExpired:
+                return [f"Stopped after {MOST_SECONDS}", ""]
         if ended.returncode:
             sys.exit(ended.stderr)
         run = json.loads(ended.stdout.splitlines()[-1])

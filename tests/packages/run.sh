@@ -18,6 +18,8 @@ is_self_contained() {
   ! grep -E 'not found|librocksdb|/tidegate/rocksdb' "$work/libraries"
 }
 
+# Cargo takes a git checkout for unchanged, and would install whatever the shared build folder has of these two.
+cargo clean --locked --release -p tidegate -p tidegate-actors
 cd "$work"
 cargo install --locked --git "file://$project" --root command
 is_self_contained command/bin/tidegate

@@ -95,6 +95,15 @@ impl AppendedRows {
         self.keys.add(key, Rows { stored, ..Rows::default() })
     }
 
+    /// Readies keys that are about to be used, so that the processor waits for all their memory at once.
+    pub(crate) fn warm<'k>(&mut self, keys: impl Iterator<Item = &'k [u8]>) {
+        if self.keys.are_many() {
+            let slots = self.keys.find_all(&Vec::from_iter(keys));
+            let firsts = slots.iter().flatten().filter_map(|&slot| self.keys.get(slot).pieces.first());
+            std::hint::black_box(firsts.fold(0, |all, first| all ^ first));
+        }
+    }
+
     #[inline]
     pub(crate) fn push(&mut self, key: &[u8], row: &[u8]) {
         let slot = self.keys.find(key).unwrap_or_else(|| self.add(key));

@@ -36,6 +36,9 @@ pub(crate) fn same(a: &[u8], b: &[u8]) -> bool {
     }
     a.len() == b.len()
         && match a.len() {
+            // An aggregate with no key has this one. Its address is not mapped, which makes `memcmp` very slow with AVX-512.
+            0 => true,
+            4..=7 => ends_agree::<4>(a, b),
             8..=16 => ends_agree::<8>(a, b),
             17..=32 => ends_agree::<16>(a, b),
             33..=64 => ends_agree::<32>(a, b),
@@ -168,6 +171,19 @@ mod tests {
     use std::collections::HashMap;
 
     use super::*;
+
+    #[test]
+    fn keys_of_any_length_differ_by_any_byte() {
+        for length in 0..70 {
+            let key = vec![7; length];
+            assert!(same(&key, &key.clone()) && !same(&key, &vec![7; length + 1]));
+            for place in 0..length {
+                let mut other = key.clone();
+                other[place] = 8;
+                assert!(!same(&key, &other), "byte {place} of {length}");
+            }
+        }
+    }
 
     /// There are enough keys for some to share their 32 bits of hash.
     #[test]

@@ -1,6 +1,6 @@
 //! A join with no bound in time. It keeps the rows of both sides until they are retracted or expire.
 
-use arrow::array::{AsArray, BinaryArray};
+use arrow::array::{Array, AsArray, BinaryArray};
 
 use super::backlog::Backlog;
 use super::side::{Cursor, Met, Side, Stored};
@@ -12,6 +12,9 @@ use crate::operator::changes::Unmatched;
 use crate::operator::{Operator, Output};
 use crate::rejects::Rejects;
 use crate::state::{Arrivals, Checkpoint, Expiry, RowCodec, StateSpace};
+
+/// The keys of this many rows are readied together. Their state must fit the processor's cache.
+const WARMED_ROWS: usize = 256;
 
 /// A chunk that is being joined.
 struct Probe {
@@ -69,6 +72,14 @@ impl RegularJoin {
         Ok(())
     }
 
+    fn warm(&mut self, keys: &BinaryArray, from: usize) {
+        for side in &mut self.sides {
+            if let Side::Appended(rows) = side {
+                rows.warm((from..keys.len()).take(WARMED_ROWS).map(|row| keys.value(row)));
+            }
+        }
+    }
+
     /// Moves the rows that it has not begun to the backlog if a barrier is to pass. Else it takes some back, if it has no others.
     fn keep_pace(&mut self) -> Result<()> {
         self.probe.take_if(|probe| probe.row == probe.chunk.len());
@@ -117,6 +128,9 @@ impl RegularJoin {
         while probe.row < probe.chunk.len() && met.len() < self.batch_rows {
             let (row, key) = (probe.row, keys.value(probe.row));
             probe.row += 1;
+            if row % WARMED_ROWS == 0 && from.is_none() {
+                self.warm(keys, row);
+            }
             if can_match.value(row) {
                 // The row is stored first, so that a retraction of nothing joins nothing.
                 let sign = probe.chunk.kind(row).sign();

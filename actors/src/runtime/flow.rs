@@ -439,14 +439,25 @@ impl Flow {
         for (waiter, ..) in self.waiters.extract_if(.., |(waiter, ..)| is_too_many(waiter.failures)) {
             drop(waiter.reply.send(Err(error.clone())));
         }
-        let back_off = FIRST_BACK_OFF
-            .saturating_mul(2u32.saturating_pow(self.failures.saturating_sub(1)))
-            .min(MAX_BACK_OFF);
+        let back_off = back_off_after(self.failures);
         tracing::warn!("flow `{}` restarts from its last commit in {back_off:?}: {error}", self.spec.name);
         self.restarts.increment(1);
         self.status.send_modify(|status| status.restarts += 1);
         context
             .scheduler
             .remind(back_off, Command::Flow(self.spec.id, Event::Start(self.status.subscribe())));
+    }
+}
+
+fn back_off_after(failures: u32) -> Duration {
+    FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(MAX_BACK_OFF)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_back_off_doubles_between_its_bounds() {
+        let waits = [0, 1, 2, 9, 10, u32::MAX].map(|failures| super::back_off_after(failures).as_millis());
+        assert_eq!(waits, [100, 100, 200, 25_600, 30_000, 30_000]);
     }
 }

@@ -87,6 +87,24 @@ fn state_beyond_the_budget_is_evicted_and_read_back() -> Result<()> {
     Ok(())
 }
 
+/// With this many keys in memory, a join readies them in groups.
+#[test]
+fn a_join_of_many_keys_makes_each_pair_once() -> Result<()> {
+    const KEYS: u32 = 40_000;
+    let mut job = TestJob::builder().workers(1).start(
+        "CREATE TABLE e (k INT, ts TIMESTAMP(3)) WITH ('connector' = 'datagen');
+         CREATE MATERIALIZED VIEW pairs AS SELECT COUNT(*) AS n, SUM(a.k) AS total FROM e a JOIN e b ON a.k = b.k",
+    )?;
+    for rounds in 1..=2u64 {
+        job.push("e", &keys(KEYS, "00:00:01"))?;
+        job.barrier()?;
+        let (count, total) =
+            (rounds.pow(2) * u64::from(KEYS), rounds.pow(2) * (0..u64::from(KEYS)).sum::<u64>());
+        assert_eq!(job.query("SELECT * FROM pairs")?, [format!("{count},{total}")]);
+    }
+    Ok(())
+}
+
 #[test]
 fn rows_that_a_view_stores_ahead_of_their_commit_are_unseen_and_gone_after_a_crash() -> Result<()> {
     const KEYS: u32 = 20_000;

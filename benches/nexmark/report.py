@@ -117,13 +117,16 @@ def dbsp(folder: Path) -> None:
 def workers(folder: Path) -> None:
     data, cores = events_in(folder, EVENTS), os.sched_getaffinity(0)
 
-    def measure(name: str) -> list[float]:
-        times = []
-        for count, allowed in ((2, 2), (1, 2), (1, 1)):
-            os.sched_setaffinity(0, sorted(cores)[:allowed])
-            times.append(timed("tidegate", name, data, ["--workers", str(count)], runs=1))
+    def once(name: str, count: int, allowed: int) -> float:
+        os.sched_setaffinity(0, sorted(cores)[:allowed])
+        seconds = timed("tidegate", name, data, ["--workers", str(count)], runs=1)
         os.sched_setaffinity(0, cores)
-        return times
+        return seconds
+
+    def measure(name: str) -> list[float]:
+        """The settings take turns, so that a slow spell of the machine meets them all."""
+        rounds = [[once(name, *setting) for setting in ((2, 2), (1, 2), (1, 1))] for _ in range(RUNS)]
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
     header("Query", "Two workers", "One worker", "One worker, on one core")
     found = []

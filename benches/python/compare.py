@@ -37,6 +37,10 @@ def installed(environment: Path, packages: list[str]) -> Path:
 
 def measured(python: Path, script: str, job: str, rows: int) -> list[str]:
     """The median seconds of some runs, or of one that is slow, and the size of what it stored."""
+
+    def failed(how: str) -> list[str]:
+        return [how, ""] if script in PEERS else sys.exit(f"{LABELS[script]}, {job}: {how}")
+
     times = list[float]()
     while len(times) < RUNS and sum(times) < SLOW_SECONDS:
         with tempfile.TemporaryDirectory() as folder:
@@ -44,13 +48,12 @@ def measured(python: Path, script: str, job: str, rows: int) -> list[str]:
             try:
                 ended = subprocess.run(command, capture_output=True, text=True, check=False, timeout=MOST_SECONDS)
             except subprocess.TimeoutExpired:
-                return [f"Stopped after {MOST_SECONDS}", ""]
+                return failed(f"Stopped after {MOST_SECONDS}")
         if ended.returncode:
             sys.exit(ended.stderr)
         run = json.loads(ended.stdout.splitlines()[-1])
         if run["found"] != run["wanted"]:
-            wrong = f"A wrong answer, of {run['found'][0]:,} rows for {run['wanted'][0]:,}"
-            return [wrong, ""] if script in PEERS else sys.exit(wrong)
+            return failed(f"A wrong answer, of {run['found'][0]:,} rows for {run['wanted'][0]:,}")
         times.append(run["seconds"])
     return [f"{statistics.median(times):.2f}", f"{run['stored_bytes'] / 2**20:.3f}"]
 
